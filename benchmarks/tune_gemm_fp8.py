@@ -1,0 +1,43 @@
+"""Time configurations of the FP8 GEMM beside PyTorch, to choose `default_config`. Needs a Hopper GPU.
+
+    python -m benchmarks.tune_gemm_fp8
+"""
+
+from functools import partial
+from itertools import product
+
+import cupy
+import torch
+
+from zeroulp.conformance.benchmarks.gemm_fp8 import SHAPES, on_gpu, random_problem, torch_peer
+from zeroulp.conformance.benchmarks.timing import gpu_seconds
+from zeroulp.device import GemmFp8Config, gemm_fp8
+
+CANDIDATES = [
+    {"multicast_a": a, "multicast_b": b, "raster": raster, "swizzle": swizzle}
+    for (a, b), (raster, swizzle) in product(
+        ((1, 1), (2, 1), (1, 2), (2, 2)), (("row", 3), ("row", 4), ("column", 3))
+    )
+] + [{"multicast_a": 2, "stages": 6}, {"multicast_b": 2, "teams": 1, "tile_n": 192, "stages": 4}]
+
+
+def speeds(m, n, k):
+    """Each candidate's speed over PyTorch's, marked with ! where any bit differs from PyTorch's."""
+    arrays = on_gpu(random_problem(m, n, k))
+    peer = torch_peer(torch, arrays)
+    want = cupy.from_dlpack(peer().view(torch.int16)).view("uint16")
+    launches = [
+        partial(gemm_fp8, **arrays, out=cupy.zeros_like(want), config=GemmFp8Config(**fields))
+        for fields in CANDIDATES
+    ]
+    peer_seconds, *seconds = gpu_seconds([peer, *launches])
+    marks = [" " if (launch.keywords["out"] == want).all() else "!" for launch in launches]
+    cells = [f"{peer_seconds / time:.3f}{mark}" for time, mark in zip(seconds, marks, strict=True)]
+    return [f"{2 * m * n * k / peer_seconds / 1e12:5.0f} ", *cells]
+
+
+if __name__ == "__main__":
+    print(*SHAPES)
+    columns = [speeds(*shape) for shape in SHAPES]
+    for label, *cells in zip(["PyTorch, TFLOP/s", *CANDIDATES], *columns, strict=True):
+        print(*cells, label)

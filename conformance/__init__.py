@@ -1,0 +1,1 @@
+"""Device against oracle: cases, captures, recordings and comparison. Nothing here is public."""

@@ -1,0 +1,16 @@
+"""What `zeroulp bench` measures."""
+
+from zeroulp.conformance.benchmarks import gemm_fp8
+from zeroulp.conformance.benchmarks.timing import Benchmark, Measurement
+from zeroulp.device.errors import DeviceUnavailable
+
+
+def all_benchmarks() -> list[Benchmark]:
+    return [*gemm_fp8.benchmarks()]
+
+
+def measure(benchmark: Benchmark) -> Measurement:
+    try:
+        return benchmark.measure(benchmark.name)
+    except DeviceUnavailable as error:
+        return Measurement(benchmark.name, note=f"not run: {error}")

@@ -1,0 +1,143 @@
+"""Where a case's outputs come from: the GPU in this machine, or a recording of one."""
+
+import json
+import re
+from dataclasses import asdict, dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import ClassVar, Protocol
+
+import numpy as np
+
+from zeroulp.conformance.cases import Case, Tensors
+from zeroulp.conformance.digests import case_digests, tensors_digest
+from zeroulp.conformance.files import write_atomically
+from zeroulp.conformance.harness import Harness
+from zeroulp.conformance.results import Cause, Source, Status
+from zeroulp.conformance.tensor_files import open_tensors, serialise
+from zeroulp.device.compiler import compiler_version
+from zeroulp.device.errors import DeviceUnavailable
+from zeroulp.device.machine import driver_version, find_gpu
+from zeroulp.device.runtime import require_runnable
+from zeroulp.simulator.errors import InputError
+from zeroulp.simulator.formats import bits
+
+SHIPPED_RECORDINGS = Path(__file__).parent / "recorded"
+RECORDING_FORMAT = 1
+_POISONS = (0xA5, 0x5A)  # an element that nothing wrote cannot be right under both
+
+
+@dataclass(frozen=True)
+class Observation:
+    outputs: Tensors
+    origin: dict[str, str]
+    faults: list[Cause]
+    """What went wrong that the outputs do not show."""
+
+
+class NoObservation(Exception):
+    def __init__(self, status: Status, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Device(Protocol):
+    source: ClassVar[Source]
+
+    def observe(self, case: Case, inputs: Tensors) -> Observation: ...
+
+
+class LiveGpu:
+    """Launches each case twice, on outputs poisoned in two ways. With `store`, records what it sees."""
+
+    source: ClassVar[Source] = "gpu"
+
+    def __init__(self, store: "Recordings | None" = None) -> None:
+        self._gpu, self._store = find_gpu(), store
+        self._origin = {"gpu": self._gpu.name, "driver": driver_version(), "compiler": compiler_version()}
+
+    def why_not(self, case: Case) -> str | None:
+        try:
+            require_runnable(case.kernel, self._gpu)
+        except DeviceUnavailable as error:
+            return str(error)
+        return None
+
+    def observe(self, case: Case, inputs: Tensors) -> Observation:
+        if reason := self.why_not(case):
+            raise NoObservation("not run", reason)
+        (outputs, damaged), (again, damaged_again) = (self._launch(case, inputs, poison) for poison in _POISONS)
+        faults = [
+            Cause("guard", f"the kernel wrote outside {name}", True) for name in sorted({*damaged, *damaged_again})
+        ]
+        for name in outputs:
+            if count := np.count_nonzero(bits(outputs[name]) != bits(again[name])):
+                text = f"two launches differ in {count} elements of {name}: those are unwritten, or there is a race"
+                faults.append(Cause("unrepeatable", text, True))
+        observation = Observation(outputs, self._origin, faults)
+        if self._store:
+            self._store.save(case, inputs, observation)
+        return observation
+
+    @staticmethod
+    def _launch(case: Case, inputs: Tensors, poison: int) -> tuple[Tensors, list[str]]:
+        harness = Harness(poison)
+        try:
+            case.launch(harness, inputs)
+            return harness.collect()
+        except (RuntimeError, MemoryError) as error:  # CuPy's and CUDA's errors
+            raise NoObservation("error", f"the launch failed: {error}") from error
+
+
+@dataclass(frozen=True)
+class Recordings:
+    """A folder with SUITE/CASE.json for each case, and outputs/DIGEST.safetensors for each distinct result."""
+
+    folder: Path = SHIPPED_RECORDINGS
+    source: ClassVar[Source] = "recorded"
+
+    def _entry(self, case: Case) -> Path:
+        return self.folder / f"{case.name}.json"
+
+    def _outputs(self, digest: str) -> Path:
+        return self.folder / "outputs" / f"{digest}.safetensors"
+
+    def observe(self, case: Case, inputs: Tensors) -> Observation:
+        path, again = self._entry(case), f"on a GPU, run: zeroulp record -k {case.name}"
+        if not path.exists():
+            raise NoObservation("not run", f"there is no recording; {again}")
+        try:
+            entry = json.loads(path.read_bytes())
+            if entry["format"] != RECORDING_FORMAT:
+                raise NoObservation("error", f"{path} has format {entry['format']!r:.20}; update zeroulp")
+            current = case_digests(case, inputs)
+            if changed := [part for part in current if entry["digests"][part] != current[part]]:
+                raise NoObservation("stale", f"changed since the recording: {', '.join(changed)}; {again}")
+            file = open_tensors(self._outputs(entry["outputs"]))
+            outputs = {name: file.read(name) for name in file.entries}
+            if tensors_digest(outputs) != entry["outputs"]:
+                raise InputError("its outputs are not the ones recorded")
+            origin = {str(key): str(value) for key, value in entry["origin"].items()}
+            return Observation(outputs, origin, [Cause(**fault) for fault in entry["faults"]])
+        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+            raise NoObservation("error", f"the recording {path} is damaged ({error}); {again}") from error
+
+    def save(self, case: Case, inputs: Tensors, observation: Observation) -> None:
+        digest = tensors_digest(observation.outputs)
+        write_atomically(self._outputs(digest), serialise(observation.outputs))
+        entry = {
+            "format": RECORDING_FORMAT,
+            "origin": {**observation.origin, "date": datetime.now(UTC).date().isoformat()},
+            "flags": " ".join(case.kernel.flags),
+            "digests": case_digests(case, inputs),
+            "outputs": digest,
+            "faults": [asdict(fault) for fault in observation.faults],
+        }
+        write_atomically(self._entry(case), json.dumps(entry, indent=1) + "\n")
+
+    def drop_unused_outputs(self) -> None:
+        entries = (path.read_bytes() for path in self.folder.glob("*/*.json"))
+        used = {digest.decode() for entry in entries for digest in re.findall(rb"[0-9a-f]{64}", entry)}
+        for path in self.folder.glob("outputs/*.safetensors"):
+            if re.fullmatch("[0-9a-f]{64}", path.stem) and path.stem not in used:
+                path.unlink()

@@ -1,0 +1,33 @@
+"""Users' arrays, brought to the host with their bits and their order in memory intact."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from zeroulp.simulator.errors import InputError
+from zeroulp.simulator.formats import Array, find_format
+
+
+def to_numpy(name: str, x: Any) -> Array:
+    """A NumPy, CuPy or PyTorch array as NumPy."""
+    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
+    if torch and isinstance(x, torch.Tensor):
+        x = x.detach().resolve_neg().cpu()
+        if fmt := find_format(x.dtype):  # NumPy knows bf16 and FP8 only through ml_dtypes
+            return np.asarray(x.view(getattr(torch, f"int{8 * x.element_size()}")).numpy().view(fmt.dtype))
+        try:
+            return np.asarray(x.numpy())
+        except TypeError:
+            raise InputError(f"{name} is {x.dtype}, which is not supported; unpack it to one code a byte") from None
+    if cupy and isinstance(x, cupy.ndarray):
+        slowest_first = np.argsort([-abs(stride) for stride in x.strides], kind="stable").tolist()
+        codes = x.view(f"u{x.itemsize}").transpose(slowest_first).get()
+        return np.asarray(codes.view(x.dtype).transpose(np.argsort(slowest_first)))
+    try:
+        array = np.asarray(x)
+    except (ValueError, TypeError):
+        array = np.asarray(None)
+    if array.dtype.kind in "OSUMmc":
+        raise InputError(f"{name} is not an array of real numbers; pass a NumPy, CuPy or PyTorch array")
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))

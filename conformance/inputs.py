@@ -1,0 +1,52 @@
+"""Inputs for cases. They come from SHAKE-128 and exact arithmetic, so no library's release can change them."""
+
+import hashlib
+from math import prod
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from zeroulp.simulator.formats import F32, Array, Format
+
+Shape = tuple[int, ...]
+
+
+class Draws:
+    """A stream of random arrays that depends on its seed alone."""
+
+    def __init__(self, seed: object) -> None:
+        self._seed, self._count = seed, 0
+
+    def _words(self, shape: Shape, dtype: str) -> Array:
+        self._count += 1
+        size = prod(shape) * np.dtype(dtype).itemsize
+        return np.frombuffer(hashlib.shake_128(f"{self._seed}/{self._count}".encode()).digest(size), dtype).reshape(shape)
+
+    def integers(self, shape: Shape, low: int, high: int) -> Array:
+        """From low to high, both included."""
+        return low + self._words(shape, "<u4").astype(np.int64) % (high - low + 1)
+
+    def bell(self, shape: Shape) -> Array:
+        """Close to a standard normal: the sum of twelve uniform values."""
+        return np.asarray((self._words((12, *shape), "u1").sum(axis=0) - 12 * 127.5) / 256)
+
+    def floats(self, shape: Shape, low: int, high: int, fmt: Format = F32, signed: bool = True) -> Array:
+        """Finite values with random fractions and exponents from low to high. Below the range they are subnormal."""
+        top = fmt.largest_code >> fmt.fraction_bits
+        field = np.clip(self.integers(shape, low, high) + fmt.bias, 0, top)
+        codes = np.minimum(field << fmt.fraction_bits | self.integers(shape, 0, 2**fmt.fraction_bits - 1), fmt.largest_code)
+        codes |= self.integers(shape, 0, int(signed)) * fmt.sign_bit
+        return np.asarray(codes.astype(f"u{fmt.dtype.itemsize}").view(fmt.dtype))
+
+    def sprinkle(self, x: Array, values: ArrayLike, one_in: int) -> Array:
+        """A copy of x in which about one element in so many is one of `values`."""
+        choices, x = np.asarray(values).astype(x.dtype).reshape(-1), x.copy()
+        chosen = self.integers(x.shape, 1, one_in) == 1
+        x[chosen] = choices[self.integers(x.shape, 0, len(choices) - 1)][chosen]
+        return x
+
+
+def special_values(fmt: Format) -> Array:
+    """Both signs of zero, the smallest and largest finite values, and of infinity and NaN where they exist."""
+    codes = [0, 1, fmt.largest_code, *(code for code in (fmt.infinity_code, fmt.nan_code) if code)]
+    return np.array([*codes, *(code | fmt.sign_bit for code in codes)], f"u{fmt.dtype.itemsize}").view(fmt.dtype)

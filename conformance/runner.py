@@ -1,0 +1,69 @@
+"""Running cases: pick a device, observe, predict, compare."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from zeroulp.conformance.cases import Case
+from zeroulp.conformance.compare import compare, error_profile
+from zeroulp.conformance.devices import SHIPPED_RECORDINGS, Device, LiveGpu, NoObservation, Recordings
+from zeroulp.conformance.files import make_folder
+from zeroulp.conformance.results import Result
+from zeroulp.device.errors import DeviceUnavailable
+from zeroulp.simulator.errors import InputError
+from zeroulp.simulator.oracles import Oracle
+
+
+class Runner:
+    """`device` is gpu, recorded, or auto: live where this machine can, and from recordings where not."""
+
+    def __init__(self, device: str, oracle: Oracle, recordings: Path | None = None, record: bool = False) -> None:
+        if recordings and not record and not recordings.is_dir():
+            raise InputError(f"{recordings}: no such folder of recordings; make one with zeroulp record")
+        self.recordings, self._oracle = Recordings(recordings or SHIPPED_RECORDINGS), oracle
+        self._may_replay, self._live = device != "gpu", None
+        self.notes: list[str] = []
+        """Why cases were replayed instead of run."""
+        if device != "recorded":
+            try:
+                self._live = LiveGpu(self.recordings if record else None)
+            except DeviceUnavailable as error:
+                if not self._may_replay:
+                    raise
+                self._note_replay(str(error))
+        if record:
+            make_folder(self.recordings.folder)
+
+    def _note_replay(self, reason: str) -> None:
+        if (note := f"Replayed because {reason}.") not in self.notes:
+            self.notes.append(note)
+
+    def _device_for(self, case: Case) -> Device:
+        if self._live is None:
+            return self.recordings
+        if self._may_replay and (reason := self._live.why_not(case)):
+            self._note_replay(reason)
+            return self.recordings
+        return self._live
+
+    def run(self, case: Case) -> Result:
+        return run_case(case, self._device_for(case), self._oracle)
+
+
+def run_case(case: Case, device: Device, oracle: Oracle) -> Result:
+    result = Result(case.name, case.model, "error", device.source, about=case.about, params=dict(case.params))
+    inputs = case.inputs()
+    try:
+        seen = device.observe(case, inputs)
+    except NoObservation as missing:
+        return replace(result, status=missing.status, message=str(missing))
+
+    got, want = dict(seen.outputs), dict(case.predict(inputs, oracle))
+    if got.keys() != want.keys():
+        return replace(result, message=f"the device gave {sorted(got)}, but the oracle gives {sorted(want)}")
+    first = next(iter(want))
+    for name, captured in (case.captured() if case.captured else {}).items():
+        got[f"{name} against the capture"], want[f"{name} against the capture"] = got[name], captured
+    result = compare(replace(result, oracle=oracle.name, origin=seen.origin, causes=seen.faults), got, want)
+    if case.float64 is None:
+        return result
+    return replace(result, float64_error=error_profile(first, got[first], case.float64(inputs)))

@@ -1,0 +1,189 @@
+"""Our block-scaled FP8 GEMM against the model `lmdeploy.gemm_fp8`."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import cache, partial
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+
+from zeroulp.conformance.captures import load_capture
+from zeroulp.conformance.cases import Case, Tensors, from_model
+from zeroulp.conformance.harness import DENSE, Harness, Placement
+from zeroulp.conformance.inputs import Draws, special_values
+from zeroulp.device import fp8_launcher
+from zeroulp.device.fp8_launcher import GemmFp8Config, gemm_fp8, kernel_for
+from zeroulp.simulator.formats import E4M3, F32, FORMATS, Array, bits, round_to
+from zeroulp.simulator.models.matrices import ceil_div
+
+DATA = Path(__file__).parents[1] / "data"
+V5 = GemmFp8Config()
+
+# Where the operands, the scales and the output lie.
+_STORAGE = {
+    "dense": (DENSE, DENSE, DENSE),
+    "padded": (Placement(16), Placement(4, column_major=True), Placement(8)),
+    "awkward": (Placement(column_major=True, shift=1), Placement(3, shift=1), Placement(7, shift=1)),
+}
+
+
+def _launch(
+    gpu: Harness, x: Tensors, *, config: GemmFp8Config, out_dtype: str, operands: Placement, scales: Placement, out: Placement
+) -> None:
+    gemm_fp8(
+        gpu.upload(x["a"], operands),
+        gpu.upload(x["b"], operands),
+        gpu.upload(x["scale_a"], scales),
+        gpu.upload(x["scale_b"], scales),
+        gpu.upload(x["offsets"]) if "offsets" in x else None,
+        out=gpu.output("out", (len(x["a"]), x["b"].shape[-2]), FORMATS[out_dtype].dtype, out),
+        config=config,
+    )
+
+
+def case(
+    name: str,
+    about: str,
+    inputs: Callable[[], Tensors],
+    out_dtype: str = "bf16",
+    config: GemmFp8Config = V5,
+    storage: str = "dense",
+) -> Case:
+    operands, scales, out = _STORAGE[storage]
+    return Case(
+        name=f"gemm_fp8/{name}_{out_dtype}",
+        about=about,
+        kernel=kernel_for(config, out_dtype),
+        launcher=fp8_launcher,
+        inputs=inputs,
+        launch=partial(_launch, config=config, out_dtype=out_dtype, operands=operands, scales=scales, out=out),
+        **from_model("lmdeploy.gemm_fp8", out_dtype=out_dtype),
+    )
+
+
+def ordinary(rows: int | Sequence[int], n: int, k: int) -> dict[str, Array]:
+    """Bell-shaped operands, and a different scale for every block. A list of row counts makes groups."""
+    draws, m = Draws((rows, n, k)), int(np.sum(rows))
+    groups = () if isinstance(rows, int) else (len(rows),)
+    x = {
+        "a": round_to(draws.bell((m, k)) * 64, E4M3),
+        "b": round_to(draws.bell((*groups, n, k)) * 64, E4M3),
+        "scale_a": draws.floats((m, ceil_div(k, 128)), -8, -6, signed=False),
+        "scale_b": draws.floats((*groups, ceil_div(n, 128), ceil_div(k, 128)), -12, -10, signed=False),
+    }
+    return x if isinstance(rows, int) else x | {"offsets": np.cumsum([0, *rows]).astype(np.int32)}
+
+
+def outliers() -> Tensors:
+    """A few channels hundreds of times the rest, beside which the tensor core cuts the small products."""
+    x, draws = ordinary(48, 136, 384), Draws("outliers")
+    gain = np.where(np.arange(384) % 29 == 3, 128, 0.25)
+    return x | {name: round_to(draws.bell(x[name].shape) * gain, E4M3, saturate=True) for name in ("a", "b")}
+
+
+def cancellation() -> Tensors:
+    """Each odd block of K undoes the one before, so what is left is the rounding of each fma."""
+    x = ordinary(48, 136, 512)
+    for name, width in (("a", 128), ("b", 128), ("scale_a", 1), ("scale_b", 1)):
+        blocks = bits(x[name]).reshape(-1, 2, 2, width)
+        blocks[:, :, 1] = blocks[:, :, 0] ^ (E4M3.sign_bit if name == "a" else 0)
+    return x
+
+
+def ties() -> Tensors:
+    """Small integers with scales of one: the odd sums from 257 to 511 lie halfway between bf16 values."""
+    x, draws = ordinary(48, 136, 256), Draws("ties")
+    x |= {name: round_to(draws.integers(x[name].shape, -8, 8), E4M3) for name in ("a", "b")}
+    return x | {name: np.ones_like(x[name]) for name in ("scale_a", "scale_b")}
+
+
+def subnormals() -> Tensors:
+    """Subnormal operands, and scales that put products and results on both sides of 2^-126."""
+    x, draws = ordinary(48, 136, 256), Draws("subnormals")
+    x |= {name: draws.floats(x[name].shape, -9, -4, E4M3) for name in ("a", "b")}
+    return x | {"scale_a": draws.floats((48, 2), -128, -117), "scale_b": draws.floats((2, 2), -1, 2)}
+
+
+def specials() -> Tensors:
+    """NaN and signed zeros in the operands; zero, infinite, NaN and overflowing scales."""
+    x, draws = ordinary(96, 136, 256), Draws("specials")
+    x |= {name: draws.sprinkle(x[name], special_values(E4M3), 600) for name in ("a", "b")}
+    bits(x["a"])[::8, :128] = E4M3.sign_bit
+    return x | {"scale_a": draws.sprinkle(x["scale_a"], special_values(F32), 4)}
+
+
+def _shape_cases() -> Iterator[Case]:
+    for name, about, shape, storage in (
+        ("aligned", "Whole tiles; the second spans two blocks of V", (128, 192, 512), "dense"),
+        ("ragged", "Ragged M, N and K, with NaN in the padding of every row", (129, 203, 331), "padded"),
+        ("unaligned", "Operands that TMA cannot read in place, and a misaligned output", (37, 101, 203), "awkward"),
+        ("one_row", "One row, across every way that a tile meets the blocks of V", (1, 577, 256), "dense"),
+        ("one_column", "One column", (150, 1, 256), "dense"),
+        ("deep_k", "Many laps of the ring in each tile", (16, 200, 4112), "dense"),
+        ("groups", "Groups of 5, 0, 134, 3, 0, 17 and 0 rows", ((5, 0, 134, 3, 0, 17, 0), 104, 272), "dense"),
+    ):
+        for out_dtype in ("bf16", "f32"):
+            yield case(name, about, partial(ordinary, *shape), out_dtype, storage=storage)
+    for k in (1, 32, 127, 128, 129, 144):
+        about = f"K = {k}, with both teams of one block at work"
+        yield case(f"k{k}", about, partial(ordinary, 9, 400, k), "f32", replace(V5, max_blocks=1), "padded")
+    rows = (0, 1, 2, 1) * 200
+    yield case("full_grid", "600 small groups, several for every block of the grid", partial(ordinary, rows, 24, 144))
+
+
+def _variant_cases() -> Iterator[Case]:
+    # Three tiles each way leave a partner idle in every kind of cluster, and a band half empty.
+    shapes = {"dense": (258, 200, 400), "grouped": ((0, 258, 7, 0, 19), 200, 272)}
+    inputs = {kind: cache(partial(ordinary, *shape)) for kind, shape in shapes.items()}
+    multicasts = {"none": (1, 1), "a": (2, 1), "b": (1, 2), "ab": (2, 2)}
+    for kind, (shared, (a, b)), raster in product(shapes, multicasts.items(), ("row", "column")):
+        config = replace(V5, multicast_a=a, multicast_b=b, raster=raster, swizzle=1, max_blocks=2)  # type: ignore[arg-type]
+        about = f"{kind.capitalize()}, multicast of {shared}, {raster} raster, several tiles for each block"
+        for out_dtype in ("bf16", "f32") if (kind, raster) == ("dense", "row") else ("bf16",):
+            yield case(f"{kind}_multicast_{shared}_{raster}", about, inputs[kind], out_dtype, config)
+
+    one_team = replace(V5, teams=1, stages=3, max_blocks=2)
+    tiles = {f"128x{n}": replace(one_team, tile_n=n) for n in (64, 96, 128, 160, 192)}
+    tiles |= {f"64x{n}": replace(one_team, tile_m=64, tile_n=n) for n in (224, 256)}
+    tiles |= {
+        "64x128_two_teams": replace(V5, tile_m=64, tile_n=128, max_blocks=2),
+        "128x96_two_stages": replace(V5, stages=2, max_blocks=2),
+        "128x96_six_stages": replace(V5, stages=6, max_blocks=2),
+        "256x96_iter_m": replace(one_team, tile_m=256),
+        "256x64_pipe_m": replace(one_team, tile_m=256, tile_n=64, pipe_m=2),
+        "256x64_batch_m": replace(one_team, tile_m=256, tile_n=64, batch_m=2),
+        "128x192_pipe_n": replace(one_team, tile_n=192, pipe_n=2, multicast_b=2),
+        "128x128_batch_n": replace(one_team, tile_n=128, batch_n=2),
+    }
+    wide = cache(partial(ordinary, 140, 456, 400))  # columns 224 to 447 span three blocks of V
+    for name, config in tiles.items():
+        yield case(f"tile_{name}", f"Tile {name.replace('_', ' ')}", wide, config=config)
+
+
+def _value_cases() -> Iterator[Case]:
+    for inputs in (outliers, cancellation, ties, subnormals, specials):
+        for out_dtype in ("bf16", "f32"):
+            yield case(inputs.__name__, (inputs.__doc__ or "").rstrip("."), inputs, out_dtype)
+
+
+def _stored_inputs(path: Path) -> Tensors:
+    return load_capture(path).problem.inputs
+
+
+def _stored_outputs(path: Path) -> Tensors:
+    return load_capture(path).outputs
+
+
+def _stored_cases() -> Iterator[Case]:
+    about = "Weights and activations of GPT-2's h.5.mlp.c_fc"
+    for out_dtype in ("bf16", "f32"):
+        yield case("gpt2", about, partial(_stored_inputs, DATA / "gpt2_layer.safetensors"), out_dtype)
+    for name in ("aligned", "cancel", "grouped", "ragged_k", "specials"):
+        path = DATA / "lmdeploy_gemm_fp8" / f"fp8_{name}.safetensors"
+        about = "Also compared with the output that LMDeploy's own kernel gave on an H100"
+        yield replace(case(f"lmdeploy_{name}", about, partial(_stored_inputs, path)), captured=partial(_stored_outputs, path))
+
+
+def cases() -> list[Case]:
+    return [*_shape_cases(), *_value_cases(), *_stored_cases(), *_variant_cases()]

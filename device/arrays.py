@@ -1,0 +1,103 @@
+"""CuPy arrays and PyTorch tensors, seen alike: an address, a shape, strides and a type."""
+
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes  # noqa: F401  (teaches NumPy the names bfloat16 and float8_e4m3fn)
+import numpy as np
+
+from zeroulp.device.errors import LaunchError
+from zeroulp.device.machine import driver_version, import_cupy
+
+
+@dataclass(frozen=True)
+class View:
+    owner: Any
+    address: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    """In elements."""
+    dtype: str
+    itemsize: int
+    device: int
+
+    @property
+    def is_torch(self) -> bool:
+        return _is_torch(self.owner)
+
+    def as_cupy_codes(self) -> Any:
+        """The same memory as a CuPy array of unsigned integers."""
+        cupy = import_cupy()
+        if not self.is_torch:
+            return self.owner.view(f"u{self.itemsize}")
+        strides = [stride * self.itemsize for stride in self.strides]
+        size = self.itemsize + sum((count - 1) * stride for count, stride in zip(self.shape, strides, strict=True))
+        memory = cupy.cuda.UnownedMemory(self.address, size, self.owner, self.device)
+        return cupy.ndarray(self.shape, f"u{self.itemsize}", cupy.cuda.MemoryPointer(memory, 0), strides)
+
+
+def _is_torch(x: Any) -> bool:
+    return "torch" in sys.modules and isinstance(x, sys.modules["torch"].Tensor)
+
+
+def is_on_gpu(x: Any) -> bool:
+    return bool(x.is_cuda) if _is_torch(x) else "cupy" in sys.modules and isinstance(x, sys.modules["cupy"].ndarray)
+
+
+def view_of(name: str, x: Any, dtypes: tuple[str, ...], shape: tuple[int | None, ...] | None = None) -> View:
+    """Check an argument's place, type and shape. None in `shape` allows any size."""
+    if not is_on_gpu(x):
+        driver_version()  # where there is no GPU to move it to, say that
+        import_cupy()
+        raise LaunchError(f"{name} is not on the GPU; pass a CuPy array or a PyTorch CUDA tensor")
+    if _is_torch(x):
+        dtype = str(x.dtype).removeprefix("torch.")
+        view = View(x, x.data_ptr(), tuple(x.shape), x.stride(), dtype, x.element_size(), x.device.index)
+    else:
+        strides = tuple(stride // x.itemsize for stride in x.strides)
+        view = View(x, x.data.ptr, x.shape, strides, x.dtype.name, x.itemsize, x.device.id)
+    if view.dtype not in dtypes:
+        raise LaunchError(f"{name} is {view.dtype}, but must be {' or '.join(dtypes)}")
+    if shape is not None and (
+        len(shape) != len(view.shape) or any(want not in (None, got) for want, got in zip(shape, view.shape, strict=True))
+    ):
+        wanted = ", ".join("any" if size is None else str(size) for size in shape)
+        raise LaunchError(f"{name} has shape {list(view.shape)}, but must have [{wanted}]")
+    return view
+
+
+def require_one_device(*views: View | None) -> None:
+    if len(devices := {view.device for view in views if view}) > 1:
+        raise LaunchError(f"the arrays are on GPUs {sorted(devices)}; move them to one")
+
+
+def empty_like(like: View, shape: tuple[int, ...], dtype: str) -> Any:
+    """A new array of the same library as `like`, for use on CuPy's current stream."""
+    cupy = import_cupy()
+    if not like.is_torch:
+        return cupy.empty(shape, np.dtype(dtype))
+    torch, handle = sys.modules["torch"], cupy.cuda.get_current_stream().ptr
+    stream = torch.cuda.ExternalStream(handle, like.device) if handle else torch.cuda.default_stream(like.device)
+    with torch.cuda.stream(stream):
+        return torch.empty(shape, dtype=getattr(torch, dtype), device=like.owner.device)
+
+
+def is_aligned(view: View) -> bool:
+    """Whether rows are contiguous, in order, and start on multiples of 16 bytes."""
+    extent = view.shape[-1]
+    for count, stride in zip(view.shape[-2::-1], view.strides[-2::-1], strict=True):
+        if count > 1 and (stride < extent or stride * view.itemsize % 16):
+            return False
+        extent += (count - 1) * stride
+    return view.address % 16 == 0 and (view.strides[-1] == 1 or view.shape[-1] == 1)
+
+
+def aligned(view: View) -> View:
+    """The array itself if `is_aligned`, or else a copy with padded rows, made on CuPy's current stream."""
+    if is_aligned(view):
+        return view
+    codes, width = view.as_cupy_codes(), view.shape[-1]
+    padded = import_cupy().empty((*view.shape[:-1], width + -width % 16), codes.dtype)[..., :width]
+    padded[...] = codes
+    return view_of("a padded copy", padded, (padded.dtype.name,))

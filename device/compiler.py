@@ -1,0 +1,107 @@
+"""CUDA source to cubin with NVRTC. It needs no GPU, so CI compiles exactly what a GPU would run.
+
+CuPy's own compiler is not used: it appends `-ftz=true` and a target that lacks `wgmma`.
+"""
+
+import hashlib
+import os
+import re
+import tempfile
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from zeroulp.device.errors import DeviceUnavailable
+
+SOURCES = Path(__file__).parent / "cuda"
+_FLAGS = ("--std=c++17", "--ftz=false", "--fmad=false", "--prec-div=true", "--prec-sqrt=true")
+_INCLUDE = re.compile(r'^\s*#\s*include\s+"([^"]+)"', re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One `extern "C"` function of a file in `cuda/`, with the macros that configure it."""
+
+    file: str
+    name: str
+    defines: tuple[tuple[str, int | str], ...] = ()
+    target: str = "sm_90a"
+
+    @property
+    def flags(self) -> tuple[str, ...]:
+        macros = (f"-D{name}={value}" for name, value in self.defines)
+        return (f"--gpu-architecture={self.target}", *_FLAGS, *macros)
+
+    @property
+    def sources(self) -> dict[str, str]:
+        """The text of its file, and of every header that this includes."""
+        texts, pending = {}, [self.file]
+        while pending:
+            if (name := pending.pop()) not in texts:
+                texts[name] = (SOURCES / name).read_text(encoding="utf-8")
+                pending += _INCLUDE.findall(texts[name])
+        return texts
+
+
+@cache
+def _nvrtc() -> Any:
+    try:
+        from cuda.bindings import nvrtc
+
+        nvrtc.nvrtcVersion()
+    except (ImportError, RuntimeError, OSError) as error:
+        raise DeviceUnavailable(
+            'NVRTC is not installed; in the zeroulp checkout run: pip install ".[cuda13]" (or ".[cuda12]")'
+        ) from error
+    return nvrtc
+
+
+def compiler_version() -> str:
+    _, major, minor = _nvrtc().nvrtcVersion()
+    return f"NVRTC {major}.{minor}"
+
+
+def compile_cubin(kernel: Kernel) -> tuple[bytes, str]:
+    """The cubin, and the compiler's log with its report of registers and spills."""
+    nvrtc, headers = _nvrtc(), kernel.sources
+    source = headers.pop(kernel.file)
+    texts, names = [text.encode() for text in headers.values()], [name.encode() for name in headers]
+    _, program = nvrtc.nvrtcCreateProgram(source.encode(), kernel.file.encode(), len(names), texts, names)
+    try:
+        flags = [flag.encode() for flag in (*kernel.flags, "--ptxas-options=-v")]
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
+        log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
+        nvrtc.nvrtcGetProgramLog(program, log)
+        text = log.decode(errors="replace").rstrip("\0")
+        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+            raise DeviceUnavailable(f"{compiler_version()} could not compile {kernel.file}:\n{text}")
+        cubin = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
+        nvrtc.nvrtcGetCUBIN(program, cubin)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+    return bytes(cubin), text
+
+
+def cubin_path(kernel: Kernel) -> Path:
+    """The kernel's cubin in the disk cache, which is keyed by source, headers, flags and compiler."""
+    key = hashlib.sha256(repr((kernel.sources, kernel.flags, compiler_version())).encode()).hexdigest()
+    path = _cache_folder() / f"{key}.cubin"
+    if not path.exists():
+        cubin, _ = compile_cubin(kernel)
+        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as partial:
+            partial.write(cubin)
+        os.replace(partial.name, path)
+    return path
+
+
+@cache
+def _cache_folder() -> Path:
+    user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    folder = Path(os.environ.get("ZEROULP_CACHE_DIR") or Path(user_cache, "zeroulp"))
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError:
+        return Path(tempfile.mkdtemp(prefix="zeroulp-"))
+    return folder

@@ -1,0 +1,256 @@
+// GemmUniversalSm90_v5: out = Σ over blocks of K of (U·V) · (A·Bᵀ), for e4m3 operands with float32 scales.
+//
+// One producer warpgroup fills a ring of stages in shared memory. The math warpgroups form TEAMS teams,
+// which take the block's tiles in turn: while one team stores a tile, the other has the tensor cores.
+// The launcher defines the CFG_ macros.
+#include "async_copy.cuh"
+#include "scaled_gmma.cuh"
+#include "tile_scheduler.cuh"
+
+constexpr int TILE_M = CFG_TILE_M, TILE_N = CFG_TILE_N, TILE_K = SCALE_BLOCK;
+constexpr int STAGES = CFG_STAGES, TEAMS = CFG_TEAMS;
+constexpr int CLUSTER_M = CFG_MULTICAST_B, CLUSTER_N = CFG_MULTICAST_A, CLUSTER = CLUSTER_M * CLUSTER_N;
+constexpr bool FLOAT_OUT = CFG_FLOAT_OUT;
+
+constexpr int TEAM_WARPGROUPS = TILE_M > 64 ? 2 : 1, WARPGROUP_M = TILE_M / TEAM_WARPGROUPS;
+constexpr int MATH_WARPGROUPS = TEAMS * TEAM_WARPGROUPS, THREADS = 128 * (MATH_WARPGROUPS + 1);
+
+// The producer hands its spare registers to the math warpgroups. With one of those, all have the most anyway.
+constexpr int PRODUCER_REGISTERS = MATH_WARPGROUPS == 4 ? 32 : 40;
+constexpr int MATH_REGISTERS = MATH_WARPGROUPS == 4 ? 112 : 232;
+
+using Gmma = ScaledGmmaFP8_TN<WARPGROUP_M, TILE_N, TILE_K, CFG_BATCH_M, CFG_BATCH_N, CFG_PIPE_M, CFG_PIPE_N>;
+using Scheduler = TileScheduler<TILE_M, TILE_N, CLUSTER_M, CLUSTER_N, CFG_ROW_RASTER>;
+
+struct Problem {
+  Extent extent;
+  const float *u, *v;
+  void* out;
+  i64 u_row, u_block, v_group, v_row, v_block, out_row;  // strides, in elements
+  int k_blocks;
+  int tma_columns;  // TMA may store the tiles that end at or before this column
+};
+
+// A warp stores its 16 rows of an atom as boxes of 32 bf16 columns, each with the 64-byte swizzle.
+constexpr int BOX_COLUMNS = 32, BOX_BYTES = 16 * BOX_COLUMNS * 2;
+
+struct Shared {
+  u8 a[STAGES][TILE_M * TILE_K];
+  u8 b[STAGES][TILE_N * TILE_K];
+  u8 boxes[4 * MATH_WARPGROUPS][FLOAT_OUT ? 16 : Gmma::OP_N / BOX_COLUMNS * BOX_BYTES];
+  struct alignas(16) {
+    float u[TILE_M], v[4];
+    u64 full, empty;
+  } stage[STAGES];
+  u64 turn[MATH_WARPGROUPS];
+};
+static_assert(sizeof(Shared) <= CFG_SHARED_BYTES, "the launcher asks for too little shared memory");
+static_assert(Gmma::V_COUNT <= 4 && (TEAMS == 1 || TEAMS == 2));
+
+extern __shared__ __align__(1024) Shared shared[];
+
+// A place in the ring.
+struct Cursor {
+  u32 stage = 0, parity = 0;
+
+  INLINE Barrier full() const { return {shared_address(&shared->stage[stage].full)}; }
+  INLINE Barrier empty() const { return {shared_address(&shared->stage[stage].empty)}; }
+  INLINE void next() {
+    if (++stage == STAGES) stage = 0, parity ^= 1;
+  }
+  INLINE void skip(u32 count) {
+    parity ^= (stage + count) / STAGES & 1;
+    stage = (stage + count) % STAGES;
+  }
+};
+
+INLINE int cluster_x() { return blockIdx.x % CLUSTER % CLUSTER_M; }
+INLINE int cluster_y() { return blockIdx.x % CLUSTER / CLUSTER_M; }
+
+// Calls work(tile) for this block's tiles number first, first + stride, and so on.
+template <class Work>
+INLINE void for_each_tile(const Problem& problem, int first, int stride, Work work) {
+  const int clusters = gridDim.x / CLUSTER;
+  Scheduler scheduler;
+  Tile tile;
+  for (int index = blockIdx.x / CLUSTER + first * clusters;
+       scheduler.find(problem.extent, index, cluster_x(), cluster_y(), tile); index += stride * clusters)
+    work(tile);
+}
+
+// One thread. Blocks that share an operand each load a part of it, and multicast that to all of them.
+INLINE void load_operands(const TensorMap& map_a, const TensorMap& map_b, const Problem& problem) {
+  const int a_part = cluster_y() * (TILE_M / CLUSTER_N), b_part = cluster_x() * (TILE_N / CLUSTER_M);
+  const u16 share_a = (1 | 1 << CLUSTER_M) << cluster_x(), share_b = 3 << cluster_y() * CLUSTER_M;
+  Cursor at;
+  for_each_tile(problem, 0, 1, [&](const Tile& tile) {
+    for (int k = 0; k < problem.k_blocks; ++k, at.next()) {
+      at.empty().wait(at.parity ^ 1);
+      at.full().arrive_and_expect((TILE_M + TILE_N) * TILE_K);
+      const u32 a = shared_address(shared->a[at.stage]) + a_part * TILE_K;
+      const u32 b = shared_address(shared->b[at.stage]) + b_part * TILE_K;
+      if (CLUSTER_N > 1) tma_multicast(a, map_a, k * TILE_K, tile.row + a_part, 0, at.full(), share_a);
+      else tma_load(a, map_a, k * TILE_K, tile.row, 0, at.full());
+      if (CLUSTER_M > 1) tma_multicast(b, map_b, k * TILE_K, tile.column + b_part, tile.group, at.full(), share_b);
+      else tma_load(b, map_b, k * TILE_K, tile.column, tile.group, at.full());
+    }
+  });
+}
+
+// Two warps. Scales come word by word, so they may have any strides and groups may start at any row.
+// Indices past an edge are clamped: those scales meet only results that are never stored.
+constexpr int SCALE_THREADS = 64;
+
+INLINE void load_scales(const Problem& problem, int thread) {
+  Cursor at;
+  for_each_tile(problem, 0, 1, [&](const Tile& tile) {
+    const float* u[TILE_M / SCALE_THREADS];
+    UNROLL for (int i = 0; i < TILE_M / SCALE_THREADS; ++i)
+      u[i] = problem.u + min(tile.row + i * SCALE_THREADS + thread, tile.row_end - 1) * problem.u_row;
+    const int v_row = min(tile.column / SCALE_BLOCK + thread, (problem.extent.n - 1) / SCALE_BLOCK);
+    const float* v = problem.v + tile.group * problem.v_group + v_row * problem.v_row;
+    for (int k = 0; k < problem.k_blocks; ++k, at.next()) {
+      at.empty().wait(at.parity ^ 1);
+      UNROLL for (int i = 0; i < TILE_M / SCALE_THREADS; ++i) {
+        copy_word(shared_address(&shared->stage[at.stage].u[i * SCALE_THREADS + thread]), u[i]);
+        u[i] += problem.u_block;
+      }
+      if (thread < Gmma::V_COUNT) copy_word(shared_address(&shared->stage[at.stage].v[thread]), v);
+      v += problem.v_block;
+      at.full().arrive_after_copies();
+    }
+  });
+  asm volatile("cp.async.wait_all;" ::: "memory");
+}
+
+// A warp's 16 rows of an atom, straight from its registers, with every element checked against the edges.
+INLINE void store_guarded(Gmma::Atom& atom, const Problem& problem, int row, int row_end, int column) {
+  const int lane = threadIdx.x % 32, first = column + lane % 4 * 2, room = problem.extent.n - first;
+  UNROLL for (int half = 0; half < 2; ++half) {
+    const int r = row + lane / 4 + 8 * half;
+    if (r >= row_end) continue;
+    u8* to = static_cast<u8*>(problem.out) + (r * problem.out_row + first) * (FLOAT_OUT ? 4 : 2);
+    const bool paired = u64(to) % (FLOAT_OUT ? 8 : 4) == 0;
+    UNROLL for (int c = 0; c < Gmma::OP_N; c += 8) {
+      const float low = atom[c / 2 + 2 * half], high = atom[c / 2 + 2 * half + 1];
+      if constexpr (FLOAT_OUT) {
+        float* pair = reinterpret_cast<float*>(to) + c;
+        if (paired && c + 1 < room) {
+          *reinterpret_cast<float2*>(pair) = {low, high};
+        } else {
+          if (c < room) pair[0] = low;
+          if (c + 1 < room) pair[1] = high;
+        }
+      } else {
+        u16* pair = reinterpret_cast<u16*>(to) + c;
+        const u32 both = to_bf16x2(low, high);
+        if (paired && c + 1 < room) {
+          *reinterpret_cast<u32*>(pair) = both;
+        } else {
+          if (c < room) pair[0] = both;
+          if (c + 1 < room) pair[1] = both >> 16;
+        }
+      }
+    }
+  }
+}
+
+// The same rows through shared memory and TMA, which clips them at the edges of the whole output.
+INLINE void store_by_tma(Gmma::Atom& atom, const TensorMap& map_out, int warp, int row, int column) {
+  const u32 boxes = shared_address(shared->boxes[warp]), lane = threadIdx.x % 32;
+  if (lane == 0) tma_store_wait();
+  __syncwarp();
+  UNROLL for (int c = 0; c < Gmma::OP_N; c += 16) {
+    const u32 r = lane % 16, chunk = (c % BOX_COLUMNS / 8 + lane / 16) ^ (r / 2 % 4);
+    const float* d = atom + c / 2;
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                     boxes + c / BOX_COLUMNS * BOX_BYTES + r * 64 + chunk * 16),
+                 "r"(to_bf16x2(d[0], d[1])), "r"(to_bf16x2(d[2], d[3])), "r"(to_bf16x2(d[4], d[5])),
+                 "r"(to_bf16x2(d[6], d[7]))
+                 : "memory");
+  }
+  fence_for_async_readers();
+  __syncwarp();
+  if (lane == 0) {
+    UNROLL for (int box = 0; box < Gmma::OP_N / BOX_COLUMNS; ++box)
+      tma_store(map_out, column + box * BOX_COLUMNS, row, boxes + box * BOX_BYTES);
+    tma_store_commit();
+  }
+}
+
+INLINE void multiply_tiles(const TensorMap& map_out, const Problem& problem, int warp) {
+  const int warpgroup = warp / 4, team = warpgroup / TEAM_WARPGROUPS, lane = threadIdx.x % 32;
+  const int first_row = warpgroup % TEAM_WARPGROUPS * WARPGROUP_M, warp_row = first_row + warp % 4 * 16;
+  const Barrier my_turn{shared_address(&shared->turn[warpgroup])};
+  const Barrier other_turn{shared_address(&shared->turn[(warpgroup + TEAM_WARPGROUPS) % MATH_WARPGROUPS])};
+  const auto a = Gmma::Operand::at(shared_address(shared->a) + first_row * TILE_K);
+  const auto b = Gmma::Operand::at(shared_address(shared->b));
+
+  Cursor at;
+  at.skip(team * problem.k_blocks);
+  u32 turn_parity = team ^ 1;  // a wait for parity 1 passes on a fresh barrier, so team 0 goes first
+  for_each_tile(problem, team, TEAMS, [&](const Tile& tile) {
+    Gmma::AccumC accum = {};
+    // A parity tells only two laps of the ring apart. So a team may look at its first stage only after the
+    // other has seen its own last one full.
+    if (TEAMS > 1) my_turn.wait(turn_parity), turn_parity ^= 1;
+    _Pragma("unroll 1") for (int left = problem.k_blocks; left > 0; --left, at.next()) {
+      at.full().wait(at.parity);
+      Gmma::multiply(
+          accum, a.plus(at.stage * TILE_M * TILE_K), b.plus(at.stage * TILE_N * TILE_K), tile.column % SCALE_BLOCK,
+          [&](Gmma::FragU& u, Gmma::FragV& v) {
+            Gmma::load_u(u, shared->stage[at.stage].u + warp_row + lane / 4);
+            UNROLL for (int i = 0; i < Gmma::V_COUNT; ++i) v[i] = shared->stage[at.stage].v[i];
+            if (TEAMS > 1 && left == 1 && lane == 0) other_turn.arrive();
+          },
+          [&] {  // every block of the cluster writes into this stage, so each must hear that it is free
+            __syncwarp();
+            if (CLUSTER == 1 && lane == 0) at.empty().arrive();
+            if (CLUSTER > 1 && lane < CLUSTER) at.empty().arrive_in_block(lane);
+          });
+    }
+    at.skip((TEAMS - 1) * problem.k_blocks);
+
+    Gmma::for_each_atom(accum, [&](Gmma::Atom& atom, int atom_row, int atom_column) {
+      const int row = tile.row + warp_row + atom_row, column = tile.column + atom_column;
+      if (row >= tile.row_end || column >= problem.extent.n) return;
+      const bool clear_of_next_group = row + 16 <= tile.row_end || tile.row_end == problem.extent.m;
+      if (!FLOAT_OUT && clear_of_next_group && column + Gmma::OP_N <= problem.tma_columns)
+        store_by_tma(atom, map_out, warp, row, column);
+      else
+        store_guarded(atom, problem, row, tile.row_end, column);
+    });
+  });
+  if (lane == 0) tma_store_wait();
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
+#if CFG_MULTICAST_A * CFG_MULTICAST_B > 1
+    __cluster_dims__(CLUSTER, 1, 1)
+#endif
+    gemm_fp8(const __grid_constant__ TensorMap map_a, const __grid_constant__ TensorMap map_b,
+             const __grid_constant__ TensorMap map_out, const __grid_constant__ Problem problem) {
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);  // the shuffle tells the compiler it is uniform
+  if (threadIdx.x == 0) {
+    prefetch(map_a);
+    prefetch(map_b);
+    for (Cursor at; !at.parity; at.next()) {
+      at.full().init(1 + SCALE_THREADS);
+      at.empty().init(4 * TEAM_WARPGROUPS * CLUSTER);
+    }
+    for (u64& turn : shared->turn) Barrier{shared_address(&turn)}.init(4);
+    publish_barriers();
+  }
+  if (CLUSTER > 1) cluster_sync();
+  else __syncthreads();
+
+  if (warp >= 4 * MATH_WARPGROUPS) {
+    if constexpr (MATH_WARPGROUPS > 1) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(PRODUCER_REGISTERS));
+    if (warp % 4 < SCALE_THREADS / 32) load_scales(problem, threadIdx.x % 128);
+    else if (warp % 4 == 3 && elect_one()) load_operands(map_a, map_b, problem);
+  } else {
+    if constexpr (MATH_WARPGROUPS > 1) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(MATH_REGISTERS));
+    multiply_tiles(map_out, problem, warp);
+  }
+  if (CLUSTER > 1) cluster_sync();  // a block must outlive its partners' arrivals on its barriers
+}

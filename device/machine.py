@@ -1,0 +1,70 @@
+"""What this machine has, and why a kernel cannot run on it."""
+
+import ctypes
+import sys
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from zeroulp.device.errors import DeviceUnavailable
+
+
+@dataclass(frozen=True)
+class Gpu:
+    index: int
+    name: str
+    capability: tuple[int, int]
+    multiprocessors: int
+
+
+@cache
+def driver_version() -> str:
+    """The newest CUDA that the driver supports."""
+    try:
+        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        raise DeviceUnavailable(
+            "no NVIDIA driver is installed; use a machine with a GPU (in a container, pass the GPU through)"
+        ) from None
+    version = ctypes.c_int()
+    driver.cuDriverGetVersion(ctypes.byref(version))
+    return f"CUDA {version.value // 1000}.{version.value % 1000 // 10}"
+
+
+def import_cupy() -> Any:
+    try:
+        import cupy
+    except ImportError as error:
+        cause = "is not installed" if error.name == "cupy" else f"does not load ({str(error).strip():.200})"
+        raise DeviceUnavailable(
+            f'CuPy {cause}; in the zeroulp checkout run: pip install ".[cuda13]" (or ".[cuda12]")'
+        ) from None
+    return cupy
+
+
+def find_gpu(index: int | None = None) -> Gpu:
+    """The GPU of this number; by default CuPy's current one."""
+    driver = driver_version()
+    runtime = import_cupy().cuda.runtime
+    try:
+        return _describe(runtime.getDevice() if index is None else index)
+    except runtime.CUDARuntimeError as error:
+        if "InsufficientDriver" in str(error):
+            fix = f"the driver supports {driver}, so update it or install the extra that matches it"
+        else:
+            fix = "check nvidia-smi and CUDA_VISIBLE_DEVICES"
+        raise DeviceUnavailable(f"CUDA finds no usable GPU ({error}); {fix}") from None
+
+
+@cache
+def _describe(index: int) -> Gpu:
+    found = import_cupy().cuda.runtime.getDeviceProperties(index)
+    return Gpu(index, found["name"].decode(), (found["major"], found["minor"]), found["multiProcessorCount"])
+
+
+def require_hopper(gpu: Gpu) -> None:
+    if gpu.capability != (9, 0):
+        raise DeviceUnavailable(
+            f"{gpu.name} has compute capability {gpu.capability[0]}.{gpu.capability[1]}, but this kernel "
+            "needs 9.0; use an H100 or H200 (CUDA_VISIBLE_DEVICES picks among several GPUs)"
+        )

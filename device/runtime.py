@@ -1,0 +1,87 @@
+"""Loading and launching a compiled kernel through CuPy, on the caller's GPU and stream."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from zeroulp.device.arrays import View
+from zeroulp.device.compiler import Kernel, cubin_path
+from zeroulp.device.errors import DeviceUnavailable, LaunchError
+from zeroulp.device.machine import Gpu, find_gpu, import_cupy, require_hopper
+
+
+@dataclass(frozen=True)
+class _ForeignStream:
+    handle: int
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.handle
+
+
+@contextmanager
+def on_stream(stream: Any, like: View) -> Iterator[None]:
+    """Make the array's GPU and a stream current. No stream means the current one of the array's library."""
+    cuda = import_cupy().cuda
+    with cuda.Device(like.device):
+        if stream is None:
+            stream = sys.modules["torch"].cuda.current_stream(like.device) if like.is_torch else cuda.get_current_stream()
+        if not hasattr(stream, "ptr"):
+            handle = getattr(stream, "cuda_stream", stream)
+            if type(handle) is not int:
+                raise LaunchError(f"stream is {stream!r:.60}; pass a CuPy or PyTorch stream, or its handle")
+            stream = cuda.Stream.from_external(_ForeignStream(handle)) if handle else cuda.Stream.null
+        with stream:
+            yield
+
+
+def require_runnable(kernel: Kernel, gpu: Gpu) -> None:
+    if kernel.target == "sm_90a":
+        require_hopper(gpu)
+
+
+@cache
+def _load(kernel: Kernel, device: int, shared_bytes: int) -> Any:
+    require_runnable(kernel, find_gpu(device))
+    function = import_cupy().RawModule(path=str(cubin_path(kernel))).get_function(kernel.name)
+    function.max_dynamic_shared_size_bytes = shared_bytes
+    return function
+
+
+def launch(kernel: Kernel, grid: tuple[int, ...], threads: int, arguments: tuple[Any, ...], shared_bytes: int = 0) -> None:
+    """Launch on CuPy's current GPU and stream. Scalars must be NumPy's, so that their width is known."""
+    function = _load(kernel, import_cupy().cuda.runtime.getDevice(), shared_bytes)
+    function(grid, (threads,), arguments, shared_mem=shared_bytes)
+
+
+@cache
+def resident_clusters(kernel: Kernel, gpu: Gpu, cluster: int, threads: int, shared_bytes: int) -> int:
+    """How many clusters run at once, with one block to a multiprocessor."""
+    if cluster == 1:
+        return gpu.multiprocessors
+    driver, function = import_driver(), _load(kernel, gpu.index, shared_bytes)
+    config = driver.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = cluster, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+    config.sharedMemBytes = shared_bytes
+    count = checked(*driver.cuOccupancyMaxActiveClusters(driver.CUfunction(function.kernel.ptr), config))
+    return min(int(count), gpu.multiprocessors // cluster)
+
+
+def import_driver() -> Any:
+    try:
+        from cuda.bindings import driver
+    except ImportError:
+        raise DeviceUnavailable(
+            'cuda-bindings is not installed; in the zeroulp checkout run: pip install ".[cuda13]" (or ".[cuda12]")'
+        ) from None
+    return driver
+
+
+def checked(status: Any, value: Any) -> Any:
+    """The value of a driver call."""
+    if int(status):
+        raise LaunchError(f"the CUDA driver refused the launch's set-up: {status!r}")
+    return value

@@ -1,0 +1,1 @@
+"""Drawing saved results: HTML, JUnit XML and terminal text. Nothing here is public."""

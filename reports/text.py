@@ -1,0 +1,85 @@
+"""Results in words, for the terminal, the page and failed assertions alike."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+Entry = Mapping[str, Any]
+"""One result, as results.json holds it."""
+
+_UNFINISHED = {"stale": "stale", "not run": "not run", "error": "in error"}
+
+
+def printable(text: object) -> str:
+    """Users' text with control characters spelled out, so that it cannot steer a terminal or break XML."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def verdict(results: Sequence[Entry]) -> str:
+    statuses = Counter(result["status"] for result in results)
+    elements, cases = sum(result["elements"] for result in results), count(len(results), "case")
+    if statuses["exact"] == len(results):
+        return f"Exact: 0 differing bits in {count(elements, 'element')} of {cases}"
+    rest = [f"{statuses[status]} {words}" for status, words in _UNFINISHED.items() if statuses[status]]
+    if not statuses["differs"]:
+        return f"Not a pass: of {cases}, {statuses['exact']} exact, {', '.join(rest)}"
+    mismatches = sum(result["mismatches"] for result in results)
+    head = f"Bits differ in {statuses['differs']} of {cases}: {mismatches:,} of {count(elements, 'element')}"
+    return "; ".join([head, *rest])
+
+
+def provenance(results: Sequence[Entry]) -> list[str]:
+    """Where the compared outputs came from: a sentence for each kind of source and card."""
+    sources: Counter[tuple[str, str]] = Counter()
+    for result in results:
+        if result["status"] in ("exact", "differs"):
+            origin = result["origin"]
+            tools = ", ".join(origin[key] for key in ("driver", "compiler", "date") if key in origin)
+            sources[result["device"], origin.get("gpu", "an unnamed GPU") + (f" ({tools})" if tools else "")] += 1
+    sentences = {
+        "gpu": "{cases} ran live on {card}.",
+        "recorded": "{cases} replayed from recordings made on {card}; no kernel ran here for that.",
+        "capture": "{cases} read from capture files, made on {card}.",
+    }
+    return [
+        sentences[device].format(cases=count(number, "case"), card=printable(card))
+        for (device, card), number in sources.items()
+    ]
+
+
+def describe(result: Entry) -> list[str]:
+    """The lines that say what is wrong with a result."""
+    if result["message"]:
+        return [printable(result["message"])]
+    params = ", ".join(f"{name}={value}" for name, value in result["params"].items())
+    lines = [
+        f"{result['mismatches']:,} of {count(result['elements'], 'element')} differ from "
+        f"{result['model']}{f' ({params})' if params else ''}"
+    ]
+    for tensor in result["tensors"]:
+        if tensor["mismatches"]:
+            distances = ", ".join(f"{label}: {n:,}" for label, n in tensor["ulp_histogram"].items() if n)
+            lines.append(f"{tensor['tensor']}: {_extent(tensor)}; by distance in ULPs, {distances}")
+    for first in result["first"]:
+        distance = "" if first["ulps"] is None else f", {count(first['ulps'], 'ULP')} apart"
+        lines.append(
+            f"{first['tensor']}{first['index']}: got {first['got']} ({first['got_bits']}), "
+            f"want {first['want']} ({first['want_bits']}){distance}"
+        )
+    lines += [f"{'cause' if cause['proved'] else 'hint'}: {cause['text']}" for cause in result["causes"]]
+    return [printable(line) for line in lines]
+
+
+def _extent(tensor: Entry) -> str:
+    where = tensor["map"]
+    if len(tensor["shape"]) != 2:
+        return f"{tensor['mismatches']:,} differ"
+    spans = []
+    for axis, noun in enumerate(("rows", "columns")):
+        hit, size = [cell[axis] for cell in where["cells"]], where["cell"][axis]
+        spans.append(f"{noun} {min(hit) * size} to {min((max(hit) + 1) * size, where['shape'][axis]) - 1}")
+    return f"all within {' and '.join(spans)}"

@@ -1,0 +1,191 @@
+"""Number formats as records, and the one routine that rounds to all of them."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from zeroulp.simulator.errors import InputError
+
+Array: TypeAlias = NDArray[Any]
+FormatName = Literal["f32", "f16", "bf16", "e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz", "e2m1", "e8m0", "u8", "u4"]
+NibbleOrder = Literal["low_first", "high_first", "halves", "interleaved"]
+
+_CHUNK_ELEMENTS = 1 << 15  # keeps the temporaries of `round_to` in cache
+
+
+@dataclass(frozen=True)
+class Format:
+    """A binary format. An unsigned integer is one with no exponent bits, whose values are all subnormal."""
+
+    name: str
+    dtype: np.dtype[Any]
+    exponent_bits: int
+    fraction_bits: int
+    bias: int
+    largest_code: int
+    infinity_code: int | None = None
+    nan_code: int | None = None
+    """The NaN that conversions give: NVIDIA's, where the format has several."""
+    signed: bool = True
+    has_zero: bool = True
+
+    @property
+    def sign_bit(self) -> int:
+        return self.signed << (self.exponent_bits + self.fraction_bits)
+
+    @property
+    def width_bits(self) -> int:
+        return self.signed + self.exponent_bits + self.fraction_bits
+
+    @property
+    def min_exponent(self) -> int:
+        """The exponent of the smallest normal value, which subnormals share."""
+        return self.has_zero - self.bias
+
+
+F32 = Format("f32", np.dtype(np.float32), 8, 23, 127, 0x7F7FFFFF, 0x7F800000, 0x7FFFFFFF)
+F16 = Format("f16", np.dtype(np.float16), 5, 10, 15, 0x7BFF, 0x7C00, 0x7FFF)
+BF16 = Format("bf16", np.dtype(ml_dtypes.bfloat16), 8, 7, 127, 0x7F7F, 0x7F80, 0x7FFF)
+E4M3 = Format("e4m3", np.dtype(ml_dtypes.float8_e4m3fn), 4, 3, 7, 0x7E, nan_code=0x7F)
+E5M2 = Format("e5m2", np.dtype(ml_dtypes.float8_e5m2), 5, 2, 15, 0x7B, 0x7C, 0x7F)
+E4M3FNUZ = Format("e4m3fnuz", np.dtype(ml_dtypes.float8_e4m3fnuz), 4, 3, 8, 0x7F, nan_code=0x80)
+E5M2FNUZ = Format("e5m2fnuz", np.dtype(ml_dtypes.float8_e5m2fnuz), 5, 2, 16, 0x7F, nan_code=0x80)
+E2M1 = Format("e2m1", np.dtype(ml_dtypes.float4_e2m1fn), 2, 1, 1, 0x7)
+E8M0 = Format(
+    "e8m0", np.dtype(ml_dtypes.float8_e8m0fnu), 8, 0, 127, 0xFE, nan_code=0xFF, signed=False, has_zero=False
+)
+U8 = Format("u8", np.dtype(np.uint8), 0, 8, -7, 0xFF, signed=False)
+U4 = Format("u4", np.dtype(ml_dtypes.uint4), 0, 4, -3, 0xF, signed=False)
+
+FORMATS = {f.name: f for f in (F32, F16, BF16, E4M3, E5M2, E4M3FNUZ, E5M2FNUZ, E2M1, E8M0, U8, U4)}
+_BY_ANY_NAME = FORMATS | {f.dtype.name: f for f in FORMATS.values()}
+
+
+def find_format(spec: object) -> Format | None:
+    """The format that a name, a NumPy type or a PyTorch type stands for, if there is one."""
+    if isinstance(spec, Format):
+        return spec
+    name = spec.__name__ if isinstance(spec, type) else str(spec)
+    return _BY_ANY_NAME.get(name.removeprefix("torch."))
+
+
+def get_format(spec: object) -> Format:
+    """As `find_format`, but an unknown format is an error."""
+    found = find_format(spec)
+    if found is None:
+        raise InputError(f"unknown format {str(spec)!r}; use one of {', '.join(FORMATS)}")
+    return found
+
+
+def type_name(x: Array) -> str:
+    """The name of an array's type, for messages."""
+    found = find_format(x.dtype)
+    return found.name if found else str(x.dtype)
+
+
+def bits(x: Array) -> Array:
+    """An array's codes, as a view of unsigned integers."""
+    return x.view(f"u{x.dtype.itemsize}")
+
+
+def widen(x: ArrayLike) -> Array:
+    """The values as float64. Exact: integers that float64 would round are refused."""
+    x = np.asarray(x)
+    if x.dtype.kind in "iu" and x.size and max(-int(x.min()), int(x.max())) > 1 << 53:
+        raise InputError("integers above 2^53 would be rounded twice; convert them to floats yourself")
+    if not np.can_cast(x.dtype, np.float64):
+        raise InputError(f"values of type {x.dtype} cannot be widened exactly; pass real numbers")
+    with np.errstate(invalid="ignore"):  # signalling NaNs
+        return x.astype(np.float64)
+
+
+def exponents(values: Array, fmt: Format) -> Array:
+    """floor(log2 |value|) of float64 values, but at least the format's smallest normal exponent."""
+    return np.asarray(np.frexp(np.fmax(np.abs(values), 2.0**fmt.min_exponent))[1] - 1)
+
+
+def round_to(x: ArrayLike, fmt: Format | str, *, saturate: bool = False) -> Array:
+    """Round once to the nearest value of a format, ties to even.
+
+    Beyond the largest finite value, infinity included, `saturate` gives that value; otherwise the result is
+    infinity, or NaN where the format has no infinity. e2m1, u8 and u4 have neither, and always saturate.
+
+    NaN gives the format's `nan_code` whatever its sign; in e2m1 it gives +6, and in u8 and u4 it gives 0.
+    Zero keeps its sign, but for the fnuz formats, which have only +0. e8m0 has no zero and no sign:
+    negative values give NaN, and so does zero unless `saturate` lifts it to 2^-127. Its ties go up.
+    """
+    fmt, x = get_format(fmt), np.asarray(x)
+    out = np.empty(x.shape, fmt.dtype)
+    source, codes = x.reshape(-1), bits(out.reshape(-1))
+    for start in range(0, x.size, _CHUNK_ELEMENTS):
+        part = slice(start, start + _CHUNK_ELEMENTS)
+        codes[part] = _nearest_codes(widen(source[part]), fmt, saturate)
+    return out
+
+
+def _nearest_codes(x: Array, fmt: Format, saturate: bool) -> Array:
+    magnitude = np.fmin(np.abs(x), 2.0**200)  # beyond every format, and finite
+    exponent = exponents(magnitude, fmt)
+    # The scaling is exact, so `rint` is the only rounding. A carry runs on into the exponent field.
+    significand = np.rint(np.ldexp(magnitude, fmt.fraction_bits - exponent)).astype(np.int64)
+    code = ((exponent - fmt.min_exponent).astype(np.int64) << fmt.fraction_bits) + significand
+    if not fmt.has_zero:
+        code = np.maximum(code - 1, 0)
+
+    overflow = fmt.infinity_code or fmt.nan_code
+    code[code > fmt.largest_code] = fmt.largest_code if saturate or overflow is None else overflow
+
+    if fmt.signed:
+        negative = np.signbit(x) & ((code != 0) | (fmt.nan_code != fmt.sign_bit))
+        code |= negative * fmt.sign_bit
+    elif fmt.has_zero:
+        code[x < 0] = 0
+    else:
+        code[x < 0 if saturate else x <= 0] = fmt.nan_code
+    code[np.isnan(x)] = fmt.nan_code or (fmt.largest_code if fmt.signed else 0)
+    return code
+
+
+def _nibble_sources(count: int, order: NibbleOrder) -> Array:
+    """For each nibble in storage order, the low one of a byte first, the element that it holds."""
+    index = np.arange(count)
+    unit = 8 if order == "interleaved" else 2
+    if count % unit:
+        raise InputError(f"order {order!r} packs {unit} elements at a time, but the last axis has {count}")
+    match order:
+        case "low_first":
+            return index
+        case "high_first":
+            return index ^ 1
+        case "halves":
+            return index.reshape(2, -1).T.ravel()
+        case "interleaved":
+            return index.reshape(-1, 4, 2).swapaxes(1, 2).ravel()
+    raise InputError(f"unknown nibble order {order!r}; use low_first, high_first, halves or interleaved")
+
+
+def pack_nibbles(x: Array, order: NibbleOrder) -> Array:
+    """Pack 4-bit codes two to a byte along the last axis.
+
+    `low_first` puts even elements in the low nibbles and `high_first` in the high ones. `halves` pairs
+    element i (low) with i + n/2. `interleaved` stores each eight as 0, 2, 4, 6, 1, 3, 5, 7.
+    """
+    if x.dtype not in (E2M1.dtype, U4.dtype, U8.dtype) or bits(x).max(initial=0) > 15:
+        raise InputError(f"only e2m1, u4 or u8 codes up to 15 can be packed; these are {type_name(x)}")
+    nibbles = bits(x)[..., _nibble_sources(x.shape[-1], order)]
+    return np.asarray(nibbles[..., 0::2] | nibbles[..., 1::2] << 4)
+
+
+def unpack_nibbles(packed: Array, fmt: Format | str, order: NibbleOrder) -> Array:
+    """The inverse of `pack_nibbles`: one element of `fmt` for each nibble."""
+    fmt = get_format(fmt)
+    if fmt.width_bits != 4 or packed.dtype != np.uint8:
+        raise InputError(f"nibbles unpack from u8 to e2m1 or u4, not from {type_name(packed)} to {fmt.name}")
+    codes = np.empty((*packed.shape[:-1], 2 * packed.shape[-1]), np.uint8)
+    sources = _nibble_sources(codes.shape[-1], order)
+    codes[..., sources[0::2]] = packed & 15
+    codes[..., sources[1::2]] = packed >> 4
+    return codes.view(fmt.dtype)

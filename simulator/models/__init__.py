@@ -1,0 +1,124 @@
+"""The models by name, as captures and the command line refer to them."""
+
+import difflib
+import inspect
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from zeroulp.simulator.errors import InputError
+from zeroulp.simulator.formats import Array
+from zeroulp.simulator.models.convert import convert, convert_float64
+from zeroulp.simulator.models.gemm import gemm, gemm_float64
+from zeroulp.simulator.models.lmdeploy_gemm_fp8 import lmdeploy_gemm_fp8, lmdeploy_gemm_fp8_float64
+from zeroulp.simulator.models.matrices import Selection, logical_operands
+from zeroulp.simulator.models.parameters import Parameter, parameters_of
+from zeroulp.simulator.models.torch_scaled_mm import torch_scaled_mm
+from zeroulp.simulator.oracles import Oracle
+
+_OPERAND_FORMATS = ("e4m3", "e5m2", "f16", "bf16")
+_STORAGE = {
+    "a_dtype": Parameter("a_dtype", None, str, _OPERAND_FORMATS),
+    "b_dtype": Parameter("b_dtype", None, str, _OPERAND_FORMATS),
+    "b_layout": Parameter("b_layout", None, str, ("nk", "kn")),
+}
+"""Parameters of every model with an `a` and a `b`. They say how those are stored, not what is computed."""
+
+
+@dataclass(frozen=True)
+class Model:
+    """A function whose positional arguments are tensors, and whose keyword-only ones are parameters."""
+
+    name: str
+    function: Callable[..., Any]
+    float64: Callable[..., Array] | None = None
+    """The first output without its roundings, from the same arguments."""
+    outputs: tuple[str, ...] = ("out",)
+
+    @property
+    def summary(self) -> str:
+        return (self.function.__doc__ or "").partition("\n")[0]
+
+    @cached_property
+    def inputs(self) -> dict[str, bool]:
+        """Each input tensor's name, and whether it is required."""
+        arguments = inspect.signature(self.function).parameters.values()
+        return {p.name: p.default is p.empty for p in arguments if p.kind is p.POSITIONAL_OR_KEYWORD}
+
+    @cached_property
+    def parameters(self) -> dict[str, Parameter]:
+        return {**parameters_of(self.function), **(_STORAGE if "b" in self.inputs else {})}
+
+    def takes(self, option: str) -> bool:
+        return option in inspect.signature(self.function).parameters
+
+    def require_inputs(self, names: Collection[str]) -> None:
+        if missing := [name for name, required in self.inputs.items() if required and name not in names]:
+            given = ", ".join(list(names)[:8]) or "none"
+            raise InputError(f"model {self.name} needs the tensor {' and '.join(missing)}; it got {given:.200}")
+
+    def bind(self, tensors: Mapping[str, Any], params: Mapping[str, Any]) -> "Problem":
+        """Check the names and the parameters, and bring the tensors into logical form."""
+        for name in params:
+            if name not in self.parameters:
+                known = _suggest(name, [*self.parameters, *self.inputs], self.parameters)
+                raise InputError(f"model {self.name} has no parameter {name!r:.60}; {known}")
+        values = {name: self.parameters[name].check(value) for name, value in params.items()}
+        for name, parameter in self.parameters.items():
+            if parameter.default is inspect.Parameter.empty and name not in values:
+                raise InputError(f"model {self.name} needs the parameter {name}: {parameter.rule}")
+        self.require_inputs(tensors)
+        inputs = {name: tensors[name] for name in self.inputs if name in tensors}
+        if "b" in self.inputs:
+            inputs = logical_operands(inputs, **{name: values.pop(name, None) for name in _STORAGE})
+        return Problem(self, inputs, values)
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A model with its inputs and parameters."""
+
+    model: Model
+    inputs: Mapping[str, Array]
+    params: Mapping[str, Any]
+
+    def predict(self, oracle: Oracle, rows: Selection = None, cols: Selection = None) -> dict[str, Array]:
+        options: dict[str, Any] = {"oracle": oracle} if self.model.takes("oracle") else {}
+        if rows is not None or cols is not None:
+            if not self.model.takes("rows"):
+                raise InputError(f"model {self.model.name} has no rows or columns to choose; leave them out")
+            options |= {"rows": rows, "cols": cols}
+        result = self.model.function(**self.inputs, **self.params, **options)
+        return dict(result._asdict()) if isinstance(result, tuple) else {"out": result}  # type: ignore[attr-defined]
+
+    def outline(self, oracle: Oracle) -> dict[str, tuple[tuple[int, ...], np.dtype[Any]]]:
+        """Each output's shape and type. It checks all the inputs, and computes as little as it can."""
+        if not self.model.takes("rows"):
+            return {name: (x.shape, x.dtype) for name, x in self.predict(oracle).items()}
+        no_rows, no_cols = self.predict(oracle, rows=[])["out"], self.predict(oracle, cols=[])["out"]
+        return {"out": ((len(no_cols), no_rows.shape[1]), no_rows.dtype)}
+
+
+MODELS = {
+    model.name: model
+    for model in (
+        Model("convert", convert, convert_float64),
+        Model("gemm", gemm, gemm_float64),
+        Model("torch.scaled_mm", torch_scaled_mm, gemm_float64),
+        Model("lmdeploy.gemm_fp8", lmdeploy_gemm_fp8, lmdeploy_gemm_fp8_float64),
+    )
+}
+
+
+def get_model(name: str) -> Model:
+    if not isinstance(name, str) or name not in MODELS:
+        raise InputError(f"unknown model {name!r:.60}; {_suggest(str(name), MODELS, MODELS)}")
+    return MODELS[name]
+
+
+def _suggest(wrong: str, candidates: Iterable[str], listed: Iterable[str]) -> str:
+    close = [name for name in difflib.get_close_matches(wrong, candidates, 1, 0.75) if name != wrong]
+    return f"did you mean {close[0]}?" if close else f"use one of {', '.join(listed)}"

@@ -1,0 +1,19 @@
+"""The conversion instructions."""
+
+from zeroulp.simulator.formats import FORMATS, Array, FormatName, round_to, widen
+from zeroulp.simulator.models.parameters import checked
+
+
+@checked
+def convert(x: Array, *, out_dtype: FormatName, saturate: bool | None = None, arch: str = "hopper") -> Array:
+    """`cvt.rn`: each value rounded once to another format.
+
+    As on the GPU, formats of 8 bits or fewer saturate and wider ones do not, unless `saturate` says otherwise.
+    """
+    if saturate is None:
+        saturate = FORMATS[out_dtype].width_bits <= 8
+    return round_to(x, out_dtype, saturate=saturate)
+
+
+def convert_float64(x: Array, **_: object) -> Array:
+    return widen(x)

@@ -1,0 +1,177 @@
+"""The general matrix product, of which the other GEMM models are presets."""
+
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from zeroulp.simulator.architectures import tensor_core
+from zeroulp.simulator.errors import InputError
+from zeroulp.simulator.formats import FORMATS, Array, round_to, widen
+from zeroulp.simulator.models.matrices import (
+    SCALE_BLOCK,
+    Selection,
+    as_float32,
+    ceil_div,
+    new_output,
+    product_shape,
+    select,
+    shape_text,
+)
+from zeroulp.simulator.models.parameters import checked
+from zeroulp.simulator.oracles import Oracle, get_oracle
+
+OutDtype = Literal["f32", "f16", "bf16", "e4m3", "e5m2"]
+Scaling = Literal["tensor", "row", "block"]
+
+
+@checked
+def gemm(
+    a: Array,
+    b: Array,
+    scale_a: ArrayLike | None = None,
+    scale_b: ArrayLike | None = None,
+    *,
+    out_dtype: OutDtype = "f32",
+    promote_every: int | None = None,
+    split_length: int | None = None,
+    scaling: Scaling | None = None,
+    scale_order: Literal["product", "a_first", "b_first"] = "product",
+    fused: bool = True,
+    ftz: bool = False,
+    arch: str = "hopper",
+    rows: Selection = None,
+    cols: Selection = None,
+    oracle: str | Oracle = "auto",
+) -> Array:
+    """a·bᵀ on tensor cores, with the choices that correct kernels make differently as parameters.
+
+    K is cut into splits of `split_length`, and each split into chains of `promote_every`. Chains are added
+    in order in float32, and then so are the splits. Tensor and row scales multiply the total; block scales
+    multiply each chain as it is added. The result is rounded once to `out_dtype`.
+    """
+    m, n, k = product_shape(a, b)
+    core, form = tensor_core(a, b, arch), get_oracle(oracle)
+    scaling, u, v = _scales(scale_a, scale_b, m, n, k, scaling)
+    if scaling == "block":
+        promote_every = SCALE_BLOCK if promote_every is None else promote_every
+    splits = _cut(k, promote_every, split_length, core.products, scaling == "block")
+    row_index, col_index = select("rows", rows, m), select("cols", cols, n)
+    out = new_output(len(row_index), len(col_index), out_dtype)
+
+    def tile(tile_rows: slice, tile_cols: slice) -> Array:
+        i, j = row_index[tile_rows], col_index[tile_cols]
+        a_rows, b_rows = a[i], b[j]
+
+        def factors(x: Array, block: int) -> tuple[Array, Array]:
+            """Two values whose product is x with both scales applied."""
+            of_a, of_b = u[i, block, None], v[None, j, block]
+            if scale_order == "product":
+                return form.mul(of_a, of_b, ftz=ftz), x
+            first, second = (of_a, of_b) if scale_order == "a_first" else (of_b, of_a)
+            return form.mul(x, first, ftz=ftz), second
+
+        def promote(total: Array | None, part: slice) -> Array:
+            chain = form.chain(a_rows[:, part], b_rows[:, part], None, core)
+            if scaling != "block":
+                return chain if total is None else form.add(total, chain, ftz=ftz)
+            x, y = factors(chain, part.start // SCALE_BLOCK)
+            start = 0.0 if total is None else total
+            return form.fma(x, y, start, ftz=ftz) if fused else form.add(form.mul(x, y, ftz=ftz), start, ftz=ftz)
+
+        def split_sum(parts: list[slice]) -> Array:
+            total = promote(None, parts[0])
+            for part in parts[1:]:
+                total = promote(total, part)
+            return total
+
+        total = split_sum(splits[0]) if splits else np.zeros((len(i), len(j)), np.float32)
+        for parts in splits[1:]:
+            total = form.add(total, split_sum(parts), ftz=ftz)
+        if scaling in ("tensor", "row"):
+            total = form.mul(*factors(total, 0), ftz=ftz)
+        if out_dtype == "f32":
+            return total
+        return round_to(total, out_dtype, saturate=FORMATS[out_dtype].width_bits == 8)
+
+    form.fill(out, tile)
+    return out
+
+
+def gemm_float64(
+    a: Array,
+    b: Array,
+    scale_a: ArrayLike | None = None,
+    scale_b: ArrayLike | None = None,
+    *,
+    scaling: Scaling | None = None,
+    rows: Selection = None,
+    cols: Selection = None,
+    **_: object,
+) -> Array:
+    """The same product in float64. It measures error, and never decides a verdict."""
+    m, n, k = product_shape(a, b)
+    scaling, u, v = _scales(scale_a, scale_b, m, n, k, scaling)
+    i, j = select("rows", rows, m), select("cols", cols, n)
+    block = np.arange(k) // SCALE_BLOCK if scaling == "block" else [0]
+    with np.errstate(all="ignore"):
+        return np.asarray((widen(a[i]) * u[i][:, block]) @ (widen(b[j]) * v[j][:, block]).T)
+
+
+def scaling_mode(scale_a: Array, scale_b: Array, m: int, n: int, k: int, asked: Scaling | None) -> Scaling:
+    """What the shapes of the scales mean. Where they could mean two things, the caller must say."""
+    blocks = ceil_div(k, SCALE_BLOCK)
+    of_a, of_b = scale_a.shape, scale_b.shape
+    fits: dict[Scaling, bool] = {
+        "tensor": scale_a.size == scale_b.size == 1,
+        "row": of_a in ((m, 1), (m,)) and of_b in ((n, 1), (n,)),
+        "block": of_a == (m, blocks) and of_b == (ceil_div(n, SCALE_BLOCK), blocks),
+    }
+    modes = [mode for mode, fit in fits.items() if fit and asked in (None, mode)]
+    if len(modes) == 1 or ("tensor" in modes and scale_a.ndim < 2):
+        return modes[0]
+    given = f"scale_a is {shape_text(scale_a)} and scale_b is {shape_text(scale_b)}"
+    if modes:
+        raise InputError(f"{given}, which could be {' or '.join(modes)} scales; set scaling to say which")
+    wanted = {
+        "tensor": "[1] and [1]",
+        "row": f"[{m}, 1] and [{n}, 1]",
+        "block": f"[{m}, {blocks}] and [{ceil_div(n, SCALE_BLOCK)}, {blocks}]",
+    }
+    choices = ", or ".join(f"{shapes} ({mode})" for mode, shapes in wanted.items() if asked in (None, mode))
+    raise InputError(f"{given}, but for M, N, K = {m}, {n}, {k} they must be {choices}")
+
+
+def _scales(
+    scale_a: ArrayLike | None, scale_b: ArrayLike | None, m: int, n: int, k: int, asked: Scaling | None
+) -> tuple[Scaling | None, Array, Array]:
+    """The mode, and the scales with a row for each row of a and of b, and a column for each block of K."""
+    if scale_a is None and scale_b is None and asked is None:
+        one: Any = np.float32(1)
+        return None, np.broadcast_to(one, (m, 1)), np.broadcast_to(one, (n, 1))
+    if scale_a is None or scale_b is None:
+        raise InputError("scaling needs both scale_a and scale_b; give ones for a side that has none")
+    u, v = as_float32("scale_a", scale_a), as_float32("scale_b", scale_b)
+    mode = scaling_mode(u, v, m, n, k, asked)
+    if mode == "block":
+        return mode, u, v[np.arange(n) // SCALE_BLOCK]
+    return mode, np.broadcast_to(u.reshape(-1, 1), (m, 1)), np.broadcast_to(v.reshape(-1, 1), (n, 1))
+
+
+def _cut(k: int, promote_every: int | None, split_length: int | None, step: int, blocks: bool) -> list[list[slice]]:
+    """For each split, the range of K of each of its chains."""
+    for name, length in (("promote_every", promote_every), ("split_length", split_length)):
+        if length is not None and (length < 1 or (length % step and length < k)):
+            raise InputError(f"{name} is {length}, but must be a positive multiple of the step's {step} products")
+    split, interval = split_length or k + 1, promote_every or k + 1
+    splits = [
+        [slice(k0, min(k0 + interval, start + split, k)) for k0 in range(start, min(start + split, k), interval)]
+        for start in range(0, k, split)
+    ]
+    chains = (part for parts in splits for part in parts)
+    if blocks and any(part.start // SCALE_BLOCK != (part.stop - 1) // SCALE_BLOCK for part in chains):
+        raise InputError(
+            f"with block scales no chain may span two blocks of {SCALE_BLOCK}; "
+            f"make promote_every divide {SCALE_BLOCK}, and split_length a multiple of it"
+        )
+    return splits

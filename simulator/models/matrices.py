@@ -1,0 +1,148 @@
+"""Checks that the matrix models share: shapes, scales, groups and the choice of rows and columns."""
+
+import os
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from zeroulp.simulator.errors import InputError
+from zeroulp.simulator.formats import FORMATS, Array, find_format, get_format, type_name, widen
+
+Selection: TypeAlias = int | slice | Sequence[int] | Array | None
+
+MAX_OUTPUT_ELEMENTS = 1 << 32
+SCALE_BLOCK = 128
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def shape_text(x: Array) -> str:
+    return str(list(x.shape))
+
+
+def product_shape(a: Array, b: Array) -> tuple[int, int, int]:
+    """M, N and K of a·bᵀ."""
+    if a.ndim != 2 or b.ndim != 2 or a.shape[1] != b.shape[1]:
+        raise InputError(
+            f"a is {shape_text(a)} and b is {shape_text(b)}, but they must be [M, K] and [N, K] with one K"
+        )
+    return a.shape[0], b.shape[0], a.shape[1]
+
+
+def require_format(name: str, x: Array, *formats: str) -> None:
+    if type_name(x) not in formats:
+        hint = f"; for integer codes, name their format with {name}_dtype" if x.dtype.kind in "iu" else ""
+        raise InputError(f"{name} is {type_name(x)}, but must be {' or '.join(formats)}{hint}")
+
+
+def as_float32(name: str, x: ArrayLike) -> Array:
+    """Scales as float32. A Python number is rounded as a launch would round it; an array must fit exactly."""
+    if type(x) in (int, float):
+        return np.asarray(x, np.float32)
+    x = np.asarray(x)
+    if x.dtype == np.float32:
+        return x
+    if x.dtype.kind in "iub" or not (x.dtype.kind == "f" or find_format(x.dtype)):
+        raise InputError(f"{name} is {type_name(x)}, but must be f32; view or convert it first")
+    with np.errstate(over="ignore"):
+        narrow = widen(x).astype(np.float32)
+    if not np.array_equal(narrow, widen(x), equal_nan=True):
+        raise InputError(f"{name} holds values that f32 cannot; pass the f32 values that the kernel read")
+    return narrow
+
+
+def select(name: str, chosen: Selection, size: int) -> Array:
+    """The indices that `rows` or `cols` stands for. Negative ones count from the end."""
+    if chosen is None or isinstance(chosen, slice):
+        return np.arange(size)[chosen or slice(None)]
+    index = np.atleast_1d(np.asarray(chosen))
+    if index.ndim != 1 or (index.size and index.dtype.kind not in "iu"):
+        raise InputError(f"{name} must be a slice or a list of whole numbers")
+    outside = index[(index < -size) | (index >= size)]
+    if outside.size:
+        raise InputError(f"{name} holds {outside[0]}, but the output has {name} 0 to {size - 1}")
+    return np.arange(size)[index.astype(np.intp)]
+
+
+def new_output(rows: int, cols: int, out_dtype: str) -> Array:
+    dtype = FORMATS[out_dtype].dtype
+    if rows * cols > MAX_OUTPUT_ELEMENTS or rows * cols * dtype.itemsize > memory_bytes():
+        raise InputError(
+            f"an output of {rows} × {cols} is too large (the limits are 2^32 elements and this machine's "
+            "memory); ask for chosen rows and columns"
+        )
+    return np.empty((rows, cols), dtype)
+
+
+def memory_bytes() -> float:
+    try:
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    except (AttributeError, ValueError):  # Windows
+        return float("inf")
+
+
+def group_bounds(offsets: ArrayLike, groups: int, m: int) -> Array:
+    """Checked offsets: group g owns rows offsets[g] to offsets[g + 1] - 1."""
+    offsets = np.asarray(offsets)
+    if offsets.dtype.kind not in "iu" or offsets.shape != (groups + 1,):
+        raise InputError(
+            f"offsets is {type_name(offsets)} {shape_text(offsets)}, "
+            f"but {groups} groups need {groups + 1} integers, from 0 to M"
+        )
+    offsets = offsets.astype(np.int64)
+    if offsets[0] != 0 or offsets[-1] != m:
+        raise InputError(f"offsets run from {offsets[0]} to {offsets[-1]}, but must run from 0 to M = {m}")
+    if (falls := np.flatnonzero(np.diff(offsets) < 0)).size:
+        at = falls[0]
+        raise InputError(f"offsets fall from {offsets[at]} to {offsets[at + 1]}; they must never decrease")
+    return offsets
+
+
+def view_codes(name: str, x: Array, format_name: str) -> Array:
+    """Integer codes as the format that they stand for."""
+    fmt = get_format(format_name)
+    if x.dtype == fmt.dtype:
+        return x
+    if x.dtype.kind not in "iu" or x.dtype.itemsize != fmt.dtype.itemsize:
+        raise InputError(
+            f"{name} is {type_name(x)}, but must be {fmt.name}, "
+            f"or {8 * fmt.dtype.itemsize}-bit integers that hold its codes"
+        )
+    if fmt.width_bits < 8 and x.size and x.view(np.uint8).max() >> fmt.width_bits:
+        raise InputError(f"{name} holds codes too large for {fmt.name}; give one code a byte, unpacked")
+    return x.view(fmt.dtype)
+
+
+def logical_operands(
+    tensors: dict[str, Any], *, a_dtype: str | None = None, b_dtype: str | None = None, b_layout: str | None = None
+) -> dict[str, Any]:
+    """The tensors of a matrix model with true types, and with b and its scales as [N, …]."""
+    tensors = dict(tensors)
+    for name, dtype in (("a", a_dtype), ("b", b_dtype)):
+        if dtype is not None:
+            tensors[name] = view_codes(name, tensors[name], dtype)
+    a, b = tensors["a"], tensors["b"]
+    if a.ndim < 2 or b.ndim < 2:
+        return tensors
+    k, (rows, cols) = a.shape[-1], b.shape[-2:]
+    if b_layout is None:
+        if rows == cols > 1 and abs(b.strides[-2]) < abs(b.strides[-1]):
+            raise InputError(
+                "b is square and a transposed view, so its shape does not tell [N, K] from [K, N]; "
+                "set b_layout to 'kn' if you pass it as PyTorch takes it, or to 'nk'"
+            )
+        b_layout = "kn" if rows == k != cols else "nk"
+    if b_layout == "kn":
+        tensors["b"] = b = b.swapaxes(-1, -2)
+    scale = tensors.get("scale_b")
+    if scale is not None and scale.ndim >= 2:
+        n = b.shape[-2]
+        logical = (n, 1), (ceil_div(n, SCALE_BLOCK), ceil_div(k, SCALE_BLOCK))
+        fits, fits_transposed = scale.shape[-2:] in logical, scale.shape[:-3:-1] in logical
+        if fits_transposed and (b_layout == "kn" or not fits):
+            tensors["scale_b"] = scale.swapaxes(-1, -2)
+    return tensors

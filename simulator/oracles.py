@@ -1,0 +1,78 @@
+"""The forms in which a model can run: the same instructions, as plain NumPy or as threaded Numba."""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Protocol
+
+from numpy.typing import ArrayLike
+
+from zeroulp.simulator import float32, tensor_core
+from zeroulp.simulator.architectures import TensorCore
+from zeroulp.simulator.errors import InputError
+from zeroulp.simulator.formats import Array
+
+
+class _Fma(Protocol):
+    def __call__(self, a: ArrayLike, b: ArrayLike, c: ArrayLike, *, ftz: bool = False) -> Array: ...
+
+
+@dataclass(frozen=True)
+class Oracle:
+    """The instructions that a model is built from, and how to spread its output over them."""
+
+    name: str
+    chain: Callable[[Array, Array, Array | None, TensorCore], Array]
+    fma: _Fma
+    tile: tuple[int, int]
+    """The rows and columns of output that one call takes, sized for the cache. The bits do not depend on it."""
+    threads: int = 1
+    on_progress: Callable[[float], None] = lambda fraction: None
+
+    def add(self, a: ArrayLike, b: ArrayLike, *, ftz: bool = False) -> Array:
+        return self.fma(a, 1.0, b, ftz=ftz)
+
+    def mul(self, a: ArrayLike, b: ArrayLike, *, ftz: bool = False) -> Array:
+        return self.fma(a, b, -0.0, ftz=ftz)
+
+    def fill(self, out: Array, compute: Callable[[slice, slice], Array]) -> None:
+        """Set each tile of a matrix to `compute(rows, columns)`."""
+        (m, n), (height, width) = out.shape, self.tile
+        while height > 32 and -(-m // height) * -(-n // width) < self.threads:
+            height //= 2
+        tiles = [
+            (slice(i, i + height), slice(j, j + width)) for i in range(0, m, height) for j in range(0, n, width)
+        ]
+
+        def store(tile: tuple[slice, slice]) -> None:
+            out[tile] = compute(*tile)
+
+        with ThreadPoolExecutor(self.threads) as pool:
+            # If the loop is interrupted, `map` cancels the tiles that have not started.
+            for done, _ in enumerate(pool.map(store, tiles), 1):
+                self.on_progress(done / len(tiles))
+
+
+def get_oracle(name: "str | Oracle" = "auto") -> Oracle:
+    """`numpy` is the definition. `cpu`, which `auto` picks, gives the same bits from Numba on all cores."""
+    if isinstance(name, Oracle):
+        return name
+    if name == "numpy":
+        return Oracle("numpy", tensor_core.chain, float32.fma, (64, 256))
+    if name in ("auto", "cpu"):
+        from zeroulp.simulator import fast  # importing Numba takes a third of a second
+
+        return Oracle("cpu", fast.chain, fast.fma, (256, 512), _threads())
+    if name == "gpu":
+        raise InputError("this release has no oracle on the GPU; use auto, cpu or numpy")
+    raise InputError(f"unknown oracle {name!r}; use auto, cpu or numpy")
+
+
+def _threads() -> int:
+    setting = os.environ.get("ZEROULP_THREADS")
+    if not setting:
+        return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if not setting.isdecimal() or int(setting) < 1:
+        raise InputError(f"ZEROULP_THREADS is {setting!r}; set it to a whole number from 1 up, or unset it")
+    return int(setting)

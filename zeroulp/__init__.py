@@ -1,0 +1,23 @@
+"""Test GPU kernels with no tolerance: a CPU oracle predicts every output bit."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from zeroulp.api import InputError, MismatchError, assert_exact, capture, predict
+
+__version__ = "0.1.0"
+__all__ = ["InputError", "MismatchError", "assert_exact", "capture", "predict"]
+
+
+def __getattr__(name: str) -> Any:
+    # Loaded on first use, so that `zeroulp --help` and the pytest plugin start without NumPy.
+    if name in __all__:
+        return getattr(import_module("zeroulp.api"), name)
+    if name in ("simulator", "device"):
+        return import_module(f"zeroulp.{name}")
+    raise AttributeError(f"module 'zeroulp' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__", "device", "simulator"]

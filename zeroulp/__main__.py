@@ -1,0 +1,3 @@
+from zeroulp.cli import main
+
+main()

@@ -1,0 +1,65 @@
+"""`predict`, `assert_exact` and `capture`. A model's tensors and parameters are their keyword arguments."""
+
+import os
+from collections import namedtuple
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from zeroulp.conformance.captures import Capture, assemble, check_capture, save_capture, typed_outputs
+from zeroulp.conformance.host import to_numpy
+from zeroulp.reports.text import describe
+from zeroulp.simulator.errors import InputError
+from zeroulp.simulator.models import get_model
+from zeroulp.simulator.models.matrices import Selection
+from zeroulp.simulator.oracles import get_oracle
+
+__all__ = ["InputError", "MismatchError", "assert_exact", "capture", "predict"]
+
+
+class MismatchError(AssertionError):
+    """Bits differ. `result` has the fields of an entry of results.json."""
+
+    def __init__(self, message: str, result: dict[str, Any] | None = None) -> None:
+        super().__init__(message)
+        self.result = result or {}
+
+
+def predict(model: str, *, rows: Selection = None, cols: Selection = None, oracle: str = "auto", **arguments: Any) -> Any:
+    """The output that the kernel `model` gives, or a named tuple where it has several.
+
+    `rows` and `cols` choose part of a matrix's output, and only that part is computed.
+    """
+    outputs = _assemble(model, arguments).problem.predict(get_oracle(oracle), rows, cols)
+    return outputs["out"] if len(outputs) == 1 else namedtuple("Outputs", outputs)(**outputs)
+
+
+def assert_exact(got: Any, model: str, *, oracle: str = "auto", **arguments: Any) -> None:
+    """Raise `MismatchError` unless every bit of `got` is what the kernel `model` gives."""
+    __tracebackhide__ = True
+    if got is None or "out" in arguments:
+        raise InputError("give the kernel's output as the first argument, and only there")
+    result = asdict(check_capture("got", _assemble(model, {**arguments, "out": got}), get_oracle(oracle)))
+    if result["status"] != "exact":
+        raise MismatchError("\n".join(describe(result)), result)
+
+
+def capture(path: str | os.PathLike[str], model: str, *, source: str = "", gpu: str = "", **arguments: Any) -> None:
+    """Write a kernel's inputs, and its output `out` if given, as a capture. `source` and `gpu` are free text."""
+    made = _assemble(model, arguments)
+    origin = {key: str(text) for key, text in (("source", source), ("gpu", gpu)) if text}
+    save_capture(Path(path), replace(made, outputs=typed_outputs(made, get_oracle("numpy")), origin=origin))
+
+
+def _assemble(name: str, arguments: dict[str, Any]) -> Capture:
+    model, tensors, params = get_model(name), {}, {}
+    for key, value in arguments.items():
+        if key not in model.inputs and key not in model.outputs:
+            params[key] = value
+        elif key.startswith("scale") and type(value) in (int, float):
+            tensors[key] = np.array([value], np.float32)  # as a launch would round it
+        elif value is not None:
+            tensors[key] = to_numpy(key, value)
+    return assemble(model, tensors, params)
