@@ -1,6 +1,6 @@
-"""Time configurations of the FP8 GEMM beside PyTorch, to choose `default_config`. Needs a Hopper GPU.
+"""Time configurations of the FP8 GEMM beside PyTorch, to choose the default. Needs a Hopper GPU.
 
-    python -m benchmarks.tune_gemm_fp8
+python -m benchmarks.tune_gemm_fp8
 """
 
 from functools import partial
@@ -16,9 +16,9 @@ from zeroulp.device import GemmFp8Config, gemm_fp8
 CANDIDATES = [
     {"multicast_a": a, "multicast_b": b, "raster": raster, "swizzle": swizzle}
     for (a, b), (raster, swizzle) in product(
-        ((1, 1), (2, 1), (1, 2), (2, 2)), (("row", 3), ("row", 4), ("column", 3))
+        ((1, 1), (2, 1), (1, 2), (2, 2)), (("row", 3), ("column", 2), ("column", 3))
     )
-] + [{"multicast_a": 2, "stages": 6}, {"multicast_b": 2, "teams": 1, "tile_n": 192, "stages": 4}]
+] + [{"stages": 6}, {"multicast_b": 2, "teams": 1, "tile_n": 192, "stages": 4}]
 
 
 def speeds(m, n, k):

@@ -50,10 +50,14 @@ def assemble(model: Model, tensors: Mapping[str, Array], params: Mapping[str, An
     return Capture(model.bind(tensors, params), outputs)
 
 
-def load_capture(path: Path, model_name: str | None = None, overrides: Mapping[str, Any] | None = None) -> Capture:
+def load_capture(
+    path: Path, model_name: str | None = None, overrides: Mapping[str, Any] | None = None
+) -> Capture:
     file = open_tensors(path)
     if (version := file.metadata.get(VERSION_KEY, VERSION)) != VERSION:
-        raise InputError(f"it has capture format {version!r:.20}, but this release reads {VERSION}; update zeroulp")
+        raise InputError(
+            f"it has capture format {version!r:.20}, but this release reads {VERSION}; update zeroulp"
+        )
     if not (model_name or file.metadata.get("model")):
         raise InputError("its metadata names no model; give one with --model (zeroulp models lists them)")
     model = get_model(model_name or file.metadata["model"])
@@ -73,7 +77,9 @@ def _stored_params(text: str | None) -> dict[str, Any]:
     except (ValueError, RecursionError):
         params = None
     if not isinstance(params, dict):
-        raise InputError(f'its params are {text!r:.60}, but must be a JSON object such as {{"out_dtype": "f32"}}')
+        raise InputError(
+            f'its params are {text!r:.60}, but must be a JSON object such as {{"out_dtype": "f32"}}'
+        )
     return params
 
 
@@ -89,7 +95,9 @@ def typed_outputs(capture: Capture, oracle: Oracle) -> dict[str, Array]:
     for name, (shape, dtype) in capture.problem.outline(oracle).items():
         if name in outputs:
             if outputs[name].shape != shape:
-                raise InputError(f"{name} is {shape_text(outputs[name])}, but these inputs give {list(shape)}")
+                raise InputError(
+                    f"{name} is {shape_text(outputs[name])}, but these inputs give {list(shape)}"
+                )
             if fmt := find_format(dtype):
                 outputs[name] = view_codes(name, outputs[name], fmt.name)
     return outputs
@@ -97,7 +105,9 @@ def typed_outputs(capture: Capture, oracle: Oracle) -> dict[str, Array]:
 
 def check_capture(name: str, capture: Capture, oracle: Oracle) -> Result:
     if "out" not in capture.outputs:
-        raise InputError("it has no tensor named out, so there is nothing to compare; add the kernel's output")
+        raise InputError(
+            "it has no tensor named out, so there is nothing to compare; add the kernel's output"
+        )
     problem, got = capture.problem, typed_outputs(capture, oracle)
     want = {name: x for name, x in problem.predict(oracle).items() if name in got}
     known = Result(
@@ -131,7 +141,9 @@ def find_captures(paths: Iterable[Path]) -> list[Path]:
             if name.lower().endswith(".safetensors") and not name.startswith("._")  # macOS's side files
         ]
         if not inside:
-            raise InputError(f"{path}: no .safetensors file is in this folder, so there is nothing to compare")
+            raise InputError(
+                f"{path}: no .safetensors file is in this folder, so there is nothing to compare"
+            )
         found += sorted(inside)
     first_names: dict[str, Path] = {}
     for path in found:

@@ -40,11 +40,12 @@ class Case:
 def from_model(name: str, **params: Any) -> dict[str, Any]:
     """The fields of a case whose oracle is a named model."""
     model = get_model(name)
+    float64 = model.float64
     return {
         "model": name,
         "params": params,
         "predict": lambda inputs, oracle: model.bind(inputs, params).predict(oracle),
-        "float64": model.float64 and (lambda inputs: model.float64(**inputs, **params)),
+        "float64": (lambda inputs: float64(**inputs, **params)) if float64 else None,
     }
 
 

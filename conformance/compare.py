@@ -70,7 +70,9 @@ def _compare_tensor(name: str, got: Array, want: Array) -> tuple[Comparison, lis
     cells = [[*divmod(i, _MAP_CELLS), int(grid[i])] for i in np.flatnonzero(grid).tolist()]
     histogram = dict(zip(_ULP_LABELS, classes.tolist(), strict=True)) if cells else {}
     where = MismatchMap(shape, cell, cells) if cells else None
-    return Comparison(name, type_name(got), list(got.shape), got.size, int(grid.sum()), histogram, where), first
+    return Comparison(
+        name, type_name(got), list(got.shape), got.size, int(grid.sum()), histogram, where
+    ), first
 
 
 def ulp_distance(x: Array, y: Array) -> Array:

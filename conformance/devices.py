@@ -66,13 +66,16 @@ class LiveGpu:
     def observe(self, case: Case, inputs: Tensors) -> Observation:
         if reason := self.why_not(case):
             raise NoObservation("not run", reason)
-        (outputs, damaged), (again, damaged_again) = (self._launch(case, inputs, poison) for poison in _POISONS)
+        (outputs, damaged), (again, damaged_again) = (
+            self._launch(case, inputs, poison) for poison in _POISONS
+        )
         faults = [
-            Cause("guard", f"the kernel wrote outside {name}", True) for name in sorted({*damaged, *damaged_again})
+            Cause("guard", f"the kernel wrote outside {name}", True)
+            for name in sorted({*damaged, *damaged_again})
         ]
         for name in outputs:
             if count := np.count_nonzero(bits(outputs[name]) != bits(again[name])):
-                text = f"two launches differ in {count} elements of {name}: those are unwritten, or there is a race"
+                text = f"{count} elements of {name} differ between two launches: unwritten, or a race"
                 faults.append(Cause("unrepeatable", text, True))
         observation = Observation(outputs, self._origin, faults)
         if self._store:
@@ -91,7 +94,7 @@ class LiveGpu:
 
 @dataclass(frozen=True)
 class Recordings:
-    """A folder with SUITE/CASE.json for each case, and outputs/DIGEST.safetensors for each distinct result."""
+    """A folder: SUITE/CASE.json for each case, and outputs/DIGEST.safetensors for each distinct result."""
 
     folder: Path = SHIPPED_RECORDINGS
     source: ClassVar[Source] = "recorded"

@@ -1,4 +1,4 @@
-"""Digests of all that decides a case's outputs. Comments, white space, annotations and messages do not count."""
+"""Digests of all that decides a case's outputs: not comments, white space, annotations or messages."""
 
 import ast
 import hashlib
@@ -70,12 +70,18 @@ def _node_form(node: Any) -> str:
     match node:
         case list():
             return " ".join(filter(None, map(_node_form, node)))
-        case ast.Expr(ast.Constant()) | ast.Constant(""):  # docstrings, and f-strings' empty parts
+        case ast.Expr(ast.Constant()):  # a docstring
             return ""
+        case ast.JoinedStr(values):  # some versions of Python put empty strings among them
+            return f"Text({_node_form([x for x in values if getattr(x, 'value', None) != ''])})"
         case ast.Raise():
             return "raise"
         case ast.AST():
-            parts = ((name, _node_form(value)) for name, value in ast.iter_fields(node) if name not in _IGNORED_FIELDS)
+            parts = (
+                (name, _node_form(value))
+                for name, value in ast.iter_fields(node)
+                if name not in _IGNORED_FIELDS
+            )
             return f"{type(node).__name__}({' '.join(f'{name}={form}' for name, form in parts if form)})"
     return "" if node is None else ascii(node)
 
@@ -103,5 +109,9 @@ def _module_form(module: str) -> str:
 @cache
 def _device_modules(module: str) -> frozenset[str]:
     """The module, and those of the device package that it imports, directly or not."""
-    imports = (node.module or "" for node in ast.walk(ast.parse(_source(module))) if isinstance(node, ast.ImportFrom))
-    return frozenset([module]).union(*(_device_modules(name) for name in imports if name.startswith("zeroulp.device.")))
+    imports = (
+        node.module or "" for node in ast.walk(ast.parse(_source(module))) if isinstance(node, ast.ImportFrom)
+    )
+    return frozenset([module]).union(
+        *(_device_modules(name) for name in imports if name.startswith("zeroulp.device."))
+    )

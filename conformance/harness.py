@@ -60,8 +60,12 @@ class Harness:
         self._inputs.append(buffer)
         return array
 
-    def output(self, name: str, shape: tuple[int, ...], dtype: DTypeLike, placement: Placement = DENSE) -> Any:
-        self._outputs[name], array = self._allocate(shape, np.dtype(dtype), placement, _GUARD_BYTES, self._poison, None)
+    def output(
+        self, name: str, shape: tuple[int, ...], dtype: DTypeLike, placement: Placement = DENSE
+    ) -> Any:
+        self._outputs[name], array = self._allocate(
+            shape, np.dtype(dtype), placement, _GUARD_BYTES, self._poison, None
+        )
         return array
 
     def collect(self) -> tuple[dict[str, Array], list[str]]:
@@ -78,7 +82,12 @@ class Harness:
 
     @staticmethod
     def _allocate(
-        shape: tuple[int, ...], dtype: np.dtype[Any], placement: Placement, guard: int, fill: int, x: Array | None
+        shape: tuple[int, ...],
+        dtype: np.dtype[Any],
+        placement: Placement,
+        guard: int,
+        fill: int,
+        x: Array | None,
     ) -> tuple[_Buffer, Any]:
         cupy, model = import_cupy(), placement.view(None, 0, shape, dtype)
         start = guard + placement.shift * dtype.itemsize

@@ -19,7 +19,9 @@ def to_numpy(name: str, x: Any) -> Array:
         try:
             return np.asarray(x.numpy())
         except TypeError:
-            raise InputError(f"{name} is {x.dtype}, which is not supported; unpack it to one code a byte") from None
+            raise InputError(
+                f"{name} is {x.dtype}, which is not supported; unpack it to one code a byte"
+            ) from None
     if cupy and isinstance(x, cupy.ndarray):
         slowest_first = np.argsort([-abs(stride) for stride in x.strides], kind="stable").tolist()
         codes = x.view(f"u{x.itemsize}").transpose(slowest_first).get()

@@ -1,4 +1,4 @@
-"""Inputs for cases. They come from SHAKE-128 and exact arithmetic, so no library's release can change them."""
+"""Inputs for cases, from SHAKE-128 and exact arithmetic, so that no library's release can change them."""
 
 import hashlib
 from math import prod
@@ -20,7 +20,9 @@ class Draws:
     def _words(self, shape: Shape, dtype: str) -> Array:
         self._count += 1
         size = prod(shape) * np.dtype(dtype).itemsize
-        return np.frombuffer(hashlib.shake_128(f"{self._seed}/{self._count}".encode()).digest(size), dtype).reshape(shape)
+        return np.frombuffer(
+            hashlib.shake_128(f"{self._seed}/{self._count}".encode()).digest(size), dtype
+        ).reshape(shape)
 
     def integers(self, shape: Shape, low: int, high: int) -> Array:
         """From low to high, both included."""
@@ -31,10 +33,12 @@ class Draws:
         return np.asarray((self._words((12, *shape), "u1").sum(axis=0) - 12 * 127.5) / 256)
 
     def floats(self, shape: Shape, low: int, high: int, fmt: Format = F32, signed: bool = True) -> Array:
-        """Finite values with random fractions and exponents from low to high. Below the range they are subnormal."""
+        """Finite values with exponents from low to high. Below the format's range they are subnormal."""
         top = fmt.largest_code >> fmt.fraction_bits
         field = np.clip(self.integers(shape, low, high) + fmt.bias, 0, top)
-        codes = np.minimum(field << fmt.fraction_bits | self.integers(shape, 0, 2**fmt.fraction_bits - 1), fmt.largest_code)
+        codes = np.minimum(
+            field << fmt.fraction_bits | self.integers(shape, 0, 2**fmt.fraction_bits - 1), fmt.largest_code
+        )
         codes |= self.integers(shape, 0, int(signed)) * fmt.sign_bit
         return np.asarray(codes.astype(f"u{fmt.dtype.itemsize}").view(fmt.dtype))
 
@@ -47,6 +51,8 @@ class Draws:
 
 
 def special_values(fmt: Format) -> Array:
-    """Both signs of zero, the smallest and largest finite values, and of infinity and NaN where they exist."""
+    """Zero, the smallest and largest finite values, and infinity and NaN if any; then their negatives."""
     codes = [0, 1, fmt.largest_code, *(code for code in (fmt.infinity_code, fmt.nan_code) if code)]
-    return np.array([*codes, *(code | fmt.sign_bit for code in codes)], f"u{fmt.dtype.itemsize}").view(fmt.dtype)
+    return np.array([*codes, *(code | fmt.sign_bit for code in codes)], f"u{fmt.dtype.itemsize}").view(
+        fmt.dtype
+    )

@@ -25,7 +25,7 @@ class Difference:
 
 @dataclass(frozen=True)
 class MismatchMap:
-    """The tensor as a matrix, cut into cells. `cells` lists [row, column, count] for those with mismatches."""
+    """The tensor as a matrix, cut into cells. `cells` has [row, column, count] where any differ."""
 
     shape: list[int]
     cell: list[int]

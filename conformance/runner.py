@@ -16,7 +16,9 @@ from zeroulp.simulator.oracles import Oracle
 class Runner:
     """`device` is gpu, recorded, or auto: live where this machine can, and from recordings where not."""
 
-    def __init__(self, device: str, oracle: Oracle, recordings: Path | None = None, record: bool = False) -> None:
+    def __init__(
+        self, device: str, oracle: Oracle, recordings: Path | None = None, record: bool = False
+    ) -> None:
         if recordings and not record and not recordings.is_dir():
             raise InputError(f"{recordings}: no such folder of recordings; make one with zeroulp record")
         self.recordings, self._oracle = Recordings(recordings or SHIPPED_RECORDINGS), oracle

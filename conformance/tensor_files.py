@@ -24,7 +24,11 @@ _DTYPES: dict[str, np.dtype[Any]] = {
     "F8_E5M2FNUZ": E5M2FNUZ.dtype,
     "F8_E8M0": E8M0.dtype,
     "BOOL": np.dtype(bool),
-    **{f"{kind}{width}": np.dtype(f"<{kind.lower()}{width // 8}") for kind in "IU" for width in (8, 16, 32, 64)},
+    **{
+        f"{kind}{width}": np.dtype(f"<{kind.lower()}{width // 8}")
+        for kind in "IU"
+        for width in (8, 16, 32, 64)
+    },
     **{f"F{width}": np.dtype(f"<f{width // 8}") for width in (16, 32, 64)},
 }
 
@@ -44,19 +48,31 @@ class TensorFile:
             raise InputError(f"{name} has the type {entry['dtype']}; store it as U8, one code a byte")
         dtype, (begin, end) = _DTYPES[entry["dtype"]], entry["data_offsets"]
         try:
-            return np.fromfile(self.path, np.uint8, end - begin, offset=self.data_start + begin).view(dtype).reshape(entry["shape"])
+            return (
+                np.fromfile(self.path, np.uint8, end - begin, offset=self.data_start + begin)
+                .view(dtype)
+                .reshape(entry["shape"])
+            )
         except ValueError:
-            raise InputError(f"{name} has the shape {entry['shape']!s:.60}, which no array can; write it again") from None
+            raise InputError(
+                f"{name} has the shape {entry['shape']!s:.60}, which no array can; write it again"
+            ) from None
 
 
 def open_tensors(path: Path) -> TensorFile:
     """Errors leave the path out, since callers put it in front."""
     try:
         if not path.is_file():
-            raise InputError("not a regular file; name a .safetensors file" if path.exists() else "no such file; check the path")
+            raise InputError(
+                "not a regular file; name a .safetensors file"
+                if path.exists()
+                else "no such file; check the path"
+            )
         size = path.stat().st_size
         if size > MAX_FILE_BYTES:
-            raise InputError(f"{size / 2**30:.1f} GiB is over the limit of {MAX_FILE_BYTES >> 30} GiB; capture fewer rows")
+            raise InputError(
+                f"{size / 2**30:.1f} GiB is over the limit of {MAX_FILE_BYTES >> 30} GiB; capture fewer rows"
+            )
         with path.open("rb") as file:
             start = file.read(64)
             header_bytes = _header_bytes(start, size)
@@ -69,7 +85,9 @@ def open_tensors(path: Path) -> TensorFile:
     except safetensors.SafetensorError as error:
         if "not fully covered" in str(error):
             raise InputError(_wrong_size(json.loads(header), size - 8 - header_bytes)) from None
-        raise InputError(f"its header is damaged ({str(error).partition(': ')[2]:.120}); write it again") from None
+        raise InputError(
+            f"its header is damaged ({str(error).partition(': ')[2]:.120}); write it again"
+        ) from None
     entries = json.loads(header)
     entries.pop("__metadata__", None)
     return TensorFile(path, metadata, entries, 8 + header_bytes)
@@ -89,9 +107,11 @@ def _header_bytes(start: bytes, size: int) -> int:
 
 
 def _wrong_size(header: dict[str, Any], data_bytes: int) -> str:
-    wanted = max((entry["data_offsets"][1] for name, entry in header.items() if name != "__metadata__"), default=0)
+    wanted = max(
+        (entry["data_offsets"][1] for name, entry in header.items() if name != "__metadata__"), default=0
+    )
     fault = "truncated" if data_bytes < wanted else "oversized"
-    return f"{fault}: its header lists {wanted} bytes of tensors, but it holds {data_bytes}; write or copy it again"
+    return f"{fault}: its tensors need {wanted} bytes, but it holds {data_bytes}; write or copy it again"
 
 
 def serialise(tensors: Mapping[str, Array], metadata: Mapping[str, str] | None = None) -> bytes:

@@ -1,7 +1,7 @@
 """CuPy arrays and PyTorch tensors, seen alike: an address, a shape, strides and a type."""
 
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import ml_dtypes  # noqa: F401  (teaches NumPy the names bfloat16 and float8_e4m3fn)
@@ -26,15 +26,17 @@ class View:
     def is_torch(self) -> bool:
         return _is_torch(self.owner)
 
+    def transposed(self) -> "View":
+        return replace(self, shape=self.shape[::-1], strides=self.strides[::-1])
+
     def as_cupy_codes(self) -> Any:
         """The same memory as a CuPy array of unsigned integers."""
         cupy = import_cupy()
-        if not self.is_torch:
-            return self.owner.view(f"u{self.itemsize}")
         strides = [stride * self.itemsize for stride in self.strides]
-        size = self.itemsize + sum((count - 1) * stride for count, stride in zip(self.shape, strides, strict=True))
-        memory = cupy.cuda.UnownedMemory(self.address, size, self.owner, self.device)
-        return cupy.ndarray(self.shape, f"u{self.itemsize}", cupy.cuda.MemoryPointer(memory, 0), strides)
+        reaches = [(count - 1) * stride for count, stride in zip(self.shape, strides, strict=True)]
+        before, size = -sum(min(reach, 0) for reach in reaches), sum(map(abs, reaches)) + self.itemsize
+        memory = cupy.cuda.UnownedMemory(self.address - before, size, self.owner, self.device)
+        return cupy.ndarray(self.shape, f"u{self.itemsize}", cupy.cuda.MemoryPointer(memory, before), strides)
 
 
 def _is_torch(x: Any) -> bool:
@@ -42,7 +44,11 @@ def _is_torch(x: Any) -> bool:
 
 
 def is_on_gpu(x: Any) -> bool:
-    return bool(x.is_cuda) if _is_torch(x) else "cupy" in sys.modules and isinstance(x, sys.modules["cupy"].ndarray)
+    return (
+        bool(x.is_cuda)
+        if _is_torch(x)
+        else "cupy" in sys.modules and isinstance(x, sys.modules["cupy"].ndarray)
+    )
 
 
 def view_of(name: str, x: Any, dtypes: tuple[str, ...], shape: tuple[int | None, ...] | None = None) -> View:
@@ -60,7 +66,8 @@ def view_of(name: str, x: Any, dtypes: tuple[str, ...], shape: tuple[int | None,
     if view.dtype not in dtypes:
         raise LaunchError(f"{name} is {view.dtype}, but must be {' or '.join(dtypes)}")
     if shape is not None and (
-        len(shape) != len(view.shape) or any(want not in (None, got) for want, got in zip(shape, view.shape, strict=True))
+        len(shape) != len(view.shape)
+        or any(want not in (None, got) for want, got in zip(shape, view.shape, strict=True))
     ):
         wanted = ", ".join("any" if size is None else str(size) for size in shape)
         raise LaunchError(f"{name} has shape {list(view.shape)}, but must have [{wanted}]")
@@ -78,7 +85,9 @@ def empty_like(like: View, shape: tuple[int, ...], dtype: str) -> Any:
     if not like.is_torch:
         return cupy.empty(shape, np.dtype(dtype))
     torch, handle = sys.modules["torch"], cupy.cuda.get_current_stream().ptr
-    stream = torch.cuda.ExternalStream(handle, like.device) if handle else torch.cuda.default_stream(like.device)
+    stream = (
+        torch.cuda.ExternalStream(handle, like.device) if handle else torch.cuda.default_stream(like.device)
+    )
     with torch.cuda.stream(stream):
         return torch.empty(shape, dtype=getattr(torch, dtype), device=like.owner.device)
 

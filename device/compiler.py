@@ -12,7 +12,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from zeroulp.device.errors import DeviceUnavailable
+from zeroulp.device.errors import INSTALL_HINT, DeviceUnavailable
 
 SOURCES = Path(__file__).parent / "cuda"
 _FLAGS = ("--std=c++17", "--ftz=false", "--fmad=false", "--prec-div=true", "--prec-sqrt=true")
@@ -51,9 +51,7 @@ def _nvrtc() -> Any:
 
         nvrtc.nvrtcVersion()
     except (ImportError, RuntimeError, OSError) as error:
-        raise DeviceUnavailable(
-            'NVRTC is not installed; in the zeroulp checkout run: pip install ".[cuda13]" (or ".[cuda12]")'
-        ) from error
+        raise DeviceUnavailable(f"NVRTC is not installed; {INSTALL_HINT}") from error
     return nvrtc
 
 

@@ -1,5 +1,7 @@
 """The errors that the device package raises."""
 
+INSTALL_HINT = 'in the zeroulp checkout run: pip install ".[cuda13]" (or ".[cuda12]")'
+
 
 class LaunchError(ValueError):
     """A kernel cannot take these arguments. Raised before anything is launched."""

@@ -6,7 +6,15 @@ from typing import Any, Literal
 
 import numpy as np
 
-from zeroulp.device.arrays import View, aligned, empty_like, is_aligned, is_on_gpu, require_one_device, view_of
+from zeroulp.device.arrays import (
+    View,
+    aligned,
+    empty_like,
+    is_aligned,
+    is_on_gpu,
+    require_one_device,
+    view_of,
+)
 from zeroulp.device.compiler import Kernel
 from zeroulp.device.errors import LaunchError
 from zeroulp.device.machine import find_gpu, import_cupy, require_hopper
@@ -21,8 +29,8 @@ _OUT_TYPES = {"bf16": ("bfloat16", "uint16"), "f32": ("float32",)}
 
 _PROBLEM = np.dtype(
     [("offsets", "u8"), ("groups", "i4"), ("m", "i4"), ("n", "i4"), ("log_band", "i4")]
-    + [(name, "u8") for name in ("u", "v", "out")]
-    + [(name, "i8") for name in ("u_row", "u_block", "v_group", "v_row", "v_block", "out_row")]
+    + [(name, "u8") for name in ("v", "out")]
+    + [(name, "i8") for name in ("v_group", "v_row", "v_block", "out_row")]
     + [("k_blocks", "i4"), ("tma_columns", "i4")]
 )
 
@@ -38,7 +46,7 @@ class GemmFp8Config:
     multicast_a: int = 1
     """2 pairs up blocks that share their rows of A. Likewise `multicast_b`."""
     multicast_b: int = 1
-    raster: Literal["row", "column"] = "row"
+    raster: Literal["row", "column"] = "column"
     swizzle: int = 3
     """Tiles are walked in bands up to 2^swizzle wide."""
     batch_m: int = 1
@@ -81,33 +89,32 @@ class GemmFp8Config:
         return 128 * (self.teams * self._team_warpgroups + 1)
 
     def shared_bytes(self, out_dtype: str) -> int:
-        stage = (self.tile_m + self.tile_n) * _BLOCK + 4 * self.tile_m + 32
-        warp_boxes = 16 if out_dtype == "f32" else 16 * 2 * self.tile_n // (self.batch_n * self.pipe_n)
-        return self.stages * stage + (self.threads // 32 - 4) * warp_boxes + 32
+        stage = (self.tile_m + self.tile_n) * _BLOCK + 640 * -(-self.tile_m // 128)  # operands, then scales
+        warp_boxes = 32 if out_dtype == "f32" else 16 * 2 * self.tile_n // (self.batch_n * self.pipe_n)
+        return self.stages * stage + (self.threads // 32 - 4) * warp_boxes + 128
 
     def log_band(self, m: int, n: int) -> int:
         tiles = -(-m // self.tile_m) if self.raster == "row" else -(-n // self.tile_n)
         return min(self.swizzle, sum(tiles >= threshold for threshold in (2, 3, 6, 12, 24)))
 
 
-def default_config(m: int, n: int, grouped: bool) -> GemmFp8Config:
-    """The v5 tile, with the multicast and raster order that are fastest for such a shape."""
-    return _default_config(n > 96 and m > 128, grouped)
-
-
-@cache
-def _default_config(share_a: bool, grouped: bool) -> GemmFp8Config:
-    return GemmFp8Config(multicast_a=2 if share_a else 1, raster="column" if grouped else "row")
+_DEFAULT = GemmFp8Config()
 
 
 @cache
 def kernel_for(config: GemmFp8Config, out_dtype: str) -> Kernel:
     if (needed := config.shared_bytes(out_dtype)) > _MAX_SHARED_BYTES:
-        raise LaunchError(f"this tile needs {needed} bytes of shared memory for {out_dtype}; use fewer stages")
+        raise LaunchError(
+            f"this tile needs {needed} bytes of shared memory for {out_dtype}; use fewer stages"
+        )
     at_run_time = ("raster", "swizzle", "max_blocks")
-    macros = {field.name: getattr(config, field.name) for field in fields(config) if field.name not in at_run_time}
+    macros = {
+        field.name: getattr(config, field.name) for field in fields(config) if field.name not in at_run_time
+    }
     macros |= {"row_raster": config.raster == "row", "float_out": out_dtype == "f32", "shared_bytes": needed}
-    return Kernel("gemm_fp8.cu", "gemm_fp8", tuple((f"CFG_{name.upper()}", int(v)) for name, v in macros.items()))
+    return Kernel(
+        "gemm_fp8.cu", "gemm_fp8", tuple((f"CFG_{name.upper()}", int(v)) for name, v in macros.items())
+    )
 
 
 def gemm_fp8(
@@ -126,7 +133,8 @@ def gemm_fp8(
 
     `a` [M, K] and `b` [N, K] are e4m3, or uint8 codes. `scale_a` [M, K/128] and `scale_b` [N/128, K/128]
     are float32, sizes rounded up. With `offsets`, `b` and `scale_b` lead with a group axis. All may be CuPy
-    arrays or PyTorch tensors with any strides; an operand that TMA cannot read in place is copied first.
+    arrays or PyTorch tensors with any strides; what TMA cannot read in place is copied first. It reads
+    row-major `a` and `b` and a column-major `scale_a`, with pitches that are multiples of 16 bytes.
     The launch is asynchronous. Returns `out`, or a new array of `a`'s library, bf16 by default.
     """
     fp8, grouped = ("float8_e4m3fn", "uint8"), offsets is not None
@@ -138,10 +146,12 @@ def gemm_fp8(
     u = view_of("scale_a", scale_a, ("float32",), (m, k_blocks))
     v = view_of("scale_b", scale_b, ("float32",), (*group_axis, -(-n // _BLOCK), k_blocks))
     if not (k and groups) or max(m, n, k) > _MAX_EXTENT:
-        raise LaunchError(f"M, N, K are {m}, {n}, {k} in {groups} groups; K and the groups start at 1, and all end below 2^31")
+        raise LaunchError(
+            f"M, N, K are {m}, {n}, {k} in {groups} groups; K and groups must be positive, and all below 2^31"
+        )
     if out_dtype not in (None, *_OUT_TYPES):
         raise LaunchError(f"out_dtype is {out_dtype!r}, but must be 'bf16' or 'f32'")
-    gpu, config = find_gpu(a_view.device), config or default_config(m, n, grouped)
+    gpu, config = find_gpu(a_view.device), config or _DEFAULT
     require_hopper(gpu)
 
     with on_stream(stream, a_view):
@@ -154,17 +164,18 @@ def gemm_fp8(
             return out
         out_type = "f32" if out_view.itemsize == 4 else "bf16"
         kernel, shared_bytes = kernel_for(config, out_type), config.shared_bytes(out_type)
-        a_view, b_view = aligned(a_view), aligned(b_view)
+        a_view, b_view, u = aligned(a_view), aligned(b_view), aligned(u.transposed())
 
         # TMA writes whole groups of 16 bytes, so a row that ends inside one is finished with plain stores.
         by_tma = out_type == "bf16" and is_aligned(out_view)
         tma_columns = 0 if not by_tma else n if n % 8 else n + config.tile_n
         extent = offsets_view.address if offsets_view else 0, groups, m, n, config.log_band(m, n)
-        strides = *u.strides, *(0, *v.strides)[-3:], out_view.strides[0]
-        problem = *extent, u.address, v.address, out_view.address, *strides, k_blocks, tma_columns
+        strides = *(0, *v.strides)[-3:], out_view.strides[0]
+        problem = *extent, v.address, out_view.address, *strides, k_blocks, tma_columns
         arguments = (
             tensor_map(a_view, config.tile_m // config.multicast_a, _BLOCK),
             tensor_map(b_view, config.tile_n // config.multicast_b, _BLOCK),
+            tensor_map(u, 1, 4 * (min(config.tile_m, 128) + 4)),
             tensor_map(out_view, 16, 64) if by_tma else NO_MAP,
             np.array([problem], _PROBLEM),
         )
@@ -184,16 +195,20 @@ def _output_view(out: Any, m: int, n: int, out_dtype: str | None) -> View:
     dtypes = _OUT_TYPES[out_dtype] if out_dtype else _OUT_TYPES["bf16"] + _OUT_TYPES["f32"]
     view = view_of("out", out, dtypes, (m, n))
     if m and ((n > 1 and view.strides[1] != 1) or (m > 1 and abs(view.strides[0]) < n)):
-        raise LaunchError(f"out has strides {list(view.strides)}, but needs contiguous rows that do not overlap")
+        raise LaunchError(
+            f"out has strides {list(view.strides)}, but needs contiguous rows that do not overlap"
+        )
     return view
 
 
 def _offsets_view(offsets: Any, groups: int, m: int) -> View:
-    """Offsets on the host are checked and uploaded. Those on the GPU are not read back: the kernel clamps them."""
+    """Host offsets are checked and uploaded. Those on the GPU are not read back: the kernel clamps them."""
     if not is_on_gpu(offsets):
         host = np.asarray(offsets)
         if host.dtype.kind not in "iu" or host.shape != (groups + 1,):
-            raise LaunchError(f"{groups} groups need {groups + 1} integer offsets, not {host.dtype} {list(host.shape)}")
+            raise LaunchError(
+                f"{groups} groups need {groups + 1} integer offsets, not {host.dtype} {list(host.shape)}"
+            )
         if host[0] != 0 or host[-1] != m or (host[1:] < host[:-1]).any():
             raise LaunchError(f"offsets must run from 0 to M = {m} and never fall, but are {host}")
         offsets = import_cupy().asarray(host.astype(np.int32))

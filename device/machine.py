@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from zeroulp.device.errors import DeviceUnavailable
+from zeroulp.device.errors import INSTALL_HINT, DeviceUnavailable
 
 
 @dataclass(frozen=True)
@@ -36,9 +36,7 @@ def import_cupy() -> Any:
         import cupy
     except ImportError as error:
         cause = "is not installed" if error.name == "cupy" else f"does not load ({str(error).strip():.200})"
-        raise DeviceUnavailable(
-            f'CuPy {cause}; in the zeroulp checkout run: pip install ".[cuda13]" (or ".[cuda12]")'
-        ) from None
+        raise DeviceUnavailable(f"CuPy {cause}; {INSTALL_HINT}") from None
     return cupy
 
 

@@ -39,7 +39,11 @@ def step_kernel(a_format: str, b_format: str) -> Kernel:
     fp8 = a_format.startswith("e")
     types = f'"k{32 if fp8 else 16}.f32.{a_format}.{b_format}"'
     modifiers = '"1, 1"' if fp8 else '"1, 1, 0, 0"'
-    return Kernel("probe_wgmma.cu", "wgmma_step", (("CFG_N", 64), ("WGMMA_TYPES", types), ("WGMMA_MODIFIERS", modifiers)))
+    return Kernel(
+        "probe_wgmma.cu",
+        "wgmma_step",
+        (("CFG_N", 64), ("WGMMA_TYPES", types), ("WGMMA_MODIFIERS", modifiers)),
+    )
 
 
 def step(kernel: Kernel, a: Any, b: Any, c: Any, d: Any) -> None:
@@ -63,7 +67,15 @@ def scaled_gmma_kernel(parameters: tuple[int, ...]) -> Kernel:
 def scaled_gmma(kernel: Kernel, a: Any, b: Any, u: Any, v: Any, first_column: int, dump: Any) -> None:
     """u is [blocks, TILE_M], and v is [blocks, the values of a FragV]."""
     depth = a.shape[1] // len(u)
-    arguments = _map(a, 32, depth), _map(b, 32, depth), u, v, np.int32(len(u)), np.int32(first_column % 128), dump
+    arguments = (
+        _map(a, 32, depth),
+        _map(b, 32, depth),
+        u,
+        v,
+        np.int32(len(u)),
+        np.int32(first_column % 128),
+        dump,
+    )
     launch(kernel, (1,), 128, arguments, (len(a) + len(b)) * depth + _BARRIER_BYTES)
 
 

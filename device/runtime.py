@@ -9,7 +9,7 @@ from typing import Any
 
 from zeroulp.device.arrays import View
 from zeroulp.device.compiler import Kernel, cubin_path
-from zeroulp.device.errors import DeviceUnavailable, LaunchError
+from zeroulp.device.errors import INSTALL_HINT, DeviceUnavailable, LaunchError
 from zeroulp.device.machine import Gpu, find_gpu, import_cupy, require_hopper
 
 
@@ -27,7 +27,11 @@ def on_stream(stream: Any, like: View) -> Iterator[None]:
     cuda = import_cupy().cuda
     with cuda.Device(like.device):
         if stream is None:
-            stream = sys.modules["torch"].cuda.current_stream(like.device) if like.is_torch else cuda.get_current_stream()
+            stream = (
+                sys.modules["torch"].cuda.current_stream(like.device)
+                if like.is_torch
+                else cuda.get_current_stream()
+            )
         if not hasattr(stream, "ptr"):
             handle = getattr(stream, "cuda_stream", stream)
             if type(handle) is not int:
@@ -50,7 +54,9 @@ def _load(kernel: Kernel, device: int, shared_bytes: int) -> Any:
     return function
 
 
-def launch(kernel: Kernel, grid: tuple[int, ...], threads: int, arguments: tuple[Any, ...], shared_bytes: int = 0) -> None:
+def launch(
+    kernel: Kernel, grid: tuple[int, ...], threads: int, arguments: tuple[Any, ...], shared_bytes: int = 0
+) -> None:
     """Launch on CuPy's current GPU and stream. Scalars must be NumPy's, so that their width is known."""
     function = _load(kernel, import_cupy().cuda.runtime.getDevice(), shared_bytes)
     function(grid, (threads,), arguments, shared_mem=shared_bytes)
@@ -74,9 +80,7 @@ def import_driver() -> Any:
     try:
         from cuda.bindings import driver
     except ImportError:
-        raise DeviceUnavailable(
-            'cuda-bindings is not installed; in the zeroulp checkout run: pip install ".[cuda13]" (or ".[cuda12]")'
-        ) from None
+        raise DeviceUnavailable(f"cuda-bindings is not installed; {INSTALL_HINT}") from None
     return driver
 
 

@@ -15,7 +15,7 @@ NO_MAP = np.zeros(1, _BY_VALUE)
 
 
 def tensor_map(view: View, box_rows: int, box_bytes: int) -> Any:
-    """A map over an aligned matrix, or stack of matrices, whose boxes are swizzled over their width."""
+    """A map over an aligned matrix, or stack of matrices, with boxes swizzled where their width allows."""
     shape = (1, 1, *view.shape)[-3:]
     matrix_stride, row_stride, _ = (0, 0, *(stride * view.itemsize for stride in view.strides))[-3:]
     # An axis of one element may have any stride in an array, but not in a map.
@@ -28,11 +28,17 @@ def tensor_map(view: View, box_rows: int, box_bytes: int) -> Any:
 
 @lru_cache(maxsize=1024)
 def _encode(
-    address: int, itemsize: int, shape: tuple[int, ...], strides: tuple[int, int], box_rows: int, box_bytes: int
+    address: int,
+    itemsize: int,
+    shape: tuple[int, ...],
+    strides: tuple[int, int],
+    box_rows: int,
+    box_bytes: int,
 ) -> Any:
     driver = import_driver()
     runtime = import_cupy().cuda.runtime
     runtime.setDevice(runtime.getDevice())  # the driver call needs a context, which a new thread lacks
+    swizzle = f"{box_bytes}B" if box_bytes in (32, 64, 128) else "NONE"
     result = driver.cuTensorMapEncodeTiled(
         getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * itemsize}"),
         3,
@@ -42,7 +48,7 @@ def _encode(
         [driver.cuuint32_t(size) for size in (box_bytes // itemsize, box_rows, 1)],
         [driver.cuuint32_t(1)] * 3,
         driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{box_bytes}B"),
+        getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
         driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
         driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )

@@ -24,7 +24,7 @@ TEXT = (
 
 
 def quantise(x, block_rows):
-    """e4m3 codes, and a float32 scale for each block of block_rows × 128 that puts its largest value at 448."""
+    """e4m3 codes, and for each block of block_rows × 128 a scale that puts its largest value at 448."""
     rows, cols = x.shape
     padded = np.pad(np.abs(x), ((0, -rows % block_rows), (0, -cols % 128)))
     top = padded.reshape(len(padded) // block_rows, block_rows, -1, 128).max(axis=(1, 3))

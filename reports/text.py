@@ -39,7 +39,9 @@ def provenance(results: Sequence[Entry]) -> list[str]:
         if result["status"] in ("exact", "differs"):
             origin = result["origin"]
             tools = ", ".join(origin[key] for key in ("driver", "compiler", "date") if key in origin)
-            sources[result["device"], origin.get("gpu", "an unnamed GPU") + (f" ({tools})" if tools else "")] += 1
+            sources[
+                result["device"], origin.get("gpu", "an unnamed GPU") + (f" ({tools})" if tools else "")
+            ] += 1
     sentences = {
         "gpu": "{cases} ran live on {card}.",
         "recorded": "{cases} replayed from recordings made on {card}; no kernel ran here for that.",
@@ -61,7 +63,7 @@ def describe(result: Entry) -> list[str]:
         f"{result['model']}{f' ({params})' if params else ''}"
     ]
     for tensor in result["tensors"]:
-        if tensor["mismatches"]:
+        if tensor["mismatches"] > 1:
             distances = ", ".join(f"{label}: {n:,}" for label, n in tensor["ulp_histogram"].items() if n)
             lines.append(f"{tensor['tensor']}: {_extent(tensor)}; by distance in ULPs, {distances}")
     for first in result["first"]:

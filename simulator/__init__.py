@@ -1,4 +1,4 @@
-"""The oracle: formats, instructions, layouts and one model for each kernel, as plain functions on NumPy arrays."""
+"""The oracle: formats, instructions, layouts and a model for each kernel, as functions on NumPy arrays."""
 
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.float32 import add, fma, mul
@@ -13,7 +13,24 @@ from zeroulp.simulator.scaled_gmma import ScaledGmma
 from zeroulp.simulator.scheduler import v5_schedule
 
 __all__ = [
-    "FORMATS", "Descriptor", "Format", "InputError", "Layout", "ScaledGmma", "add", "chain", "convert", "fma", "gemm",
-    "lmdeploy_gemm_fp8", "mul", "pack_nibbles", "round_to", "swizzle", "torch_scaled_mm", "unpack_nibbles", "v5_schedule",
+    "FORMATS",
+    "Descriptor",
+    "Format",
+    "InputError",
+    "Layout",
+    "ScaledGmma",
+    "add",
+    "chain",
+    "convert",
+    "fma",
+    "gemm",
+    "lmdeploy_gemm_fp8",
+    "mul",
+    "pack_nibbles",
+    "round_to",
+    "swizzle",
+    "torch_scaled_mm",
+    "unpack_nibbles",
+    "v5_schedule",
     "wgmma_accumulator",
 ]

@@ -49,7 +49,7 @@ def _operand_table(dtype: np.dtype[Any], working: type) -> tuple[Array, Array]:
     fmt = get_format(dtype)
     codes = np.arange(1 << fmt.width_bits, dtype=f"u{dtype.itemsize}")
     with np.errstate(invalid="ignore"):
-        values = codes.view(dtype).astype(working)
+        values: Array = codes.view(dtype).astype(working)
     field = ((codes & (fmt.sign_bit - 1)) >> fmt.fraction_bits).astype(np.int16)
     return values, np.where(values == 0, _ABSENT, np.maximum(field, 1) - fmt.bias).astype(np.int16)
 
@@ -158,7 +158,7 @@ def _finish_step(c: Array, sums: Array, largest: Array, aligned_bits: int, kept_
         old = np.float64(c[j])
         units = np.float64(sums[j]) + np.trunc(old * _power_of_two(aligned_bits - largest[j]))
         total = np.float64(units * _power_of_two(largest[j] - aligned_bits))
-        exponent = max((total.view(np.int64) >> 52 & 0x7FF) - 1023, -126)
+        exponent: Any = max((total.view(np.int64) >> 52 & 0x7FF) - 1023, -126)
         cut = np.trunc(total * _power_of_two(kept_bits - exponent)) * _power_of_two(exponent - kept_bits)
         c[j] = cut + 0.0 if abs(old) < np.inf else old
 
@@ -233,7 +233,7 @@ def chain(a: Array, b: Array, c: Array | None, core: TensorCore) -> Array:
     shape = core.products, core.aligned_bits, core.kept_bits, core.floor_exponent
     narrow = c is None and not wide_range and core.products << (core.aligned_bits + 3) <= 1 << 24
     _chain(a_codes, b_codes, panels, *tables, shape, narrow)
-    return panels.reshape(count, m, _PANEL).swapaxes(0, 1).reshape(m, count * _PANEL)[:, :n]
+    return np.asarray(panels.reshape(count, m, _PANEL).swapaxes(0, 1).reshape(m, count * _PANEL)[:, :n])
 
 
 @_compiled
@@ -244,7 +244,7 @@ def _flushed(x: Any, flush: bool) -> Any:
 @_compiled
 def _row(x: Array, i: int, spread: Array) -> Array:
     """Row i of x as it broadcasts."""
-    row = x[min(i, len(x) - 1)]
+    row: Array = x[min(i, len(x) - 1)]
     if len(row) == len(spread):
         return row
     if i < len(x):
@@ -276,6 +276,6 @@ def fma(a: ArrayLike, b: ArrayLike, c: ArrayLike, *, ftz: bool = False) -> Array
     if out.size:
         if len(shape) > 2:
             operands = [np.broadcast_to(x, shape).reshape(-1, shape[-1]) for x in operands]
-        x, y, z = (np.require(np.atleast_2d(x), requirements="CAW") for x in operands)
+        x, y, z = (np.require(np.atleast_2d(x), requirements=["C", "A", "W"]) for x in operands)
         _fma(x, y, z, ftz, out.reshape(-1, shape[-1] if shape else 1))
     return out

@@ -146,7 +146,7 @@ def _nearest_codes(x: Array, fmt: Format, saturate: bool) -> Array:
     else:
         code[x < 0 if saturate else x <= 0] = fmt.nan_code
     code[np.isnan(x)] = fmt.nan_code or (fmt.largest_code if fmt.signed else 0)
-    return code
+    return np.asarray(code)
 
 
 def _nibble_sources(count: int, order: NibbleOrder) -> Array:

@@ -9,7 +9,9 @@ from zeroulp.simulator.models.matrices import new_output, product_shape, shape_t
 from zeroulp.simulator.oracles import Oracle, get_oracle
 
 
-def chain(a: Array, b: Array, c: Array | None = None, *, arch: str = "hopper", oracle: str | Oracle = "auto") -> Array:
+def chain(
+    a: Array, b: Array, c: Array | None = None, *, arch: str = "hopper", oracle: str | Oracle = "auto"
+) -> Array:
     """c + a·bᵀ in float32, for a [M, K] and b [N, K], as an unbroken run of tensor-core steps.
 
     A step takes 32 FP8 products or 16 of f16 or bf16, so with that K this is a single instruction.
@@ -18,5 +20,7 @@ def chain(a: Array, b: Array, c: Array | None = None, *, arch: str = "hopper", o
     if c is not None and (c.dtype != np.float32 or c.shape != (m, n)):
         raise InputError(f"c is {type_name(c)} {shape_text(c)}, but must be f32 [{m}, {n}]")
     out = new_output(m, n, "f32")
-    form.fill(out, lambda rows, cols: form.chain(a[rows], b[cols], None if c is None else c[rows, cols], core))
+    form.fill(
+        out, lambda rows, cols: form.chain(a[rows], b[cols], None if c is None else c[rows, cols], core)
+    )
     return out

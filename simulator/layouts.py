@@ -42,10 +42,13 @@ class Layout:
     @cached_property
     def inverse(self) -> "Layout":
         origin = np.full((len(self.source), *(size for _, size in self.target)), -1)
-        origin[:, *self.table()] = index = np.indices([size for _, size in self.source])
+        index = np.indices([size for _, size in self.source])
+        np.moveaxis(origin, 0, -1)[self.table()] = np.moveaxis(index, 0, -1)
         if index.size != origin.size or (origin < 0).any():
             raise InputError(f"{self.name} is not one-to-one, so it has no inverse")
-        name = self.name.removesuffix(".inverse") if self.name.endswith(".inverse") else f"{self.name}.inverse"
+        name = (
+            self.name.removesuffix(".inverse") if self.name.endswith(".inverse") else f"{self.name}.inverse"
+        )
         return Layout(name, self.target, self.source, lambda *at: tuple(origin[:, *at]))
 
 
@@ -56,7 +59,9 @@ def wgmma_accumulator(n: int) -> Layout:
         raise InputError(f"n is {n}, but a wgmma is 8 to 256 columns wide, in steps of 8")
 
     def place(warp: Array, lane: Array, register: Array) -> tuple[Array, Array]:
-        return 16 * warp + lane // 4 + 8 * (register // 2 % 2), 8 * (register // 4) + 2 * (lane % 4) + register % 2
+        return 16 * warp + lane // 4 + 8 * (register // 2 % 2), 8 * (register // 4) + 2 * (
+            lane % 4
+        ) + register % 2
 
     threads = ("warp", 4), ("lane", 32), ("register", n // 2)
     return Layout(f"wgmma.m64n{n}k32.acc", threads, (("row", 64), ("column", n)), place)
@@ -64,7 +69,7 @@ def wgmma_accumulator(n: int) -> Layout:
 
 def _swizzled(address: Array, width_bytes: int) -> Array:
     """The 16-byte chunk's number within its row is XORed with the number of its 128-byte line."""
-    return address ^ (address >> 3 & (width_bytes - 1) & ~15)
+    return np.asarray(address ^ (address >> 3 & (width_bytes - 1) & ~15))
 
 
 @cache
@@ -107,9 +112,16 @@ class Descriptor:
     @classmethod
     def from_bits(cls, bits: int) -> Self:
         if bits & ~0xC000_3FFF_3FFF_3FFF:
-            raise InputError(f"descriptor {bits:#x} sets a base offset or reserved bits, which are not modelled")
+            raise InputError(
+                f"descriptor {bits:#x} sets a base offset or reserved bits, which are not modelled"
+            )
         start, leading, stride = ((bits >> shift & 0x3FFF) << 4 for shift in (0, 16, 32))
-        return cls(start, next(width for width, mode in _SWIZZLE_MODES.items() if mode == bits >> 62), stride, leading)
+        return cls(
+            start,
+            next(width for width, mode in _SWIZZLE_MODES.items() if mode == bits >> 62),
+            stride,
+            leading,
+        )
 
     def plus(self, step_bytes: int) -> Self:
         return replace(self, start_bytes=self.start_bytes + step_bytes)

@@ -26,7 +26,7 @@ class Oracle:
     chain: Callable[[Array, Array, Array | None, TensorCore], Array]
     fma: _Fma
     tile: tuple[int, int]
-    """The rows and columns of output that one call takes, sized for the cache. The bits do not depend on it."""
+    """The rows and columns that one call takes, sized for the cache. No bit depends on it."""
     threads: int = 1
     on_progress: Callable[[float], None] = lambda fraction: None
 
@@ -42,7 +42,9 @@ class Oracle:
         while height > 32 and -(-m // height) * -(-n // width) < self.threads:
             height //= 2
         tiles = [
-            (slice(i, i + height), slice(j, j + width)) for i in range(0, m, height) for j in range(0, n, width)
+            (slice(i, i + height), slice(j, j + width))
+            for i in range(0, m, height)
+            for j in range(0, n, width)
         ]
 
         def store(tile: tuple[slice, slice]) -> None:

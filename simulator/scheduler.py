@@ -42,7 +42,11 @@ def v5_schedule(
     Partners in a cluster are half a matrix apart.
     """
     raster = raster or ("row" if offsets is None else "column")
-    if min(m, n, multicast_a, multicast_b, tile_m, tile_n) < 1 or swizzle < 0 or raster not in ("row", "column"):
+    if (
+        min(m, n, multicast_a, multicast_b, tile_m, tile_n) < 1
+        or swizzle < 0
+        or raster not in ("row", "column")
+    ):
         raise InputError("sizes and multicasts start at 1, swizzle at 0, and raster is 'row' or 'column'")
     bounds = np.array([0, m]) if offsets is None else group_bounds(offsets, len(offsets) - 1, m)
     by_rows, cluster_rows = raster == "row", tile_m * multicast_b
@@ -61,7 +65,9 @@ def v5_schedule(
     group = np.searchsorted(first_ticket, ticket, side="right") - 1
     rows = np.diff(bounds)[group]
     down = -(-rows // cluster_rows)
-    which_band, rest = np.divmod(ticket - first_ticket[group], band * (across if by_rows else np.maximum(down, 1)))
+    which_band, rest = np.divmod(
+        ticket - first_ticket[group], band * (across if by_rows else np.maximum(down, 1))
+    )
     in_band, step = which_band * band + rest % band, rest // band
     i, j = (in_band, step) if by_rows else (step, in_band)
 

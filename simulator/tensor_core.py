@@ -15,7 +15,7 @@ def step(a: Array, b: Array, c: Array, core: TensorCore) -> Array:
     Products are exact, and a product's exponent is the sum of its operands' exponents. Every term is cut
     toward zero to a grid set by the largest exponent, the terms are added exactly, and the sum is cut toward
     zero again. Subnormals are kept, a zero result is +0, 2^128 and above become infinity, and a NaN operand,
-    0·∞ or ∞ − ∞ give 0x7fffffff. Measured on H100 by the `probes` suite.
+    0·∞ or ∞ − ∞ give 0x7fffffff. Measured on H100 by the `instructions` suite.
     """
     (a_values, a_exponents), (b_values, b_exponents) = _split(a), _split(b)
     c_value, c_exponent = _split(c)
@@ -49,5 +49,3 @@ def _split(x: Array) -> tuple[Array, Array]:
     """The values as float64, and the exponents with which they enter a step."""
     values = widen(x)
     return values, np.where(values == 0, _ABSENT, exponents(values, get_format(x.dtype))).astype(np.int16)
-
-

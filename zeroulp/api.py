@@ -27,7 +27,9 @@ class MismatchError(AssertionError):
         self.result = result or {}
 
 
-def predict(model: str, *, rows: Selection = None, cols: Selection = None, oracle: str = "auto", **arguments: Any) -> Any:
+def predict(
+    model: str, *, rows: Selection = None, cols: Selection = None, oracle: str = "auto", **arguments: Any
+) -> Any:
     """The output that the kernel `model` gives, or a named tuple where it has several.
 
     `rows` and `cols` choose part of a matrix's output, and only that part is computed.
@@ -46,8 +48,10 @@ def assert_exact(got: Any, model: str, *, oracle: str = "auto", **arguments: Any
         raise MismatchError("\n".join(describe(result)), result)
 
 
-def capture(path: str | os.PathLike[str], model: str, *, source: str = "", gpu: str = "", **arguments: Any) -> None:
-    """Write a kernel's inputs, and its output `out` if given, as a capture. `source` and `gpu` are free text."""
+def capture(
+    path: str | os.PathLike[str], model: str, *, source: str = "", gpu: str = "", **arguments: Any
+) -> None:
+    """Write a kernel's inputs, and `out` if given, as a capture. `source` and `gpu` are free text."""
     made = _assemble(model, arguments)
     origin = {key: str(text) for key, text in (("source", source), ("gpu", gpu)) if text}
     save_capture(Path(path), replace(made, outputs=typed_outputs(made, get_oracle("numpy")), origin=origin))

@@ -61,7 +61,9 @@ def _kernel(m: int, n: int, k: int, name: str) -> Measurement:
             launches, peer_name, note = [*launches, peer], f"torch._scaled_mm {torch.__version__}", ""
     rates = [2 * m * n * k / seconds / 1e12 for seconds in gpu_seconds(launches)]
     mismatches = int(np.count_nonzero(out.get() != bits(lmdeploy_gemm_fp8(*x.values()))))
-    return Measurement(name, "TFLOP/s", rates[0], rates[1] if peer_name else None, peer_name, mismatches, gpu.name, note)
+    return Measurement(
+        name, "TFLOP/s", rates[0], rates[1] if peer_name else None, peer_name, mismatches, gpu.name, note
+    )
 
 
 def _oracle(name: str) -> Measurement:
@@ -75,13 +77,17 @@ def _oracle(name: str) -> Measurement:
     fast, plain = cpu_seconds([partial(predict, "cpu", size), partial(predict, "numpy", sample)], rounds=3)
     mismatches = int(np.count_nonzero(results["cpu"][:sample] != results["numpy"]))
     ours, peer = size * size * k / fast / 1e9, sample * size * k / plain / 1e9
-    return Measurement(name, "GMAC/s", ours, peer, "the NumPy definition", mismatches, f"one core of {cpu_name()}")
+    return Measurement(
+        name, "GMAC/s", ours, peer, "the NumPy definition", mismatches, f"one core of {cpu_name()}"
+    )
 
 
 def cpu_name() -> str:
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
-    return next((line.partition(":")[2].strip() for line in lines if "model name" in line), platform.machine())
+    return next(
+        (line.partition(":")[2].strip() for line in lines if "model name" in line), platform.machine()
+    )
 
 
 def benchmarks() -> Iterator[Benchmark]:

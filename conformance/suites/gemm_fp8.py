@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import cache, partial
 from itertools import product
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -29,7 +30,14 @@ _STORAGE = {
 
 
 def _launch(
-    gpu: Harness, x: Tensors, *, config: GemmFp8Config, out_dtype: str, operands: Placement, scales: Placement, out: Placement
+    gpu: Harness,
+    x: Tensors,
+    *,
+    config: GemmFp8Config,
+    out_dtype: str,
+    operands: Placement,
+    scales: Placement,
+    out: Placement,
 ) -> None:
     gemm_fp8(
         gpu.upload(x["a"], operands),
@@ -57,7 +65,9 @@ def case(
         kernel=kernel_for(config, out_dtype),
         launcher=fp8_launcher,
         inputs=inputs,
-        launch=partial(_launch, config=config, out_dtype=out_dtype, operands=operands, scales=scales, out=out),
+        launch=partial(
+            _launch, config=config, out_dtype=out_dtype, operands=operands, scales=scales, out=out
+        ),
         **from_model("lmdeploy.gemm_fp8", out_dtype=out_dtype),
     )
 
@@ -114,10 +124,16 @@ def specials() -> Tensors:
 
 
 def _shape_cases() -> Iterator[Case]:
+    shape: tuple[Any, int, int]
     for name, about, shape, storage in (
         ("aligned", "Whole tiles; the second spans two blocks of V", (128, 192, 512), "dense"),
         ("ragged", "Ragged M, N and K, with NaN in the padding of every row", (129, 203, 331), "padded"),
-        ("unaligned", "Operands that TMA cannot read in place, and a misaligned output", (37, 101, 203), "awkward"),
+        (
+            "unaligned",
+            "Operands that TMA cannot read in place, and a misaligned output",
+            (37, 101, 203),
+            "awkward",
+        ),
         ("one_row", "One row, across every way that a tile meets the blocks of V", (1, 577, 256), "dense"),
         ("one_column", "One column", (150, 1, 256), "dense"),
         ("deep_k", "Many laps of the ring in each tile", (16, 200, 4112), "dense"),
@@ -129,16 +145,21 @@ def _shape_cases() -> Iterator[Case]:
         about = f"K = {k}, with both teams of one block at work"
         yield case(f"k{k}", about, partial(ordinary, 9, 400, k), "f32", replace(V5, max_blocks=1), "padded")
     rows = (0, 1, 2, 1) * 200
-    yield case("full_grid", "600 small groups, several for every block of the grid", partial(ordinary, rows, 24, 144))
+    yield case(
+        "full_grid", "600 small groups, several for every block of the grid", partial(ordinary, rows, 24, 144)
+    )
 
 
 def _variant_cases() -> Iterator[Case]:
     # Three tiles each way leave a partner idle in every kind of cluster, and a band half empty.
-    shapes = {"dense": (258, 200, 400), "grouped": ((0, 258, 7, 0, 19), 200, 272)}
+    shapes: dict[str, tuple[Any, int, int]] = {
+        "dense": (258, 200, 400),
+        "grouped": ((0, 258, 7, 0, 19), 200, 272),
+    }
     inputs = {kind: cache(partial(ordinary, *shape)) for kind, shape in shapes.items()}
     multicasts = {"none": (1, 1), "a": (2, 1), "b": (1, 2), "ab": (2, 2)}
     for kind, (shared, (a, b)), raster in product(shapes, multicasts.items(), ("row", "column")):
-        config = replace(V5, multicast_a=a, multicast_b=b, raster=raster, swizzle=1, max_blocks=2)  # type: ignore[arg-type]
+        config = replace(V5, multicast_a=a, multicast_b=b, raster=raster, swizzle=1, max_blocks=2)
         about = f"{kind.capitalize()}, multicast of {shared}, {raster} raster, several tiles for each block"
         for out_dtype in ("bf16", "f32") if (kind, raster) == ("dense", "row") else ("bf16",):
             yield case(f"{kind}_multicast_{shared}_{raster}", about, inputs[kind], out_dtype, config)
@@ -182,7 +203,10 @@ def _stored_cases() -> Iterator[Case]:
     for name in ("aligned", "cancel", "grouped", "ragged_k", "specials"):
         path = DATA / "lmdeploy_gemm_fp8" / f"fp8_{name}.safetensors"
         about = "Also compared with the output that LMDeploy's own kernel gave on an H100"
-        yield replace(case(f"lmdeploy_{name}", about, partial(_stored_inputs, path)), captured=partial(_stored_outputs, path))
+        yield replace(
+            case(f"lmdeploy_{name}", about, partial(_stored_inputs, path)),
+            captured=partial(_stored_outputs, path),
+        )
 
 
 def cases() -> list[Case]:

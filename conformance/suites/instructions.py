@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -41,12 +42,12 @@ def _launch_conversions(gpu: Harness, x: Tensors, *, formats: tuple[str, ...]) -
 
 def arithmetic_inputs(count: int = 1024) -> Tensors:
     """Triples (a, b, c): special values, cancellation, double-rounding traps, and results beside 2^-126."""
-    draws, special = Draws("arithmetic"), np.append(special_values(F32), np.float32([1, 2**-126]))
+    draws, special = Draws("arithmetic"), np.append(special_values(F32), np.array([1, 2**-126], np.float32))
     a, b = draws.floats((2, count), -3, 3)
     near_one = 1 + draws.integers((2, count), -6, 6) * 2.0**-24
     sign = draws.integers((count,), 0, 1) * 2 - 1
     odd = 2 * draws.integers((2, count), 2048, 2896) + 1  # their products have 25 bits: ties
-    triples = [
+    triples: list[Any] = [
         np.stack(np.meshgrid(special, special, special)).reshape(3, -1),
         draws.floats((3, count), -127, 127),
         (a, b, -a * b),
@@ -55,7 +56,9 @@ def arithmetic_inputs(count: int = 1024) -> Tensors:
         (near_one[0] * 2.0**-75, -sign * near_one[1] * 2.0**-76, sign * 2.0**-126),
         (draws.floats((count,), -128, -124), b, draws.floats((count,), -128, -124)),
     ]
-    return {"x": np.concatenate([np.stack([np.asarray(x, np.float32) for x in triple], 1) for triple in triples])}
+    return {
+        "x": np.concatenate([np.stack([np.asarray(x, np.float32) for x in triple], 1) for triple in triples])
+    }
 
 
 def _launch_arithmetic(gpu: Harness, x: Tensors) -> None:
@@ -65,7 +68,10 @@ def _launch_arithmetic(gpu: Harness, x: Tensors) -> None:
 def _predict_arithmetic(x: Tensors, oracle: Oracle) -> Tensors:
     a, b, c = x["x"].T
     flushes = (False, True)
-    results = [(oracle.add(a, c, ftz=ftz), oracle.mul(a, b, ftz=ftz), oracle.fma(a, b, c, ftz=ftz)) for ftz in flushes]
+    results = [
+        (oracle.add(a, c, ftz=ftz), oracle.mul(a, b, ftz=ftz), oracle.fma(a, b, c, ftz=ftz))
+        for ftz in flushes
+    ]
     return {"out": np.concatenate(results).T}
 
 
@@ -80,7 +86,10 @@ def step_inputs(a_format: Format, b_format: Format, seed: int = 0) -> Tensors:
     draws, shape = Draws((a_format.name, b_format.name, seed)), (64, 32 // a_format.dtype.itemsize)
 
     def operands(low: int, high: int, signed: bool = True) -> list[Array]:
-        return [draws.floats(shape, max(low, -fmt.bias), min(high, fmt.bias + 1), fmt, signed) for fmt in (a_format, b_format)]
+        return [
+            draws.floats(shape, max(low, -fmt.bias), min(high, fmt.bias + 1), fmt, signed)
+            for fmt in (a_format, b_format)
+        ]
 
     def mostly_zero(x: Array) -> Array:
         for _ in range(4):
@@ -99,14 +108,24 @@ def step_inputs(a_format: Format, b_format: Format, seed: int = 0) -> Tensors:
         # An accumulator that cancels the products. Their float64 sum is exact in any order.
         (*small, (-widen(small[0]) @ widen(small[1]).T).astype(np.float32)),
         # Subnormal operands among zeros, with subnormal and zero accumulators.
-        (mostly_zero(operands(-200, bottom)[0]), operands(-200, 2)[1], draws.sprinkle(accumulator(-130, -120), [0.0, -0.0], 2)),
+        (
+            mostly_zero(operands(-200, bottom)[0]),
+            operands(-200, 2)[1],
+            draws.sprinkle(accumulator(-130, -120), [0.0, -0.0], 2),
+        ),
         # In bf16 these products lie round the exponent floor, and the sums round the least subnormal.
         (*operands(max(-80, bottom - 1), max(-66, bottom + 1)), mostly_zero(accumulator(-127, -127))),
         # Sums round 2^128, and in bf16 products beyond it.
-        (*operands(min(60, top - 2), min(63, top + 1)), draws.sprinkle(accumulator(124, 127), special_values(F32)[[2, 7]], 3)),
+        (
+            *operands(min(60, top - 2), min(63, top + 1)),
+            draws.sprinkle(accumulator(124, 127), special_values(F32)[[2, 7]], 3),
+        ),
         # The whole range, with infinities and NaN.
         (
-            *(draws.sprinkle(x, special_values(fmt), 24) for x, fmt in zip(operands(-200, 200), (a_format, b_format), strict=True)),
+            *(
+                draws.sprinkle(x, special_values(fmt), 24)
+                for x, fmt in zip(operands(-200, 200), (a_format, b_format), strict=True)
+            ),
             draws.sprinkle(accumulator(-127, 127), special_values(F32), 4),
         ),
     ]
@@ -114,12 +133,15 @@ def step_inputs(a_format: Format, b_format: Format, seed: int = 0) -> Tensors:
 
 
 def _launch_step(gpu: Harness, x: Tensors, *, kernel: Kernel) -> None:
-    probes.step(kernel, *(gpu.upload(x[name]) for name in "abc"), gpu.output("out", x["c"].shape, np.float32))
+    a, b, c = (gpu.upload(x[name]) for name in "abc")
+    probes.step(kernel, a, b, c, gpu.output("out", x["c"].shape, np.float32))
 
 
 def _predict_step(x: Tensors, oracle: Oracle) -> Tensors:
     core = tensor_core(x["a"], x["b"])
-    return {"out": np.stack([oracle.chain(a, b, c, core) for a, b, c in zip(x["a"], x["b"], x["c"], strict=True)])}
+    return {
+        "out": np.stack([oracle.chain(a, b, c, core) for a, b, c in zip(x["a"], x["b"], x["c"], strict=True)])
+    }
 
 
 def _step_float64(x: Tensors) -> Array:

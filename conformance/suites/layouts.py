@@ -14,7 +14,7 @@ from zeroulp.device import probes
 from zeroulp.device.compiler import Kernel
 from zeroulp.device.fp8_launcher import GemmFp8Config
 from zeroulp.simulator.formats import E4M3, Array, bits, widen
-from zeroulp.simulator.layouts import Descriptor, swizzle
+from zeroulp.simulator.layouts import Descriptor, swizzle, wgmma_accumulator
 from zeroulp.simulator.oracles import Oracle
 from zeroulp.simulator.scaled_gmma import ATOM_WIDTHS, V_BLOCK, ScaledGmma, wgmma_fp8
 from zeroulp.simulator.scheduler import v5_schedule
@@ -62,6 +62,12 @@ def _launch_raw(gpu: Harness, x: Tensors, *, kernel: Kernel) -> None:
 def _predict_raw(x: Tensors, _: Oracle) -> Tensors:
     a, b = (Descriptor.from_bits(int(word)) for word in x["descriptors"])
     return {"registers": wgmma_fp8(x["image"], a, b, 64)}
+
+
+def _raw_float64(x: Tensors) -> Array:
+    reads = (Descriptor.from_bits(int(word)).addresses(64) for word in x["descriptors"])
+    a, b = (widen(x["image"][addresses].view(E4M3.dtype)) for addresses in reads)
+    return np.asarray((a @ b.T)[wgmma_accumulator(64).table()])
 
 
 def gmma_inputs(gmma: ScaledGmma, blocks: int = 2) -> Tensors:
@@ -119,12 +125,31 @@ def cases() -> Iterator[Case]:
     for width in (32, 64, 128):
         about = f"Shared memory after a TMA load with the {width}-byte swizzle"
         inputs, launch = partial(_numbered_box, width), partial(_launch_image)
-        yield Case(f"layouts/swizzle{width}", about, "swizzle", probes.TMA_IMAGE, probes, inputs, launch, _predict_image)
+        yield Case(
+            f"layouts/swizzle{width}",
+            about,
+            "swizzle",
+            probes.TMA_IMAGE,
+            probes,
+            inputs,
+            launch,
+            _predict_image,
+        )
     for width in (0, 32, 64, 128):
         about = f"Registers after one wgmma with the simulator's descriptors, swizzle {width or 'off'}"
         kernel, inputs = probes.raw_kernel(64), partial(_descriptor_inputs, width)
         launch = partial(_launch_raw, kernel=kernel)
-        yield Case(f"layouts/descriptor{width}", about, "Descriptor", kernel, probes, inputs, launch, _predict_raw)
+        yield Case(
+            f"layouts/descriptor{width}",
+            about,
+            "Descriptor",
+            kernel,
+            probes,
+            inputs,
+            launch,
+            _predict_raw,
+            _raw_float64,
+        )
     for name, gmma in GMMAS.items():
         kernel, first_column = probes.scaled_gmma_kernel(astuple(gmma)), gmma.tile_n
         yield Case(

@@ -24,9 +24,9 @@ using Scheduler = TileScheduler<TILE_M, TILE_N, CLUSTER_M, CLUSTER_N, CFG_ROW_RA
 
 struct Problem {
   Extent extent;
-  const float *u, *v;
+  const float* v;
   void* out;
-  i64 u_row, u_block, v_group, v_row, v_block, out_row;  // strides, in elements
+  i64 v_group, v_row, v_block, out_row;  // strides, in elements
   int k_blocks;
   int tma_columns;  // TMA may store the tiles that end at or before this column
 };
@@ -34,12 +34,15 @@ struct Problem {
 // A warp stores its 16 rows of an atom as boxes of 32 bf16 columns, each with the 64-byte swizzle.
 constexpr int BOX_COLUMNS = 32, BOX_BYTES = 16 * BOX_COLUMNS * 2;
 
+// A box of U has 4 spare rows (see load_scales), and starts on a multiple of 128 bytes.
+constexpr int U_BOXES = ceil_div(TILE_M, 128), U_BOX_ROWS = TILE_M / U_BOXES + 4, U_PITCH = 160;
+
 struct Shared {
   u8 a[STAGES][TILE_M * TILE_K];
   u8 b[STAGES][TILE_N * TILE_K];
-  u8 boxes[4 * MATH_WARPGROUPS][FLOAT_OUT ? 16 : Gmma::OP_N / BOX_COLUMNS * BOX_BYTES];
-  struct alignas(16) {
-    float u[TILE_M], v[4];
+  u8 boxes[4 * MATH_WARPGROUPS][FLOAT_OUT ? 32 : Gmma::OP_N / BOX_COLUMNS * BOX_BYTES];
+  struct alignas(128) {
+    float u[(U_BOXES - 1) * U_PITCH + U_BOX_ROWS], v[4];
     u64 full, empty;
   } stage[STAGES];
   u64 turn[MATH_WARPGROUPS];
@@ -78,7 +81,7 @@ INLINE void for_each_tile(const Problem& problem, int first, int stride, Work wo
     work(tile);
 }
 
-// One thread. Blocks that share an operand each load a part of it, and multicast that to all of them.
+// One thread. It announces U's bytes too. Blocks that share an operand each load a part of it, and multicast that to all of them.
 INLINE void load_operands(const TensorMap& map_a, const TensorMap& map_b, const Problem& problem) {
   const int a_part = cluster_y() * (TILE_M / CLUSTER_N), b_part = cluster_x() * (TILE_N / CLUSTER_M);
   const u16 share_a = (1 | 1 << CLUSTER_M) << cluster_x(), share_b = 3 << cluster_y() * CLUSTER_M;
@@ -86,7 +89,7 @@ INLINE void load_operands(const TensorMap& map_a, const TensorMap& map_b, const 
   for_each_tile(problem, 0, 1, [&](const Tile& tile) {
     for (int k = 0; k < problem.k_blocks; ++k, at.next()) {
       at.empty().wait(at.parity ^ 1);
-      at.full().arrive_and_expect((TILE_M + TILE_N) * TILE_K);
+      at.full().arrive_and_expect((TILE_M + TILE_N) * TILE_K + U_BOXES * U_BOX_ROWS * 4);
       const u32 a = shared_address(shared->a[at.stage]) + a_part * TILE_K;
       const u32 b = shared_address(shared->b[at.stage]) + b_part * TILE_K;
       if (CLUSTER_N > 1) tma_multicast(a, map_a, k * TILE_K, tile.row + a_part, 0, at.full(), share_a);
@@ -97,26 +100,25 @@ INLINE void load_operands(const TensorMap& map_a, const TensorMap& map_b, const 
   });
 }
 
-// Two warps. Scales come word by word, so they may have any strides and groups may start at any row.
-// Indices past an edge are clamped: those scales meet only results that are never stored.
-constexpr int SCALE_THREADS = 64;
-
-INLINE void load_scales(const Problem& problem, int thread) {
+// One thread of another warp. U comes by TMA, from the multiple of 4 rows at or before the tile's first,
+// since a group may start anywhere. V comes word by word; its rows past the edge are never used.
+INLINE void load_scales(const TensorMap& map_u, const Problem& problem) {
   Cursor at;
   for_each_tile(problem, 0, 1, [&](const Tile& tile) {
-    const float* u[TILE_M / SCALE_THREADS];
-    UNROLL for (int i = 0; i < TILE_M / SCALE_THREADS; ++i)
-      u[i] = problem.u + min(tile.row + i * SCALE_THREADS + thread, tile.row_end - 1) * problem.u_row;
-    const int v_row = min(tile.column / SCALE_BLOCK + thread, (problem.extent.n - 1) / SCALE_BLOCK);
-    const float* v = problem.v + tile.group * problem.v_group + v_row * problem.v_row;
+    const float* v[Gmma::V_COUNT];
+    UNROLL for (int i = 0; i < Gmma::V_COUNT; ++i) {
+      const int row = min(tile.column / SCALE_BLOCK + i, (problem.extent.n - 1) / SCALE_BLOCK);
+      v[i] = problem.v + tile.group * problem.v_group + row * problem.v_row;
+    }
     for (int k = 0; k < problem.k_blocks; ++k, at.next()) {
+      auto& stage = shared->stage[at.stage];
       at.empty().wait(at.parity ^ 1);
-      UNROLL for (int i = 0; i < TILE_M / SCALE_THREADS; ++i) {
-        copy_word(shared_address(&shared->stage[at.stage].u[i * SCALE_THREADS + thread]), u[i]);
-        u[i] += problem.u_block;
+      UNROLL for (int i = 0; i < U_BOXES; ++i)
+        tma_load(shared_address(stage.u + i * U_PITCH), map_u, (tile.row & ~3) + i * 128, k, 0, at.full());
+      UNROLL for (int i = 0; i < Gmma::V_COUNT; ++i) {
+        copy_word(shared_address(stage.v + i), v[i]);
+        v[i] += problem.v_block;
       }
-      if (thread < Gmma::V_COUNT) copy_word(shared_address(&shared->stage[at.stage].v[thread]), v);
-      v += problem.v_block;
       at.full().arrive_after_copies();
     }
   });
@@ -194,19 +196,28 @@ INLINE void multiply_tiles(const TensorMap& map_out, const Problem& problem, int
     // A parity tells only two laps of the ring apart. So a team may look at its first stage only after the
     // other has seen its own last one full.
     if (TEAMS > 1) my_turn.wait(turn_parity), turn_parity ^= 1;
-    _Pragma("unroll 1") for (int left = problem.k_blocks; left > 0; --left, at.next()) {
-      at.full().wait(at.parity);
+    auto a_now = a.plus(at.stage * TILE_M * TILE_K), b_now = b.plus(at.stage * TILE_N * TILE_K);
+    const int u_index = warp_row / 128 * U_PITCH + warp_row % 128 + (tile.row & 3) + lane / 4;
+    bool ready = false;
+    _Pragma("unroll 1") for (int left = problem.k_blocks; left > 0; --left) {
+      const Cursor now = at;
+      if (!ready) now.full().wait(now.parity);
       Gmma::multiply(
-          accum, a.plus(at.stage * TILE_M * TILE_K), b.plus(at.stage * TILE_N * TILE_K), tile.column % SCALE_BLOCK,
+          accum, a_now, b_now, u32(tile.column) % SCALE_BLOCK,
           [&](Gmma::FragU& u, Gmma::FragV& v) {
-            Gmma::load_u(u, shared->stage[at.stage].u + warp_row + lane / 4);
-            UNROLL for (int i = 0; i < Gmma::V_COUNT; ++i) v[i] = shared->stage[at.stage].v[i];
+            Gmma::load_u(u, shared->stage[now.stage].u + u_index);
+            UNROLL for (int i = 0; i < Gmma::V_COUNT; ++i) v[i] = shared->stage[now.stage].v[i];
             if (TEAMS > 1 && left == 1 && lane == 0) other_turn.arrive();
+            // The next lap's set-up goes here, where the warp would otherwise just wait for its products.
+            at.next();
+            a_now = a_now.plus(at.stage ? TILE_M * TILE_K : (1 - STAGES) * TILE_M * TILE_K);
+            b_now = b_now.plus(at.stage ? TILE_N * TILE_K : (1 - STAGES) * TILE_N * TILE_K);
+            ready = at.full().test(at.parity);
           },
           [&] {  // every block of the cluster writes into this stage, so each must hear that it is free
             __syncwarp();
-            if (CLUSTER == 1 && lane == 0) at.empty().arrive();
-            if (CLUSTER > 1 && lane < CLUSTER) at.empty().arrive_in_block(lane);
+            if (CLUSTER == 1 && lane == 0) now.empty().arrive();
+            if (CLUSTER > 1 && lane < CLUSTER) now.empty().arrive_in_block(lane);
           });
     }
     at.skip((TEAMS - 1) * problem.k_blocks);
@@ -229,13 +240,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     __cluster_dims__(CLUSTER, 1, 1)
 #endif
     gemm_fp8(const __grid_constant__ TensorMap map_a, const __grid_constant__ TensorMap map_b,
-             const __grid_constant__ TensorMap map_out, const __grid_constant__ Problem problem) {
+             const __grid_constant__ TensorMap map_u, const __grid_constant__ TensorMap map_out,
+             const __grid_constant__ Problem problem) {
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);  // the shuffle tells the compiler it is uniform
   if (threadIdx.x == 0) {
     prefetch(map_a);
     prefetch(map_b);
+    prefetch(map_u);
     for (Cursor at; !at.parity; at.next()) {
-      at.full().init(1 + SCALE_THREADS);
+      at.full().init(2);  // the operands' loader, and the scales'
       at.empty().init(4 * TEAM_WARPGROUPS * CLUSTER);
     }
     for (u64& turn : shared->turn) Barrier{shared_address(&turn)}.init(4);
@@ -246,8 +259,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
 
   if (warp >= 4 * MATH_WARPGROUPS) {
     if constexpr (MATH_WARPGROUPS > 1) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(PRODUCER_REGISTERS));
-    if (warp % 4 < SCALE_THREADS / 32) load_scales(problem, threadIdx.x % 128);
-    else if (warp % 4 == 3 && elect_one()) load_operands(map_a, map_b, problem);
+    if (warp % 4 == 0 && elect_one()) load_operands(map_a, map_b, problem);
+    if (warp % 4 == 1 && elect_one()) load_scales(map_u, problem);
   } else {
     if constexpr (MATH_WARPGROUPS > 1) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(MATH_REGISTERS));
     multiply_tiles(map_out, problem, warp);

@@ -58,7 +58,9 @@ class Model:
     def require_inputs(self, names: Collection[str]) -> None:
         if missing := [name for name, required in self.inputs.items() if required and name not in names]:
             given = ", ".join(list(names)[:8]) or "none"
-            raise InputError(f"model {self.name} needs the tensor {' and '.join(missing)}; it got {given:.200}")
+            raise InputError(
+                f"model {self.name} needs the tensor {' and '.join(missing)}; it got {given:.200}"
+            )
 
     def bind(self, tensors: Mapping[str, Any], params: Mapping[str, Any]) -> "Problem":
         """Check the names and the parameters, and bring the tensors into logical form."""

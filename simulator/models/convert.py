@@ -8,7 +8,7 @@ from zeroulp.simulator.models.parameters import checked
 def convert(x: Array, *, out_dtype: FormatName, saturate: bool | None = None, arch: str = "hopper") -> Array:
     """`cvt.rn`: each value rounded once to another format.
 
-    As on the GPU, formats of 8 bits or fewer saturate and wider ones do not, unless `saturate` says otherwise.
+    By default, as on the GPU, formats of 8 bits or fewer saturate and wider ones do not.
     """
     if saturate is None:
         saturate = FORMATS[out_dtype].width_bits <= 8

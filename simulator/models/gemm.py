@@ -77,7 +77,9 @@ def gemm(
                 return chain if total is None else form.add(total, chain, ftz=ftz)
             x, y = factors(chain, part.start // SCALE_BLOCK)
             start = 0.0 if total is None else total
-            return form.fma(x, y, start, ftz=ftz) if fused else form.add(form.mul(x, y, ftz=ftz), start, ftz=ftz)
+            return (
+                form.fma(x, y, start, ftz=ftz) if fused else form.add(form.mul(x, y, ftz=ftz), start, ftz=ftz)
+            )
 
         def split_sum(parts: list[slice]) -> Array:
             total = promote(None, parts[0])
@@ -158,14 +160,21 @@ def _scales(
     return mode, np.broadcast_to(u.reshape(-1, 1), (m, 1)), np.broadcast_to(v.reshape(-1, 1), (n, 1))
 
 
-def _cut(k: int, promote_every: int | None, split_length: int | None, step: int, blocks: bool) -> list[list[slice]]:
+def _cut(
+    k: int, promote_every: int | None, split_length: int | None, step: int, blocks: bool
+) -> list[list[slice]]:
     """For each split, the range of K of each of its chains."""
     for name, length in (("promote_every", promote_every), ("split_length", split_length)):
         if length is not None and (length < 1 or (length % step and length < k)):
-            raise InputError(f"{name} is {length}, but must be a positive multiple of the step's {step} products")
+            raise InputError(
+                f"{name} is {length}, but must be a positive multiple of the step's {step} products"
+            )
     split, interval = split_length or k + 1, promote_every or k + 1
     splits = [
-        [slice(k0, min(k0 + interval, start + split, k)) for k0 in range(start, min(start + split, k), interval)]
+        [
+            slice(k0, min(k0 + interval, start + split, k))
+            for k0 in range(start, min(start + split, k), interval)
+        ]
         for start in range(0, k, split)
     ]
     chains = (part for parts in splits for part in parts)

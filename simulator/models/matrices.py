@@ -118,7 +118,11 @@ def view_codes(name: str, x: Array, format_name: str) -> Array:
 
 
 def logical_operands(
-    tensors: dict[str, Any], *, a_dtype: str | None = None, b_dtype: str | None = None, b_layout: str | None = None
+    tensors: dict[str, Any],
+    *,
+    a_dtype: str | None = None,
+    b_dtype: str | None = None,
+    b_layout: str | None = None,
 ) -> dict[str, Any]:
     """The tensors of a matrix model with true types, and with b and its scales as [N, …]."""
     tensors = dict(tensors)

@@ -1,0 +1,70 @@
+"""What this machine can run, and why not."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from zeroulp.conformance.devices import LiveGpu, NoObservation, Recordings
+from zeroulp.conformance.runner import run_case
+from zeroulp.conformance.suites import all_cases
+from zeroulp.device.compiler import compiler_version
+from zeroulp.device.errors import DeviceUnavailable
+from zeroulp.device.machine import driver_version, find_gpu, import_cupy
+from zeroulp.simulator.oracles import get_oracle
+
+
+@dataclass(frozen=True)
+class Finding:
+    name: str
+    ok: bool
+    text: str
+
+
+def examine() -> list[Finding]:
+    checks: dict[str, Callable[[], str]] = {
+        "oracle": lambda: f"on the CPU, threads: {get_oracle().threads}",
+        "recordings": _recordings,
+        "driver": driver_version,
+        "cupy": lambda: f"CuPy {import_cupy().__version__}",
+        "compiler": compiler_version,
+        "gpu": _gpu,
+    }
+    findings = []
+    for name, check in checks.items():
+        try:
+            findings.append(Finding(name, True, check()))
+        except DeviceUnavailable as error:
+            findings.append(Finding(name, False, str(error)))
+    return [*findings, _live(findings[2:])]
+
+
+def _gpu() -> str:
+    try:
+        driver_version(), import_cupy()
+    except DeviceUnavailable:
+        raise DeviceUnavailable("not looked for, since that needs the driver and CuPy") from None
+    gpu = find_gpu()
+    return f"{gpu.name}, compute capability {gpu.capability[0]}.{gpu.capability[1]}"
+
+
+def _recordings() -> str:
+    cases, missing = all_cases(), Counter[str]()
+    for case in cases:
+        try:
+            Recordings().observe(case, case.inputs())
+        except NoObservation as reason:
+            missing[reason.status] += 1
+    if missing:
+        counts = ", ".join(f"{status}: {number}" for status, number in missing.items())
+        raise DeviceUnavailable(f"of {len(cases)} cases, {counts}; on a Hopper GPU run: zeroulp record")
+    return f"fresh for all {len(cases)} cases"
+
+
+def _live(needs: list[Finding]) -> Finding:
+    """Run one case for real: nothing less shows that the parts work together."""
+    if lacking := [finding.name for finding in needs if not finding.ok]:
+        return Finding("live", False, f"lacks {', '.join(lacking)}, so zeroulp run replays recordings")
+    result = run_case(all_cases()[0], LiveGpu(), get_oracle("numpy"))
+    return Finding(
+        "live", result.status == "exact", result.message or f"{result.name} ran here: {result.status}"
+    )

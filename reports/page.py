@@ -1,0 +1,41 @@
+"""The report: one HTML page that needs no other file and no network."""
+
+import base64
+import json
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from zeroulp.reports import plots, text
+
+
+@cache
+def _picture(plot: str, data: str) -> str:
+    """Variants of a kernel give equal outputs, so many of their pictures are drawn only once."""
+    return "data:image/png;base64," + base64.b64encode(getattr(plots, plot)(json.loads(data))).decode()
+
+
+def render_page(document: Mapping[str, Any]) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent / "templates"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=lambda value: text.printable(value) if type(value) is str else value,
+    )
+    environment.filters |= {
+        "picture": lambda data, plot: _picture(plot, json.dumps(data)),
+        "count": text.count,
+    }
+    results = document["results"]
+    return environment.get_template("report.html").render(
+        verdict=text.verdict(results),
+        provenance=text.provenance(results),
+        notes=document["notes"],
+        failed=[result for result in results if result["status"] != "exact"],
+        exact=[result for result in results if result["status"] == "exact"],
+    )

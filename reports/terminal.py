@@ -1,0 +1,65 @@
+"""Results and progress on a terminal. Text is printed as it is, never read as markup."""
+
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.text import Text
+
+from zeroulp.reports.text import Entry, count, describe, printable, provenance, verdict
+
+_STYLES = {"exact": "green", "differs": "bold red"}
+_DETAIL_LINES = 6
+
+
+def _print(*parts: str | tuple[str, str]) -> None:
+    Console(soft_wrap=True, highlight=False).print(Text.assemble(*parts))
+
+
+@contextmanager
+def progress() -> Iterator[Callable[[str, float], None]]:
+    """Gives a function that shows a label and the fraction done, if standard error is a terminal."""
+    columns = BarColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
+    shared_screen = sys.stdout.isatty()
+    with Progress(
+        *columns,
+        console=Console(stderr=True),
+        transient=True,
+        redirect_stdout=shared_screen,
+        disable=not sys.stderr.isatty(),
+    ) as bar:
+        task = bar.add_task("", total=1)
+        yield lambda label, fraction: bar.update(task, description=printable(label), completed=fraction)
+
+
+def print_result(result: Entry) -> None:
+    status = result["status"]
+    size = f"  ({count(result['elements'], 'element')})" if status == "exact" else ""
+    _print((f"{status:8}", _STYLES.get(status, "yellow")), printable(result["name"]) + size)
+    details = [] if status == "exact" else describe(result)
+    causes = details[len(details) - len(result["causes"]) :]
+    for line in [
+        *details[: len(details) - len(causes)][:_DETAIL_LINES],
+        *causes,
+        *map(printable, result["notes"]),
+    ]:
+        _print(f"          {line}")
+
+
+def print_summary(document: Mapping[str, Any]) -> None:
+    results = document["results"]
+    passed = all(result["status"] == "exact" for result in results)
+    _print((verdict(results), "bold green" if passed else "bold red"))
+    for line in [*provenance(results), *map(printable, document["notes"])]:
+        _print(line)
+
+
+def print_table(rows: Sequence[Sequence[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        _print(
+            "  ".join(printable(cell).ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
+        )

@@ -1,0 +1,63 @@
+import json
+from pathlib import Path
+from types import SimpleNamespace
+
+import hypothesis
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+from zeroulp.cli import app
+from zeroulp.conformance.suites.gemm_fp8 import ordinary
+from zeroulp.device import DeviceUnavailable
+from zeroulp.device.machine import find_gpu, require_hopper
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=60
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture
+def captures():
+    """Captures of real kernels on an H100."""
+    return Path(__file__).parent / "data" / "captures"
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch):
+    """Runs the command line in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        done = CliRunner().invoke(app, [str(argument) for argument in arguments], catch_exceptions=False)
+        document = json.loads(done.stdout, parse_constant=pytest.fail) if "--json" in arguments else None
+        return SimpleNamespace(code=done.exit_code, out=done.stdout, err=done.stderr, json=document)
+
+    return run
+
+
+@pytest.fixture
+def fp8():
+    """The inputs of a small block-scaled problem."""
+    return ordinary(5, 136, 272)
+
+
+@pytest.fixture(scope="session")
+def same_bits():
+    def check(got, want):
+        __tracebackhide__ = True
+        assert (got.dtype, got.shape) == (want.dtype, want.shape)
+        np.testing.assert_array_equal(got.view(f"u{got.itemsize}"), want.view(f"u{want.itemsize}"))
+
+    return check
+
+
+@pytest.fixture(scope="session")
+def cupy():
+    """CuPy with a Hopper GPU. Tests that take it are skipped elsewhere."""
+    try:
+        require_hopper(find_gpu())
+    except DeviceUnavailable as error:
+        pytest.skip(str(error))
+    return pytest.importorskip("cupy")

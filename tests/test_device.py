@@ -1,0 +1,110 @@
+"""What can be checked of the device package without a GPU."""
+
+import ctypes
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from zeroulp.conformance.harness import Placement
+from zeroulp.conformance.suites import all_cases
+from zeroulp.device import DeviceUnavailable, GemmFp8Config, LaunchError, gemm_fp8, machine
+from zeroulp.device.arrays import View, is_aligned
+from zeroulp.device.compiler import SOURCES, compile_cubin
+from zeroulp.device.fp8_launcher import kernel_for
+
+
+def test_every_kernel_compiles_to_a_cubin():
+    pytest.importorskip("cuda.bindings")
+    kernels = list({case.kernel for case in all_cases()})
+    assert {name for kernel in kernels for name in kernel.sources} == {
+        path.name for path in SOURCES.iterdir()
+    }
+    with ThreadPoolExecutor(2) as pool:
+        compiled = dict(zip(kernels, pool.map(compile_cubin, kernels), strict=True))
+    for kernel, (cubin, log) in compiled.items():
+        assert cubin.startswith(b"\x7fELF")
+        assert "warning" not in log, kernel
+        assert "Performance Loss" not in log, kernel
+    assert " 0 bytes spill stores" in compiled[kernel_for(GemmFp8Config(), "bf16")][1]
+
+
+@pytest.fixture
+def no_driver(monkeypatch):
+    def load(name, *args, real=ctypes.CDLL, **kwargs):
+        if name in ("libcuda.so.1", "nvcuda.dll"):
+            raise OSError("not found")
+        return real(name, *args, **kwargs)
+
+    monkeypatch.setattr(ctypes, "CDLL", load)
+    machine.driver_version.cache_clear()
+
+
+@pytest.mark.usefixtures("no_driver")
+def test_no_driver(cli, fp8):
+    for arguments in (["run", "--device", "gpu"], ["record", "--recordings", "new"], ["bench", "-k", "4096"]):
+        done = cli(*arguments)
+        assert (done.code, len(done.err.splitlines())) == (3, 1)
+        assert "no NVIDIA driver" in done.err
+    assert "Replayed because no NVIDIA driver" in cli("run", "-k", "swizzle32").out
+    assert "no NVIDIA driver" in cli("doctor").out
+    with pytest.raises(DeviceUnavailable, match="no NVIDIA driver"):
+        gemm_fp8(**fp8)
+
+
+def test_no_cupy(monkeypatch, cli):
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    assert 'CuPy is not installed; in the zeroulp checkout run: pip install ".[cuda13]"' in cli("doctor").out
+
+
+def test_the_wrong_gpu(monkeypatch, cli):
+    monkeypatch.setattr("zeroulp.conformance.devices.find_gpu", lambda: machine.Gpu(0, "A100", (8, 0), 108))
+    monkeypatch.setattr("zeroulp.conformance.devices.driver_version", lambda: "CUDA 13.0")
+    monkeypatch.setattr("zeroulp.conformance.devices.compiler_version", lambda: "NVRTC 13.0")
+    done = cli("run", "--device", "gpu", "-k", "ties_f32")
+    assert done.code == 3
+    assert "A100 has compute capability 8.0, but this kernel needs 9.0" in done.out
+    done = cli("run", "-k", "ties_f32", "--json")
+    assert (done.code, done.json["results"][0]["device"]) == (0, "recorded")
+    assert "A100" in done.json["notes"][0]
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"tile_n": 100}, "tile_n is 100"),
+        ({"tile_n": 192}, "set teams to 1"),
+        ({"stages": 9}, "fewer stages"),
+        ({"stages": 1}, "2 to 16"),
+        ({"pipe_n": 2}, "width of an atom"),
+        ({"batch_m": 2}, "tile_m is 256"),
+        ({"raster": "diagonal"}, "raster"),
+    ],
+)
+def test_impossible_configurations(fields, message):
+    with pytest.raises(LaunchError, match=message):
+        GemmFp8Config(**fields)
+
+
+@pytest.mark.parametrize(
+    ("address", "shape", "strides", "in_place"),
+    [
+        (0, (4, 20), (32, 1), True),
+        (0, (1, 20), (20, 1), True),
+        (0, (4, 20), (20, 1), False),
+        (8, (4, 32), (32, 1), False),
+        (0, (4, 32), (0, 1), False),
+        (0, (4, 32), (-32, 1), False),
+        (0, (16, 16), (1, 16), False),
+        (0, (2, 4, 32), (32, 64, 1), False),
+    ],
+)
+def test_what_tma_reads_in_place(address, shape, strides, in_place):
+    assert is_aligned(View(None, address, shape, strides, "uint8", 1, 0)) == in_place
+
+
+def test_a_placement_touches_only_its_own_elements():
+    buffer = np.zeros(64, np.uint8)
+    Placement(4, column_major=True, shift=1).view(buffer, 8, (3, 2), np.dtype(np.uint16))[...] = 0x0101
+    assert np.flatnonzero(buffer.view(np.uint16)).tolist() == [5, 6, 7, 9, 10, 11]

@@ -1,0 +1,123 @@
+"""The launchers and the harness on a real Hopper GPU. Skipped elsewhere."""
+
+import random
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pytest
+
+import zeroulp
+from zeroulp.conformance.devices import LiveGpu
+from zeroulp.conformance.runner import run_case
+from zeroulp.conformance.suites import all_cases, instructions
+from zeroulp.conformance.suites import gemm_fp8 as suite
+from zeroulp.device import GemmFp8Config, LaunchError, gemm_fp8
+from zeroulp.simulator.oracles import get_oracle
+
+MODEL = "lmdeploy.gemm_fp8"
+pytestmark = pytest.mark.usefixtures("cupy")
+
+
+def live(case):
+    return run_case(case, LiveGpu(), get_oracle())
+
+
+def upload(cupy, tensors):
+    return {name: cupy.asarray(x.view(np.uint8)).view(x.dtype) for name, x in tensors.items()}
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_random_problems(seed):
+    draw = random.Random(seed)
+    configs = sorted({case.launch.keywords["config"] for case in suite.cases()}, key=repr)
+    config = replace(
+        draw.choice(configs), swizzle=draw.randint(0, 5), max_blocks=draw.choice([None, 1, 4, 12])
+    )
+    rows = tuple(draw.choice([0, 1, draw.randint(1, 300)]) for _ in range(draw.randint(1, 5)))
+    rows = (*rows, 1) if draw.random() < 0.4 else draw.randint(1, 900)
+    inputs = partial(
+        suite.ordinary,
+        rows,
+        draw.randint(1, 700),
+        draw.choice([draw.randint(1, 900), 128 * draw.randint(1, 7)]),
+    )
+    storage = draw.choice(["dense", "padded", "awkward"])
+    result = live(suite.case("random", "", inputs, draw.choice(["bf16", "f32"]), config, storage))
+    assert result.status == "exact", result
+
+
+@pytest.mark.parametrize(("a", "b"), instructions.STEP_OPERANDS, ids=lambda fmt: fmt.name)
+def test_more_steps(a, b):
+    case = next(case for case in all_cases() if case.name.endswith(f"wgmma_{a.name}_{b.name}"))
+    for seed in range(1, 30):
+        assert live(replace(case, inputs=partial(instructions.step_inputs, a, b, seed))).status == "exact"
+
+
+def test_cupy_arrays_and_streams(cupy):
+    x = suite.ordinary((70, 0, 100), 200, 300)
+    arrays, stream = upload(cupy, x), cupy.cuda.Stream(non_blocking=True)
+    backwards = {name: array[::-1].copy()[::-1] for name, array in arrays.items() if name.startswith("scale")}
+    cupy.cuda.runtime.deviceSynchronize()
+    for options in (
+        {},
+        {"stream": stream},
+        {"stream": stream.ptr, "out_dtype": "f32"},
+        {"offsets": [0, 70, 70, 170]},
+        backwards,
+    ):
+        out = gemm_fp8(**arrays | options)
+        stream.synchronize()
+        zeroulp.assert_exact(out, MODEL, **arrays)
+
+
+def test_a_launch_is_ordered_on_the_current_pytorch_stream(fp8):
+    torch = pytest.importorskip("torch")
+    tensors = {
+        name: torch.from_numpy(x.view(np.uint8) if x.itemsize == 1 else x).cuda() for name, x in fp8.items()
+    }
+    gemm_fp8(**tensors)
+    late, stream = torch.zeros_like(tensors["a"]), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(10**8)
+        late.copy_(tensors["a"])
+        current = gemm_fp8(**tensors | {"a": late.view(torch.float8_e4m3fn)})
+    given = gemm_fp8(**tensors | {"a": late}, stream=stream, out_dtype="f32")
+    torch.cuda.synchronize()
+    assert (current.dtype, given.dtype) == (torch.bfloat16, torch.float32)
+    for out in (current, given):
+        zeroulp.assert_exact(out, MODEL, **fp8)
+
+
+def test_bad_arguments(cupy, fp8):
+    arrays = upload(cupy, fp8)
+    grouped = {"b": arrays["b"][None], "scale_b": arrays["scale_b"][None]}
+    for change, message in (
+        ({"a": fp8["a"]}, "not on the GPU"),
+        ({"b": arrays["b"].T}, r"must have \[any, 272\]"),
+        ({"scale_a": arrays["scale_a"].astype("f8")}, "must be float32"),
+        ({"out": cupy.zeros((136, 5), "f4").T}, "contiguous rows"),
+        ({"stream": "fast"}, "stream is"),
+        (grouped | {"offsets": [0, 4]}, "from 0 to M = 5"),
+    ):
+        with pytest.raises(LaunchError, match=message):
+            gemm_fp8(**arrays | change)
+    assert gemm_fp8(**arrays | {"a": arrays["a"][:0], "scale_a": arrays["scale_a"][:0]}).shape == (0, 136)
+
+
+def test_wild_offsets_on_the_gpu_write_nothing_outside():
+    case = suite.case("wild", "", None, config=GemmFp8Config())
+    inputs = suite.ordinary((20, 20, 20), 100, 128) | {"offsets": np.int32([-500, 50, 10, 10**9])}
+    assert LiveGpu().observe(case, inputs).faults == []
+
+
+@pytest.mark.parametrize(("rows", "kind"), [(4, "unrepeatable"), (6, "guard")])
+def test_the_harness_notices_too_few_and_too_many_rows(cupy, rows, kind):
+    def launch(gpu, _):
+        out = gpu.output("out", (5, 8), np.float32)
+        cupy.ndarray((rows, 8), np.float32, out.data).fill(1)
+
+    assert [fault.kind for fault in LiveGpu().observe(replace(all_cases()[0], launch=launch), {}).faults] == [
+        kind
+    ]

@@ -1,0 +1,136 @@
+"""A recording goes stale when anything that decides its outputs changes, and only then."""
+
+import json
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import pytest
+
+from zeroulp.conformance.devices import SHIPPED_RECORDINGS, Recordings
+from zeroulp.conformance.digests import cuda_form, python_form
+from zeroulp.conformance.results import Cause
+from zeroulp.conformance.runner import run_case
+from zeroulp.conformance.suites import all_cases
+from zeroulp.device import GemmFp8Config
+from zeroulp.simulator.formats import bits
+from zeroulp.simulator.oracles import get_oracle
+
+CASE = next(case for case in all_cases() if case.name == "gemm_fp8/ties_f32")
+
+
+def replay(case=CASE, recordings=None):
+    return run_case(case, recordings or Recordings(), get_oracle())
+
+
+@pytest.fixture
+def copied(tmp_path):
+    """A folder with the one case's recording."""
+    recordings = Recordings(tmp_path)
+    recordings.save(CASE, CASE.inputs(), Recordings().observe(CASE, CASE.inputs()))
+    return recordings
+
+
+def test_the_shipped_recordings_are_those_of_the_cases_on_an_h100():
+    entries = {
+        f"{path.parent.name}/{path.stem}": json.loads(path.read_text())
+        for path in SHIPPED_RECORDINGS.glob("*/*.json")
+    }
+    assert sorted(entries) == sorted(case.name for case in all_cases())
+    assert {entry["outputs"] for entry in entries.values()} == {
+        path.stem for path in SHIPPED_RECORDINGS.glob("outputs/*")
+    }
+    assert all("H100" in entry["origin"]["gpu"] for entry in entries.values())
+
+
+@pytest.mark.parametrize(
+    ("change", "part"),
+    [
+        ({"inputs": lambda: CASE.inputs() | {"a": -CASE.inputs()["a"]}}, "inputs"),
+        ({"kernel": replace(CASE.kernel, target="sm_90")}, "flags"),
+        ({"launch": partial(CASE.launch, config=GemmFp8Config(swizzle=0))}, "launcher"),
+    ],
+)
+def test_a_changed_case_is_stale(change, part):
+    result = replay(replace(CASE, **change))
+    assert (result.status, result.elements) == ("stale", 0)
+    assert f"recording: {part};" in result.message
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new", "code"),
+    [
+        ("cuda/numerics.cuh", "fma.rn.ftz", "fma.rn", 3),
+        ("tensor_map.py", "L2_256B", "L2_128B", 3),
+        ("cuda/gemm_fp8.cu", "struct Problem {", "// A remark.\nstruct   Problem /* here */\n{", 0),
+        ("fp8_launcher.py", "import numpy as np", "import numpy as np  # a remark\n\n", 0),
+    ],
+)
+def test_editing_the_device_package(tmp_path, file, old, new, code):
+    shutil.copytree(Path(__file__).parents[1] / "zeroulp", tmp_path / "zeroulp")
+    path = tmp_path / "zeroulp" / "device" / file
+    text = path.read_text(encoding="utf-8")
+    assert old in text
+    path.write_text(text.replace(old, new), encoding="utf-8")
+    command = [
+        sys.executable,
+        "-m",
+        "zeroulp",
+        "run",
+        "--device",
+        "recorded",
+        "--oracle",
+        "numpy",
+        "-k",
+        CASE.name,
+    ]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, "stale" in done.stdout) == (code, code == 3)
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        ("a + ++b", "a++ + b"),
+        ("#define F(x) y", "#define F (x) y"),
+        ("#define A\nint b;", "#define A int b;"),
+        ('asm("a // b");', 'asm("a // c");'),
+        ('asm("a  b");', 'asm("a b");'),
+    ],
+)
+def test_white_space_that_matters_in_cuda(one, other):
+    assert cuda_form(one) != cuda_form(other)
+
+
+def test_python_digests_ignore_only_what_cannot_matter():
+    plain = python_form("def f(x):\n if x: raise E('a')\n return g(x, '')")
+    assert plain == python_form(
+        'def f(x: int) -> int:\n """Doc."""\n if x:\n  raise E("b")\n return g(\n x, "")'
+    )
+    for changed in ("g(x, 0)", "g(x)", "g('', x)", "g(x, None)"):
+        assert plain != python_form(f"def f(x):\n if x: raise E('a')\n return {changed}")
+
+
+def test_a_recorded_fault_or_wrong_bit_stays_a_failure(copied):
+    seen = copied.observe(CASE, CASE.inputs())
+    copied.save(CASE, CASE.inputs(), replace(seen, faults=[Cause("guard", "wrote outside out", True)]))
+    assert (replay(recordings=copied).status, replay(recordings=copied).mismatches) == ("differs", 0)
+    bits(seen.outputs["out"])[1, 2] ^= 1
+    copied.save(CASE, CASE.inputs(), seen)
+    assert replay(recordings=copied).first[0].index == [1, 2]
+    copied.drop_unused_outputs()
+    assert len([*copied.folder.glob("outputs/*")]) == 1
+    assert replay(recordings=copied).mismatches == 1
+
+
+@pytest.mark.parametrize("pattern", ["outputs/*", "gemm_fp8/*"])
+@pytest.mark.parametrize(
+    "damage", [lambda data: data[:-9], lambda data: data[:-1] + b"x", lambda data: b"[]"]
+)
+def test_a_damaged_recording_is_an_error(copied, pattern, damage):
+    (path,) = copied.folder.glob(pattern)
+    path.write_bytes(damage(path.read_bytes()))
+    assert replay(recordings=copied).status == "error"

@@ -1,0 +1,158 @@
+"""The command line's arguments and exit codes. The work is in `commands`, which loads only when needed."""
+
+import json
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any, NoReturn
+
+import typer
+
+from zeroulp import __version__
+
+app = typer.Typer(
+    add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False
+)
+
+
+class DeviceChoice(StrEnum):
+    auto = "auto"
+    gpu = "gpu"
+    recorded = "recorded"
+
+
+Keyword = Annotated[
+    str | None, typer.Option("-k", metavar="EXPR", help="Only names that match, e.g. 'ragged and not f32'.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object instead of text.")]
+OracleName = Annotated[
+    str, typer.Option("--oracle", metavar="auto|numpy|cpu", help="The oracle's form. All give the same bits.")
+]
+RecordingsDir = Annotated[
+    Path | None, typer.Option("--recordings", metavar="DIR", help="Instead of the recordings in the package.")
+]
+ModelName = Annotated[
+    str | None, typer.Option("--model", metavar="NAME", help="Instead of the file's model.")
+]
+Settings = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Set a parameter. May be repeated.")
+]
+Indices = Annotated[str | None, typer.Option(metavar="LIST", help="Only these, e.g. 0:8,100.")]
+_REPORT_HELP = "Where to write index.html, results.json and junit.xml."
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"zeroulp {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit."),
+    ] = False,
+) -> None:
+    """Test GPU kernels with no tolerance: a CPU oracle predicts every output bit.
+
+    Exit codes: 0 all exact, 1 bits differ, 2 bad input or usage, 3 could not run, or stale.
+    """
+
+
+@app.command()
+def run(
+    keyword: Keyword = None,
+    device: Annotated[DeviceChoice, typer.Option(help="auto runs live where it can.")] = DeviceChoice.auto,
+    out: Annotated[Path, typer.Option(metavar="DIR", help=_REPORT_HELP)] = Path("zeroulp-report"),
+    recordings: RecordingsDir = None,
+    oracle: OracleName = "auto",
+    as_json: Json = False,
+) -> None:
+    """Compare our kernels with the oracle, live or from recordings."""
+    _dispatch("run", as_json, keyword, device.value, out, recordings, oracle)
+
+
+@app.command()
+def record(
+    keyword: Keyword = None,
+    recordings: RecordingsDir = None,
+    oracle: OracleName = "auto",
+    as_json: Json = False,
+) -> None:
+    """Run the suites on the GPU and store recordings."""
+    _dispatch("record", as_json, keyword, recordings, oracle)
+
+
+@app.command()
+def predict(
+    file: Annotated[Path, typer.Argument(help="A capture; it needs inputs only.", readable=False)],
+    out: Annotated[Path, typer.Option("-o", "--out", metavar="OUT", help="The safetensors file to write.")],
+    model: ModelName = None,
+    settings: Settings = None,
+    rows: Indices = None,
+    cols: Indices = None,
+    oracle: OracleName = "auto",
+    as_json: Json = False,
+) -> None:
+    """Write the oracle's outputs for a capture's inputs."""
+    _dispatch("predict", as_json, file, out, model, settings or [], rows, cols, oracle)
+
+
+@app.command()
+def check(
+    paths: Annotated[list[Path], typer.Argument(help="Captures, or folders of them.", readable=False)],
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help=_REPORT_HELP)] = None,
+    model: ModelName = None,
+    settings: Settings = None,
+    oracle: OracleName = "auto",
+    as_json: Json = False,
+) -> None:
+    """Compare captures with the oracle."""
+    _dispatch("check", as_json, paths, out, model, settings or [], oracle)
+
+
+@app.command()
+def models(as_json: Json = False) -> None:
+    """List the models and their parameters."""
+    _dispatch("models", as_json)
+
+
+@app.command()
+def doctor(as_json: Json = False) -> None:
+    """Say what this machine can run, and why not."""
+    _dispatch("doctor", as_json)
+
+
+@app.command()
+def bench(keyword: Keyword = None, as_json: Json = False) -> None:
+    """Time our kernels and the oracle beside their peers."""
+    _dispatch("bench", as_json, keyword)
+
+
+def _dispatch(command: str, as_json: bool, *arguments: Any) -> NoReturn:
+    from zeroulp import commands
+    from zeroulp.device.errors import DeviceUnavailable, LaunchError
+    from zeroulp.simulator.errors import InputError
+
+    try:
+        code, document = getattr(commands, command)(*arguments, quiet=as_json)
+    except BrokenPipeError:
+        raise
+    except Exception as error:  # left alone, it would exit with 1, which means that bits differ
+        code, message = 2 if isinstance(error, InputError | LaunchError) else 3, str(error)
+        if isinstance(error, MemoryError):
+            message = "out of memory; use a smaller problem, or predict chosen rows and columns"
+        elif code == 3 and not isinstance(error, DeviceUnavailable):
+            message = f"could not run: {type(error).__name__}: {error}"
+        commands.complain(message)
+        document = {"error": message, **({"results": []} if command in ("run", "record", "check") else {})}
+    if as_json:
+        print(json.dumps({"format": 1, **document}, allow_nan=False))
+    raise typer.Exit(code)
+
+
+def main() -> None:
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for terminals that are not UTF-8
+    app(prog_name="zeroulp")
