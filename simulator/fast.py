@@ -18,8 +18,8 @@ from zeroulp.simulator.formats import Array, bits, get_format
 _PANEL = 128  # columns of B unpacked at a time: one step of them stays in the first-level cache
 _RUN = 16  # products that one pass over a panel takes; a constant, so that LLVM unrolls them
 _BLOCK = _RUN * _PANEL
-_ROWS = 8  # rows of A that go through a step's stages together
-_ABSENT = -1000  # the exponent of a zero
+_ROWS = 16  # rows of A that go through a step's stages together
+_ABSENT, _ABSENT_BYTE = -1000, -64  # the exponent of a zero, in 16 and in 8 bits
 _NAN_BITS = 0x7FFFFFFF
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -51,7 +51,9 @@ def _operand_table(dtype: np.dtype[Any], working: type) -> tuple[Array, Array]:
     with np.errstate(invalid="ignore"):
         values: Array = codes.view(dtype).astype(working)
     field = ((codes & (fmt.sign_bit - 1)) >> fmt.fraction_bits).astype(np.int16)
-    return values, np.where(values == 0, _ABSENT, np.maximum(field, 1) - fmt.bias).astype(np.int16)
+    # Where sums of exponents fit a byte, a vector compares twice as many.
+    small, absent = (np.int8, _ABSENT_BYTE) if fmt.exponent_bits <= 5 else (np.int16, _ABSENT)
+    return values, np.where(values == 0, absent, np.maximum(field, 1) - fmt.bias).astype(small)
 
 
 @_compiled
@@ -97,31 +99,39 @@ def _unpack(
 
 
 @_compiled
-def _start_exponents(c: Array, largest: Array, floor_exponent: int) -> None:
-    codes = c.view(np.int32)
+def _largest_terms(largest: Array, tops: Array, c: Array, floor_exponent: int, absent: int) -> None:
+    """A top below half of `absent` comes from products that are all zero."""
+    codes, floor, real = c.view(np.int32), np.int32(floor_exponent), np.int32(absent // 2)
     for j in range(len(c)):
-        exponent = np.int16(max(np.int16(codes[j] >> 23 & 0xFF), np.int16(1)) - 127)
-        largest[j] = exponent if c[j] != 0 else np.int16(floor_exponent)
+        of_c = np.int32(max(np.int32(codes[j] >> 23 & 0xFF), np.int32(1)) - 127) if c[j] != 0 else floor
+        largest[j] = max(of_c, np.int32(tops[j]) if np.int32(tops[j]) > real else floor)
 
 
 @_compiled
-def _raise_to_products(largest: Array, a: Array, b: Array, rows: int, products: int) -> None:
+def _largest_products(tops: Array, a: Array, b: Array, rows: int, products: int, absent: int) -> None:
+    small = tops.dtype.type
+    tops[:] = absent
     for i in range(rows):
         for run in range(products // _RUN):
             row, a0, b0 = np.uint32(i * _PANEL), np.uint32(i * products + run * _RUN), np.uint32(run * _BLOCK)
             for j in range(_PANEL):
-                top = largest[row + j]
+                top = tops[row + j]
                 for k in range(_RUN):
-                    top = max(top, np.int16(a[a0 + k] + b[b0 + k * _PANEL + j]))
-                largest[row + j] = top
+                    top = max(top, small(a[a0 + k] + b[b0 + k * _PANEL + j]))
+                tops[row + j] = top
 
 
 @_compiled
 def _start_sums(sums: Array, scale: Array, largest: Array, aligned_bits: int) -> None:
-    # Moderate operands would need more than float32's largest scale only where every product is zero.
-    limit = 127 if scale.itemsize == 4 else 1023
+    sums[:] = 0
+    if scale.itemsize == 8:
+        for j in range(len(sums)):
+            scale[j] = _power_of_two(aligned_bits - largest[j])
+        return
+    # Moderate operands would need a scale above 2^126 only where every product is zero.
     for j in range(len(sums)):
-        scale[j], sums[j] = _power_of_two(min(aligned_bits - largest[j], limit)), 0
+        field = min(np.int32(127 + aligned_bits - largest[j]), np.int32(253))
+        scale[j] = np.int32(field << 23).view(np.float32)
 
 
 @_compiled
@@ -170,7 +180,8 @@ def _finish_narrow_step(c: Array, sums: Array, scale: Array, kept_bits: int) -> 
     for j in range(len(c)):
         units = np.float32(np.int32(sums[j] + np.int32(c[j] * scale[j])))
         cut = np.int32(units.view(np.int32) & mask).view(np.float32)
-        c[j] = cut / scale[j] if abs(c[j]) < np.inf else c[j]
+        inverse = np.int32((254 << 23) - np.float32(scale[j]).view(np.int32)).view(np.float32)
+        c[j] = cut * inverse if abs(c[j]) < np.inf else c[j]
 
 
 @_compiled
@@ -184,15 +195,15 @@ def _chain(
     narrow: bool,
 ) -> None:
     products, aligned_bits, kept_bits, floor_exponent = core
-    working = a_table[0].dtype
-    a_values, a_exponents = np.zeros(len(a) * products, working), np.zeros(len(a) * products, np.int16)
-    b_values, b_exponents = _aligned(products * _PANEL, working), _aligned(products * _PANEL, np.int16)
-    largest, scale = _aligned(_ROWS * _PANEL, np.int16), _aligned(_ROWS * _PANEL, working)
-    sums = _aligned(_ROWS * _PANEL, np.int32)
+    working, small, absent = a_table[0].dtype, a_table[1].dtype, a_table[1][0]
+    a_values, a_exponents = np.zeros(len(a) * products, working), np.zeros(len(a) * products, small)
+    b_values, b_exponents = _aligned(products * _PANEL, working), _aligned(products * _PANEL, small)
+    largest, scale = _aligned(_ROWS * _PANEL, np.int32), _aligned(_ROWS * _PANEL, working)
+    tops, sums = _aligned(_ROWS * _PANEL, small), _aligned(_ROWS * _PANEL, np.int32)
 
     for k0 in range(0, a.shape[1], products):
         if k0 + products > a.shape[1]:
-            a_values[:], b_values[:], a_exponents[:], b_exponents[:] = 0, 0, _ABSENT, _ABSENT
+            a_values[:], b_values[:], a_exponents[:], b_exponents[:] = 0, 0, absent, absent
         a_finite = _unpack(a[:, k0 : k0 + products], a_table, a_values, a_exponents, products, 1)
         for p in range(len(panels)):
             codes = b[p * _PANEL : (p + 1) * _PANEL, k0 : k0 + products]
@@ -202,8 +213,8 @@ def _chain(
                 c = panels[p, i * _PANEL : (i + rows) * _PANEL]
                 if not (a_finite and b_finite):
                     _add_specials(c, a_values[i * products :], b_values, rows, products)
-                _start_exponents(c, largest, floor_exponent)
-                _raise_to_products(largest, a_exponents[i * products :], b_exponents, rows, products)
+                _largest_products(tops, a_exponents[i * products :], b_exponents, rows, products, absent)
+                _largest_terms(largest, tops, c, floor_exponent, absent)
                 _start_sums(sums[: len(c)], scale, largest, aligned_bits)
                 _add_cut_products(sums, a_values[i * products :], b_values, scale, rows, products)
                 if narrow:
@@ -242,30 +253,42 @@ def _flushed(x: Any, flush: bool) -> Any:
 
 
 @_compiled
-def _row(x: Array, i: int, spread: Array) -> Array:
-    """Row i of x as it broadcasts."""
-    row: Array = x[min(i, len(x) - 1)]
-    if len(row) == len(spread):
-        return row
-    if i < len(x):
-        spread[:] = row[0]
-    return spread
+def _spread(x: Array, first: int, rows: int, width: int, room: Array) -> Array:
+    """Some rows of x as it broadcasts, end to end. `room` keeps them from the last call if they repeat."""
+    if len(x) > 1 and x.shape[1] == width:
+        return np.asarray(x.reshape(-1)[first * width :])
+    if len(x) > 1 or first == 0:
+        for i in range(rows):
+            row, start = min(first + i, len(x) - 1), np.uint32(i * width)
+            if x.shape[1] == width:
+                for j in range(np.uint32(width)):
+                    room[start + j] = x[row, j]
+            else:
+                value = x[row, 0]
+                for j in range(np.uint32(width)):
+                    room[start + j] = value
+    return room
 
 
 @_compiled
 def _fma(a: Array, b: Array, c: Array, ftz: bool, out: Array) -> None:
-    spread = np.empty((3, out.shape[1]), np.float32)
-    normal = np.float32(2.0**-126 if ftz else 0.0)
-    codes = out.view(np.uint32)
-    for i in range(len(out)):
-        xs, ys, zs, row = _row(a, i, spread[0]), _row(b, i, spread[1]), _row(c, i, spread[2]), codes[i]
-        for j in range(len(row)):
+    height, width = out.shape
+    group = min(max(_BLOCK // width, 1), height)
+    room, normal = np.empty((3, group * width), np.float32), np.float32(2.0**-126 if ftz else 0.0)
+    for first in range(0, height, group):
+        rows = min(group, height - first)
+        xs, ys = _spread(a, first, rows, width, room[0]), _spread(b, first, rows, width, room[1])
+        zs, codes = (
+            _spread(c, first, rows, width, room[2]),
+            out[first : first + rows].reshape(-1).view(np.uint32),
+        )
+        for j in range(len(codes)):
             x = _flushed(xs[j], abs(xs[j]) < normal)
             y = _flushed(ys[j], abs(ys[j]) < normal)
             z = _flushed(zs[j], abs(zs[j]) < normal)
             # Doubled, a result just below 2^-126 keeps all 24 bits, as the flush rule asks.
             result = np.float32(_flushed(_fused(x, y, z), abs(_fused(x + x, y, z + z)) < normal + normal))
-            row[j] = _NAN_BITS if np.isnan(result) else result.view(np.uint32)
+            codes[j] = _NAN_BITS if np.isnan(result) else result.view(np.uint32)
 
 
 def fma(a: ArrayLike, b: ArrayLike, c: ArrayLike, *, ftz: bool = False) -> Array:

@@ -1,4 +1,5 @@
 import json
+import os
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -11,6 +12,8 @@ from zeroulp.cli import app
 from zeroulp.conformance.suites.gemm_fp8 import ordinary
 from zeroulp.device import DeviceUnavailable
 from zeroulp.device.machine import find_gpu, require_hopper
+
+os.environ["CUDA_CACHE_DISABLE"] = "1"  # NVRTC gives no report of registers for what the driver has cached
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=60

@@ -229,4 +229,5 @@ def test_help_loads_nothing_heavy():
     command = [sys.executable, "-X", "importtime", "-m", "zeroulp", "--help"]
     done = subprocess.run(command, capture_output=True, text=True, check=True, cwd=Path(__file__).parents[1])
     assert "record" in done.stdout
-    assert not [name for name in ("numpy", "numba", "matplotlib", "cupy") if name in done.stderr]
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert imported & {"typer", "numpy", "numba", "matplotlib", "cupy"} == {"typer"}

@@ -50,7 +50,13 @@ def test_known_traps():
 def test_fast_fma_equals_the_definition(ftz, same_bits):
     a, b, c = arithmetic_inputs(20_000)["x"].T
     same_bits(fast.fma(a, b, c, ftz=ftz), fma(a, b, c, ftz=ftz))
-    for shapes in ([(7, 1), (1, 9), ()], [(), (), ()], [(2, 3, 4), (3, 1), (4,)], [(0, 3), (), (3,)]):
+    for shapes in (
+        [(70, 1), (1, 90), ()],
+        [(70, 90), (70, 1), (90,)],
+        [(), (), ()],
+        [(2, 3, 4), (3, 1), (4,)],
+        [(0, 3), (), (3,)],
+    ):
         operands = [Draws(shape).floats(shape, -70, -60) for shape in shapes]
         same_bits(fast.fma(*operands, ftz=ftz), fma(*operands, ftz=ftz))
 
