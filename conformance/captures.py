@@ -38,8 +38,8 @@ class Capture:
 def assemble(model: Model, tensors: Mapping[str, Array], params: Mapping[str, Any]) -> Capture:
     """Split tensors into inputs and outputs. The type of `out` stands in for a missing `out_dtype`."""
     outputs = {name: tensors[name] for name in model.outputs if name in tensors}
-    params = {name: value for name, value in params.items() if value is not None}
-    if "out" in outputs and (rule := model.parameters.get("out_dtype")) and "out_dtype" not in params:
+    params = dict(params)
+    if "out" in outputs and (rule := model.parameters.get("out_dtype")) and params.get("out_dtype") is None:
         fmt = find_format(outputs["out"].dtype)
         if fmt is None or fmt.name not in rule.choices:
             raise InputError(
@@ -64,6 +64,8 @@ def load_capture(
     params = _stored_params(file.metadata.get("params"))
     if model.name != file.metadata.get("model", model.name):  # the stored ones were meant for another model
         params = {name: value for name, value in params.items() if name in model.parameters}
+    if "b_layout" in model.parameters:  # a capture is in logical form, so its shapes are not guessed at
+        params = {"b_layout": "nk", **params}
     named = [name for name in file.entries if name in model.inputs or name in model.outputs]
     model.require_inputs(file.entries)
     capture = assemble(model, {name: file.read(name) for name in named}, {**params, **(overrides or {})})

@@ -8,6 +8,7 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
+from zeroulp.conformance.results import Result
 from zeroulp.device.compiler import Kernel
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array
@@ -35,6 +36,8 @@ class Case:
     params: Mapping[str, Any] = field(default_factory=dict)
     captured: Callable[[], Tensors] | None = None
     """Outputs that someone else's kernel gave for these inputs. Ours must equal those too."""
+    exhaustive: Callable[[Oracle], Iterable[Result]] | None = None
+    """Further comparisons, too large to record, that a live run adds."""
 
 
 def from_model(name: str, **params: Any) -> dict[str, Any]:

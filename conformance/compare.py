@@ -100,9 +100,9 @@ def problem_error(problem: Problem, got: Array) -> ErrorProfile | None:
         return None
     if not problem.model.takes("rows"):
         return error_profile("out", got, problem.model.float64(**problem.inputs, **problem.params))
-    rows, cols = (np.linspace(0, size - 1, min(size, _SAMPLE_SIDE)).astype(int) for size in got.shape)
+    rows, cols = (np.linspace(0, size - 1, min(size, _SAMPLE_SIDE)).astype(int) for size in got.shape[-2:])
     exact = problem.model.float64(**problem.inputs, **problem.params, rows=rows, cols=cols)
-    return error_profile("out", got[np.ix_(rows, cols)], exact)
+    return error_profile("out", got[..., rows[:, None], cols], exact)
 
 
 def error_profile(name: str, got: Array, exact: Array) -> ErrorProfile | None:

@@ -17,8 +17,8 @@ from zeroulp.conformance.results import Cause, Source, Status
 from zeroulp.conformance.tensor_files import open_tensors, serialise
 from zeroulp.device.compiler import compiler_version
 from zeroulp.device.errors import DeviceUnavailable
-from zeroulp.device.machine import driver_version, find_gpu
-from zeroulp.device.runtime import require_runnable
+from zeroulp.device.machine import driver_version, find_gpu, require_hopper
+from zeroulp.device.runtime import for_gpu
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import bits
 
@@ -56,15 +56,16 @@ class LiveGpu:
         self._gpu, self._store = find_gpu(), store
         self._origin = {"gpu": self._gpu.name, "driver": driver_version(), "compiler": compiler_version()}
 
-    def why_not(self, case: Case) -> str | None:
+    def why_not(self) -> str | None:
+        """Some kernels run on other GPUs too, but the oracle knows only Hopper's arithmetic."""
         try:
-            require_runnable(case.kernel, self._gpu)
+            require_hopper(self._gpu)
         except DeviceUnavailable as error:
             return str(error)
         return None
 
     def observe(self, case: Case, inputs: Tensors) -> Observation:
-        if reason := self.why_not(case):
+        if reason := self.why_not():
             raise NoObservation("not run", reason)
         (outputs, damaged), (again, damaged_again) = (
             self._launch(case, inputs, poison) for poison in _POISONS
@@ -79,7 +80,7 @@ class LiveGpu:
                 faults.append(Cause("unrepeatable", text, True))
         observation = Observation(outputs, self._origin, faults)
         if self._store:
-            self._store.save(case, inputs, observation)
+            self._store.save(case, inputs, observation, for_gpu(case.kernel, self._gpu).flags)
         return observation
 
     @staticmethod
@@ -125,13 +126,13 @@ class Recordings:
         except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
             raise NoObservation("error", f"the recording {path} is damaged ({error}); {again}") from error
 
-    def save(self, case: Case, inputs: Tensors, observation: Observation) -> None:
+    def save(self, case: Case, inputs: Tensors, observation: Observation, flags: tuple[str, ...]) -> None:
         digest = tensors_digest(observation.outputs)
         write_atomically(self._outputs(digest), serialise(observation.outputs))
         entry = {
             "format": RECORDING_FORMAT,
             "origin": {**observation.origin, "date": datetime.now(UTC).date().isoformat()},
-            "flags": " ".join(case.kernel.flags),
+            "flags": " ".join(flags),
             "digests": case_digests(case, inputs),
             "outputs": digest,
             "faults": [asdict(fault) for fault in observation.faults],

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from zeroulp.conformance.cases import Case, Tensors
+from zeroulp.conformance.harness import Harness
 from zeroulp.simulator.formats import bits
 
 _CUDA_TOKEN = re.compile(
@@ -27,7 +28,8 @@ _IGNORED_FIELDS = {"annotation", "returns", "type_comment", "kind", "ctx"}
 
 def case_digests(case: Case, inputs: Tensors) -> dict[str, str]:
     sources = sorted(case.kernel.sources.items())
-    launcher = [_module_form(name) for name in sorted(_device_modules(case.launcher.__name__))]
+    modules = sorted({*_device_modules(case.launcher.__name__), Harness.__module__})
+    launcher = [_module_form(name) for name in modules]
     settings = [python_form(inspect.getsource(case.launch.func)), _setting_form(case.launch.keywords)]
     return {
         "inputs": tensors_digest(inputs),
@@ -109,9 +111,16 @@ def _module_form(module: str) -> str:
 @cache
 def _device_modules(module: str) -> frozenset[str]:
     """The module, and those of the device package that it imports, directly or not."""
-    imports = (
-        node.module or "" for node in ast.walk(ast.parse(_source(module))) if isinstance(node, ast.ImportFrom)
-    )
-    return frozenset([module]).union(
-        *(_device_modules(name) for name in imports if name.startswith("zeroulp.device."))
-    )
+    found = {module}
+    for node in ast.walk(ast.parse(_source(module))):
+        match node:
+            case ast.ImportFrom("zeroulp.device", aliases):
+                names = [f"zeroulp.device.{alias.name}" for alias in aliases]
+            case ast.ImportFrom(str(name)):
+                names = [name]
+            case ast.Import(aliases):
+                names = [alias.name for alias in aliases]
+            case _:
+                continue
+        found.update(*(_device_modules(name) for name in names if name.startswith("zeroulp.device.")))
+    return frozenset(found)

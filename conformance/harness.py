@@ -48,12 +48,11 @@ class _Buffer:
 
 
 class Harness:
-    """Arrays reach the kernel as float32, as integers, or as the unsigned codes of any other format."""
-
     def __init__(self, poison: int) -> None:
         self._poison = poison
         self._inputs: list[_Buffer] = []  # kept alive until the launch has ended
         self._outputs: dict[str, _Buffer] = {}
+        self._scratch: set[str] = set()
 
     def upload(self, x: Array, placement: Placement = DENSE) -> Any:
         buffer, array = self._allocate(x.shape, x.dtype, placement, 0, _INPUT_PADDING, x)
@@ -68,6 +67,17 @@ class Harness:
         )
         return array
 
+    def scratch(self, name: str, size: int) -> Any:
+        """Guarded float32 memory, full of NaN, whose final content is not compared."""
+        self._scratch.add(name)
+        array = self.output(name, (size,), np.float32)
+        array.fill(np.nan)
+        return array
+
+    def copy_out(self, name: str, array: Any) -> None:
+        """Take an array that the launcher made as an output."""
+        self.output(name, array.shape, array.dtype)[...] = array
+
     def collect(self) -> tuple[dict[str, Array], list[str]]:
         """The outputs, and the names of those whose guards or row padding were written."""
         import_cupy().cuda.runtime.deviceSynchronize()
@@ -78,7 +88,7 @@ class Harness:
             buffer.inside(host)[...] = buffer.inside(np.full_like(host, self._poison))
             if (host != self._poison).any():
                 damaged.append(name)
-        return outputs, damaged
+        return {name: x for name, x in outputs.items() if name not in self._scratch}, damaged
 
     @staticmethod
     def _allocate(
@@ -98,5 +108,4 @@ class Harness:
         if x is not None:
             buffer.inside(host)[...] = x
         buffer.on_gpu.set(host)
-        seen_as = dtype if dtype == np.float32 or dtype.kind in "iu" else f"u{dtype.itemsize}"
-        return buffer, cupy.ndarray(shape, seen_as, memory + start, model.strides)
+        return buffer, cupy.ndarray(shape, dtype, memory + start, model.strides)

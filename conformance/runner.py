@@ -1,10 +1,11 @@
 """Running cases: pick a device, observe, predict, compare."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
 from zeroulp.conformance.cases import Case
-from zeroulp.conformance.compare import compare, error_profile
+from zeroulp.conformance.compare import FIRST_COUNT, compare, error_profile
 from zeroulp.conformance.devices import SHIPPED_RECORDINGS, Device, LiveGpu, NoObservation, Recordings
 from zeroulp.conformance.files import make_folder
 from zeroulp.conformance.results import Result
@@ -39,16 +40,30 @@ class Runner:
         if (note := f"Replayed because {reason}.") not in self.notes:
             self.notes.append(note)
 
-    def _device_for(self, case: Case) -> Device:
+    def _device(self) -> Device:
         if self._live is None:
             return self.recordings
-        if self._may_replay and (reason := self._live.why_not(case)):
+        if self._may_replay and (reason := self._live.why_not()):
             self._note_replay(reason)
             return self.recordings
         return self._live
 
     def run(self, case: Case) -> Result:
-        return run_case(case, self._device_for(case), self._oracle)
+        return run_case(case, self._device(), self._oracle)
+
+
+def _with_parts(result: Result, parts: Iterable[Result]) -> Result:
+    """The result with further comparisons counted in. Only the first that differs keeps its pictures."""
+    for part in parts:
+        result = replace(
+            result,
+            status="differs" if part.mismatches else result.status,
+            elements=result.elements + part.elements,
+            mismatches=result.mismatches + part.mismatches,
+            first=(result.first + part.first)[:FIRST_COUNT],
+            tensors=result.tensors + (part.tensors if part.mismatches and not result.mismatches else []),
+        )
+    return result
 
 
 def run_case(case: Case, device: Device, oracle: Oracle) -> Result:
@@ -66,6 +81,10 @@ def run_case(case: Case, device: Device, oracle: Oracle) -> Result:
     for name, captured in (case.captured() if case.captured else {}).items():
         got[f"{name} against the capture"], want[f"{name} against the capture"] = got[name], captured
     result = compare(replace(result, oracle=oracle.name, origin=seen.origin, causes=seen.faults), got, want)
+    if case.exhaustive and device.source == "gpu":
+        result = _with_parts(result, case.exhaustive(oracle))
+    elif case.exhaustive:
+        result = replace(result, notes=["A recording holds a sample. Only a live run covers every input."])
     if case.float64 is None:
         return result
     return replace(result, float64_error=error_profile(first, got[first], case.float64(inputs)))

@@ -2,5 +2,20 @@
 
 from zeroulp.device.errors import DeviceUnavailable, LaunchError
 from zeroulp.device.fp8_launcher import GemmFp8Config, gemm_fp8
+from zeroulp.device.int8_launcher import gemm_int8
+from zeroulp.device.quantize_launcher import quantize_fp8
+from zeroulp.device.split_k_launcher import SplitKWorkspace, epilogue, gemm_split_k
+from zeroulp.device.tiling import Tiling
 
-__all__ = ["DeviceUnavailable", "GemmFp8Config", "LaunchError", "gemm_fp8"]
+__all__ = [
+    "DeviceUnavailable",
+    "GemmFp8Config",
+    "LaunchError",
+    "SplitKWorkspace",
+    "Tiling",
+    "epilogue",
+    "gemm_fp8",
+    "gemm_int8",
+    "gemm_split_k",
+    "quantize_fp8",
+]

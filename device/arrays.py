@@ -1,5 +1,6 @@
 """CuPy arrays and PyTorch tensors, seen alike: an address, a shape, strides and a type."""
 
+import struct
 import sys
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,6 +10,10 @@ import numpy as np
 
 from zeroulp.device.errors import LaunchError
 from zeroulp.device.machine import driver_version, import_cupy
+
+FLOATS = {"f16": ("float16",), "bf16": ("bfloat16", "uint16"), "f32": ("float32",)}
+"""The types that stand for each format: its own first, then any that holds its codes."""
+_TYPES = FLOATS | {"e4m3": ("float8_e4m3fn", "uint8")}
 
 
 @dataclass(frozen=True)
@@ -25,6 +30,10 @@ class View:
     @property
     def is_torch(self) -> bool:
         return _is_torch(self.owner)
+
+    @property
+    def format(self) -> str:
+        return next(name for name, dtypes in _TYPES.items() if self.dtype in dtypes)
 
     def transposed(self) -> "View":
         return replace(self, shape=self.shape[::-1], strides=self.strides[::-1])
@@ -90,6 +99,35 @@ def empty_like(like: View, shape: tuple[int, ...], dtype: str) -> Any:
     )
     with torch.cuda.stream(stream):
         return torch.empty(shape, dtype=getattr(torch, dtype), device=like.owner.device)
+
+
+def output_view(
+    like: View, out: Any, shape: tuple[int, ...], asked: str | None, default: str, formats: tuple[str, ...]
+) -> View:
+    """The caller's output, checked, or else a new one of the format asked for."""
+    if asked is not None and asked not in formats:
+        raise LaunchError(f"out_dtype is {asked!r}, but must be one of {formats}")
+    if out is None:
+        out = empty_like(like, shape, _TYPES[asked or default][0])
+    view = view_of(
+        "out", out, tuple(dtype for name in ([asked] if asked else formats) for dtype in _TYPES[name]), shape
+    )
+    reach = 1  # each axis must step past all that the faster ones cover
+    for stride, count in sorted(
+        (abs(stride), count) for stride, count in zip(view.strides, shape, strict=True) if count > 1
+    ):
+        if 0 not in shape and (stride < reach or (shape[-1] > 1 and view.strides[-1] != 1)):
+            raise LaunchError(
+                f"out has strides {list(view.strides)}, but needs contiguous rows that do not overlap"
+            )
+        reach += (count - 1) * stride
+    return view
+
+
+def record(layout: str, *values: Any) -> Any:
+    """A struct for a kernel to take by value. `layout` is in the notation of `struct`."""
+    packed = struct.pack(f"@{layout}0Q", *values)
+    return np.frombuffer(packed, [("bytes", np.uint8, len(packed))])
 
 
 def is_aligned(view: View) -> bool:

@@ -4,35 +4,19 @@ from dataclasses import dataclass, fields
 from functools import cache
 from typing import Any, Literal
 
-import numpy as np
-
-from zeroulp.device.arrays import (
-    View,
-    aligned,
-    empty_like,
-    is_aligned,
-    is_on_gpu,
-    require_one_device,
-    view_of,
-)
+from zeroulp.device.arrays import aligned, is_aligned, output_view, record, require_one_device, view_of
 from zeroulp.device.compiler import Kernel
 from zeroulp.device.errors import LaunchError
-from zeroulp.device.machine import find_gpu, import_cupy, require_hopper
+from zeroulp.device.indices import offsets_view
+from zeroulp.device.machine import find_gpu, require_hopper
 from zeroulp.device.runtime import launch, on_stream, resident_clusters
 from zeroulp.device.tensor_map import NO_MAP, tensor_map
+from zeroulp.device.tiling import require_choice
 
 _BLOCK = 128  # the values of K that share a scale, and so the depth of a tile
 _ATOMS = (256, 224, 192, 160, 128, 96, 64)
 _MAX_SHARED_BYTES = 227 * 1024
 _MAX_EXTENT = 2**31 - 2**16  # tile coordinates are 32-bit, and idle partners lie past the edge
-_OUT_TYPES = {"bf16": ("bfloat16", "uint16"), "f32": ("float32",)}
-
-_PROBLEM = np.dtype(
-    [("offsets", "u8"), ("groups", "i4"), ("m", "i4"), ("n", "i4"), ("log_band", "i4")]
-    + [(name, "u8") for name in ("v", "out")]
-    + [(name, "i8") for name in ("v_group", "v_row", "v_block", "out_row")]
-    + [("k_blocks", "i4"), ("tma_columns", "i4")]
-)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,10 +50,8 @@ class GemmFp8Config:
             "max_blocks": range(1, 2**31),
         }
         for field in fields(self):
-            value, choices = getattr(self, field.name), allowed.get(field.name, (1, 2))
-            if value is not field.default and not (type(value) is type(choices[0]) and value in choices):
-                rule = f"{choices[0]} to {choices[-1]}" if isinstance(choices, range) else f"one of {choices}"
-                raise LaunchError(f"{field.name} is {value!r}, but must be {rule}")
+            if (value := getattr(self, field.name)) is not field.default:
+                require_choice(field.name, value, allowed.get(field.name, (1, 2)))
         if self.tile_m // self._team_warpgroups % (64 * self.batch_m * self.pipe_m):
             raise LaunchError("batch_m · pipe_m may be 2 only where tile_m is 256, and never more")
         if self.tile_n / (self.batch_n * self.pipe_n) not in _ATOMS:
@@ -127,6 +109,7 @@ def gemm_fp8(
     out: Any = None,
     out_dtype: Literal["bf16", "f32"] | None = None,
     config: GemmFp8Config | None = None,
+    check_indices: bool = True,
     stream: Any = None,
 ) -> Any:
     """Block-scaled a·bᵀ on a Hopper GPU, with the bits of the model `lmdeploy.gemm_fp8`.
@@ -135,6 +118,7 @@ def gemm_fp8(
     are float32, sizes rounded up. With `offsets`, `b` and `scale_b` lead with a group axis. All may be CuPy
     arrays or PyTorch tensors with any strides; what TMA cannot read in place is copied first. It reads
     row-major `a` and `b` and a column-major `scale_a`, with pitches that are multiples of 16 bytes.
+    Offsets on the GPU are read back and checked, unless `check_indices` is off or a graph is being captured.
     The launch is asynchronous. Returns `out`, or a new array of `a`'s library, bf16 by default.
     """
     fp8, grouped = ("float8_e4m3fn", "uint8"), offsets is not None
@@ -149,27 +133,23 @@ def gemm_fp8(
         raise LaunchError(
             f"M, N, K are {m}, {n}, {k} in {groups} groups; K and groups must be positive, and all below 2^31"
         )
-    if out_dtype not in (None, *_OUT_TYPES):
-        raise LaunchError(f"out_dtype is {out_dtype!r}, but must be 'bf16' or 'f32'")
     gpu, config = find_gpu(a_view.device), config or _DEFAULT
     require_hopper(gpu)
 
     with on_stream(stream, a_view):
-        if out is None:
-            out = empty_like(a_view, (m, n), _OUT_TYPES[out_dtype or "bf16"][0])
-        out_view = _output_view(out, m, n, out_dtype)
-        offsets_view = _offsets_view(offsets, groups, m) if grouped else None
-        require_one_device(a_view, b_view, u, v, out_view, offsets_view)
+        bounds = offsets_view(offsets, groups, m, check_indices) if grouped else None
+        out_view = output_view(a_view, out, (m, n), out_dtype, "bf16", ("bf16", "f32"))
+        require_one_device(a_view, b_view, u, v, out_view, bounds)
         if m == 0 or n == 0:
-            return out
-        out_type = "f32" if out_view.itemsize == 4 else "bf16"
+            return out_view.owner
+        out_type = out_view.format
         kernel, shared_bytes = kernel_for(config, out_type), config.shared_bytes(out_type)
         a_view, b_view, u = aligned(a_view), aligned(b_view), aligned(u.transposed())
 
         # TMA writes whole groups of 16 bytes, so a row that ends inside one is finished with plain stores.
         by_tma = out_type == "bf16" and is_aligned(out_view)
         tma_columns = 0 if not by_tma else n if n % 8 else n + config.tile_n
-        extent = offsets_view.address if offsets_view else 0, groups, m, n, config.log_band(m, n)
+        extent = bounds.address if bounds else 0, groups, m, n, config.log_band(m, n)
         strides = *(0, *v.strides)[-3:], out_view.strides[0]
         problem = *extent, v.address, out_view.address, *strides, k_blocks, tma_columns
         arguments = (
@@ -177,7 +157,7 @@ def gemm_fp8(
             tensor_map(b_view, config.tile_n // config.multicast_b, _BLOCK),
             tensor_map(u, 1, 4 * (min(config.tile_m, 128) + 4)),
             tensor_map(out_view, 16, 64) if by_tma else NO_MAP,
-            np.array([problem], _PROBLEM),
+            record("Q4i2Q4q2i", *problem),
         )
 
         cluster = config.multicast_a * config.multicast_b
@@ -188,28 +168,4 @@ def gemm_fp8(
             max((config.max_blocks or gpu.multiprocessors) // cluster, 1),
         )
         launch(kernel, (clusters * cluster,), config.threads, arguments, shared_bytes)
-    return out
-
-
-def _output_view(out: Any, m: int, n: int, out_dtype: str | None) -> View:
-    dtypes = _OUT_TYPES[out_dtype] if out_dtype else _OUT_TYPES["bf16"] + _OUT_TYPES["f32"]
-    view = view_of("out", out, dtypes, (m, n))
-    if m and ((n > 1 and view.strides[1] != 1) or (m > 1 and abs(view.strides[0]) < n)):
-        raise LaunchError(
-            f"out has strides {list(view.strides)}, but needs contiguous rows that do not overlap"
-        )
-    return view
-
-
-def _offsets_view(offsets: Any, groups: int, m: int) -> View:
-    """Host offsets are checked and uploaded. Those on the GPU are not read back: the kernel clamps them."""
-    if not is_on_gpu(offsets):
-        host = np.asarray(offsets)
-        if host.dtype.kind not in "iu" or host.shape != (groups + 1,):
-            raise LaunchError(
-                f"{groups} groups need {groups + 1} integer offsets, not {host.dtype} {list(host.shape)}"
-            )
-        if host[0] != 0 or host[-1] != m or (host[1:] < host[:-1]).any():
-            raise LaunchError(f"offsets must run from 0 to M = {m} and never fall, but are {host}")
-        offsets = import_cupy().asarray(host.astype(np.int32))
-    return aligned(view_of("offsets", offsets, ("int32",), (groups + 1,)))
+    return out_view.owner

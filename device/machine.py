@@ -15,6 +15,8 @@ class Gpu:
     name: str
     capability: tuple[int, int]
     multiprocessors: int
+    shared_bytes: int
+    """The most that one block can have."""
 
 
 @cache
@@ -57,7 +59,8 @@ def find_gpu(index: int | None = None) -> Gpu:
 @cache
 def _describe(index: int) -> Gpu:
     found = import_cupy().cuda.runtime.getDeviceProperties(index)
-    return Gpu(index, found["name"].decode(), (found["major"], found["minor"]), found["multiProcessorCount"])
+    sizes = found["multiProcessorCount"], found["sharedMemPerBlockOptin"]
+    return Gpu(index, found["name"].decode(), (found["major"], found["minor"]), *sizes)
 
 
 def require_hopper(gpu: Gpu) -> None:

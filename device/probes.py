@@ -1,6 +1,6 @@
 """Launchers of the probe kernels, which the conformance suite alone uses.
 
-Each takes its `Kernel`, contiguous CuPy arrays of unsigned codes, and the outputs to fill.
+Each takes its `Kernel`, contiguous CuPy arrays, and the outputs to fill.
 """
 
 from typing import Any
@@ -22,7 +22,7 @@ TMA_IMAGE = Kernel("probe_wgmma.cu", "tma_image", (("CFG_N", 64),))
 
 
 def _map(x: Any, box_rows: int, box_bytes: int) -> Any:
-    return tensor_map(view_of("the operand", x, ("uint8", "uint16")), box_rows, box_bytes)
+    return tensor_map(view_of("the operand", x, (x.dtype.name,)), box_rows, box_bytes)
 
 
 def elementwise(kernel: Kernel, x: Any, *outputs: Any) -> None:

@@ -3,12 +3,12 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
 from zeroulp.device.arrays import View
-from zeroulp.device.compiler import Kernel, cubin_path
+from zeroulp.device.compiler import PORTABLE, Kernel, cubin_path
 from zeroulp.device.errors import INSTALL_HINT, DeviceUnavailable, LaunchError
 from zeroulp.device.machine import Gpu, find_gpu, import_cupy, require_hopper
 
@@ -41,14 +41,19 @@ def on_stream(stream: Any, like: View) -> Iterator[None]:
             yield
 
 
-def require_runnable(kernel: Kernel, gpu: Gpu) -> None:
-    if kernel.target == "sm_90a":
+def for_gpu(kernel: Kernel, gpu: Gpu) -> Kernel:
+    """The kernel with the target that this GPU runs."""
+    if kernel.target != PORTABLE:
         require_hopper(gpu)
+        return kernel
+    if gpu.capability < (8, 0):
+        raise DeviceUnavailable(f"{gpu.name} is too old for this kernel; use compute capability 8.0 or later")
+    return replace(kernel, target="sm_{}{}".format(*gpu.capability))
 
 
 @cache
 def _load(kernel: Kernel, device: int, shared_bytes: int) -> Any:
-    require_runnable(kernel, find_gpu(device))
+    kernel = for_gpu(kernel, find_gpu(device))
     function = import_cupy().RawModule(path=str(cubin_path(kernel))).get_function(kernel.name)
     function.max_dynamic_shared_size_bytes = shared_bytes
     return function

@@ -5,12 +5,19 @@ from zeroulp.simulator.float32 import add, fma, mul
 from zeroulp.simulator.formats import FORMATS, Format, pack_nibbles, round_to, unpack_nibbles
 from zeroulp.simulator.instructions import chain
 from zeroulp.simulator.layouts import Descriptor, Layout, swizzle, wgmma_accumulator
+from zeroulp.simulator.mma_layouts import Rearrangement, ldmatrix, mma_fragment, stmatrix, threadblock_swizzle
 from zeroulp.simulator.models.convert import convert
 from zeroulp.simulator.models.gemm import gemm
+from zeroulp.simulator.models.lmdeploy_epilogue import lmdeploy_epilogue
+from zeroulp.simulator.models.lmdeploy_gemm import lmdeploy_gemm
 from zeroulp.simulator.models.lmdeploy_gemm_fp8 import lmdeploy_gemm_fp8
+from zeroulp.simulator.models.lmdeploy_quantize_fp8 import lmdeploy_quantize_fp8
+from zeroulp.simulator.models.sfu import sfu
+from zeroulp.simulator.models.sglang_gemm_int8 import Visit, gemm_int8_with_visitor, sglang_gemm_int8
 from zeroulp.simulator.models.torch_scaled_mm import torch_scaled_mm
 from zeroulp.simulator.scaled_gmma import ScaledGmma
 from zeroulp.simulator.scheduler import v5_schedule
+from zeroulp.simulator.special_functions import ex2, exp2f, expf, rcp
 
 __all__ = [
     "FORMATS",
@@ -18,17 +25,33 @@ __all__ = [
     "Format",
     "InputError",
     "Layout",
+    "Rearrangement",
     "ScaledGmma",
+    "Visit",
     "add",
     "chain",
     "convert",
+    "ex2",
+    "exp2f",
+    "expf",
     "fma",
     "gemm",
+    "gemm_int8_with_visitor",
+    "ldmatrix",
+    "lmdeploy_epilogue",
+    "lmdeploy_gemm",
     "lmdeploy_gemm_fp8",
+    "lmdeploy_quantize_fp8",
+    "mma_fragment",
     "mul",
     "pack_nibbles",
+    "rcp",
     "round_to",
+    "sfu",
+    "sglang_gemm_int8",
+    "stmatrix",
     "swizzle",
+    "threadblock_swizzle",
     "torch_scaled_mm",
     "unpack_nibbles",
     "v5_schedule",

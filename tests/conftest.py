@@ -9,9 +9,12 @@ import pytest
 from typer.testing import CliRunner
 
 from zeroulp.cli import app
+from zeroulp.conformance.devices import LiveGpu
+from zeroulp.conformance.runner import run_case
 from zeroulp.conformance.suites.gemm_fp8 import ordinary
 from zeroulp.device import DeviceUnavailable
 from zeroulp.device.machine import find_gpu, require_hopper
+from zeroulp.simulator.oracles import get_oracle
 
 os.environ["CUDA_CACHE_DISABLE"] = "1"  # NVRTC gives no report of registers for what the driver has cached
 
@@ -64,3 +67,13 @@ def cupy():
     except DeviceUnavailable as error:
         pytest.skip(str(error))
     return pytest.importorskip("cupy")
+
+
+@pytest.fixture(scope="session")
+def live(cupy):
+    return lambda case: run_case(case, LiveGpu(), get_oracle())
+
+
+@pytest.fixture(scope="session")
+def upload(cupy):
+    return lambda tensors: {name: cupy.asarray(x) for name, x in tensors.items()}

@@ -59,7 +59,9 @@ def test_no_cupy(monkeypatch, cli):
 
 
 def test_the_wrong_gpu(monkeypatch, cli):
-    monkeypatch.setattr("zeroulp.conformance.devices.find_gpu", lambda: machine.Gpu(0, "A100", (8, 0), 108))
+    monkeypatch.setattr(
+        "zeroulp.conformance.devices.find_gpu", lambda: machine.Gpu(0, "A100", (8, 0), 108, 163 << 10)
+    )
     monkeypatch.setattr("zeroulp.conformance.devices.driver_version", lambda: "CUDA 13.0")
     monkeypatch.setattr("zeroulp.conformance.devices.compiler_version", lambda: "NVRTC 13.0")
     done = cli("run", "--device", "gpu", "-k", "ties_f32")

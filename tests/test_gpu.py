@@ -9,26 +9,16 @@ import pytest
 
 import zeroulp
 from zeroulp.conformance.devices import LiveGpu
-from zeroulp.conformance.runner import run_case
 from zeroulp.conformance.suites import all_cases, instructions
 from zeroulp.conformance.suites import gemm_fp8 as suite
-from zeroulp.device import GemmFp8Config, LaunchError, gemm_fp8
-from zeroulp.simulator.oracles import get_oracle
+from zeroulp.device import LaunchError, gemm_fp8
 
 MODEL = "lmdeploy.gemm_fp8"
 pytestmark = pytest.mark.usefixtures("cupy")
 
 
-def live(case):
-    return run_case(case, LiveGpu(), get_oracle())
-
-
-def upload(cupy, tensors):
-    return {name: cupy.asarray(x.view(np.uint8)).view(x.dtype) for name, x in tensors.items()}
-
-
 @pytest.mark.parametrize("seed", range(150))
-def test_random_problems(seed):
+def test_random_problems(seed, live):
     draw = random.Random(seed)
     configs = sorted({case.launch.keywords["config"] for case in suite.cases()}, key=repr)
     config = replace(
@@ -48,15 +38,15 @@ def test_random_problems(seed):
 
 
 @pytest.mark.parametrize(("a", "b"), instructions.STEP_OPERANDS, ids=lambda fmt: fmt.name)
-def test_more_steps(a, b):
+def test_more_steps(a, b, live):
     case = next(case for case in all_cases() if case.name.endswith(f"wgmma_{a.name}_{b.name}"))
     for seed in range(1, 30):
         assert live(replace(case, inputs=partial(instructions.step_inputs, a, b, seed))).status == "exact"
 
 
-def test_cupy_arrays_and_streams(cupy):
+def test_cupy_arrays_and_streams(cupy, upload):
     x = suite.ordinary((70, 0, 100), 200, 300)
-    arrays, stream = upload(cupy, x), cupy.cuda.Stream(non_blocking=True)
+    arrays, stream = upload(x), cupy.cuda.Stream(non_blocking=True)
     backwards = {name: array[::-1].copy()[::-1] for name, array in arrays.items() if name.startswith("scale")}
     cupy.cuda.runtime.deviceSynchronize()
     for options in (
@@ -90,8 +80,8 @@ def test_a_launch_is_ordered_on_the_current_pytorch_stream(fp8):
         zeroulp.assert_exact(out, MODEL, **fp8)
 
 
-def test_bad_arguments(cupy, fp8):
-    arrays = upload(cupy, fp8)
+def test_bad_arguments(cupy, fp8, upload):
+    arrays = upload(fp8)
     grouped = {"b": arrays["b"][None], "scale_b": arrays["scale_b"][None]}
     for change, message in (
         ({"a": fp8["a"]}, "not on the GPU"),
@@ -104,12 +94,6 @@ def test_bad_arguments(cupy, fp8):
         with pytest.raises(LaunchError, match=message):
             gemm_fp8(**arrays | change)
     assert gemm_fp8(**arrays | {"a": arrays["a"][:0], "scale_a": arrays["scale_a"][:0]}).shape == (0, 136)
-
-
-def test_wild_offsets_on_the_gpu_write_nothing_outside():
-    case = suite.case("wild", "", None, config=GemmFp8Config())
-    inputs = suite.ordinary((20, 20, 20), 100, 128) | {"offsets": np.int32([-500, 50, 10, 10**9])}
-    assert LiveGpu().observe(case, inputs).faults == []
 
 
 @pytest.mark.parametrize(("rows", "kind"), [(4, "unrepeatable"), (6, "guard")])

@@ -30,7 +30,7 @@ def replay(case=CASE, recordings=None):
 def copied(tmp_path):
     """A folder with the one case's recording."""
     recordings = Recordings(tmp_path)
-    recordings.save(CASE, CASE.inputs(), Recordings().observe(CASE, CASE.inputs()))
+    recordings.save(CASE, CASE.inputs(), Recordings().observe(CASE, CASE.inputs()), ())
     return recordings
 
 
@@ -116,10 +116,10 @@ def test_python_digests_ignore_only_what_cannot_matter():
 
 def test_a_recorded_fault_or_wrong_bit_stays_a_failure(copied):
     seen = copied.observe(CASE, CASE.inputs())
-    copied.save(CASE, CASE.inputs(), replace(seen, faults=[Cause("guard", "wrote outside out", True)]))
+    copied.save(CASE, CASE.inputs(), replace(seen, faults=[Cause("guard", "wrote outside out", True)]), ())
     assert (replay(recordings=copied).status, replay(recordings=copied).mismatches) == ("differs", 0)
     bits(seen.outputs["out"])[1, 2] ^= 1
-    copied.save(CASE, CASE.inputs(), seen)
+    copied.save(CASE, CASE.inputs(), seen, ())
     assert replay(recordings=copied).first[0].index == [1, 2]
     copied.drop_unused_outputs()
     assert len([*copied.folder.glob("outputs/*")]) == 1

@@ -39,11 +39,17 @@ def predict(
 
 
 def assert_exact(got: Any, model: str, *, oracle: str = "auto", **arguments: Any) -> None:
-    """Raise `MismatchError` unless every bit of `got` is what the kernel `model` gives."""
+    """Raise `MismatchError` unless every bit of `got` is what the kernel `model` gives.
+
+    Where the model has several outputs, `got` may be a tuple of them all.
+    """
     __tracebackhide__ = True
     if got is None or "out" in arguments:
         raise InputError("give the kernel's output as the first argument, and only there")
-    result = asdict(check_capture("got", _assemble(model, {**arguments, "out": got}), get_oracle(oracle)))
+    names = get_model(model).outputs
+    several = isinstance(got, tuple) and len(got) == len(names) > 1
+    outputs = dict(zip(names, got, strict=True)) if several else {"out": got}
+    result = asdict(check_capture("got", _assemble(model, arguments | outputs), get_oracle(oracle)))
     if result["status"] != "exact":
         raise MismatchError("\n".join(describe(result)), result)
 
@@ -62,7 +68,7 @@ def _assemble(name: str, arguments: dict[str, Any]) -> Capture:
     for key, value in arguments.items():
         if key not in model.inputs and key not in model.outputs:
             params[key] = value
-        elif key.startswith("scale") and type(value) in (int, float):
+        elif key.startswith("scale") and isinstance(value, int | float):
             tensors[key] = np.array([value], np.float32)  # as a launch would round it
         elif value is not None:
             tensors[key] = to_numpy(key, value)

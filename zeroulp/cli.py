@@ -1,6 +1,8 @@
 """The command line's arguments and exit codes. The work is in `commands`, which loads only when needed."""
 
 import json
+import os
+import signal
 import sys
 from enum import StrEnum
 from pathlib import Path
@@ -130,6 +132,32 @@ def bench(keyword: Keyword = None, as_json: Json = False) -> None:
     _dispatch("bench", as_json, keyword)
 
 
+@app.command()
+def semaphore(
+    splits: int = 4,
+    tiles: int = 2,
+    resident: Annotated[
+        int | None, typer.Option(help="Blocks that run at once. By default, each limit.")
+    ] = None,
+    fault: Annotated[str | None, typer.Option(metavar="NAME", help="Show this fault alone.")] = None,
+    runs: Annotated[int, typer.Option(help="Random schedules, where there are too many to try all.")] = 200,
+    seed: int = 0,
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="Where to draw the timelines.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Explore the split-K semaphore, and show how each fault breaks it."""
+    _dispatch("semaphore", as_json, splits, tiles, resident, fault, runs, seed, out)
+
+
+@app.command()
+def sfu_tables(
+    out: Annotated[Path, typer.Option("-o", "--out", metavar="OUT", help="The .npz file to write.")],
+    as_json: Json = False,
+) -> None:
+    """Measure the ex2 and rcp tables on this GPU, and compare them with ours."""
+    _dispatch("sfu_tables", as_json, out)
+
+
 def _dispatch(command: str, as_json: bool, *arguments: Any) -> NoReturn:
     from zeroulp import commands
     from zeroulp.device.errors import DeviceUnavailable, LaunchError
@@ -137,22 +165,28 @@ def _dispatch(command: str, as_json: bool, *arguments: Any) -> NoReturn:
 
     try:
         code, document = getattr(commands, command)(*arguments, quiet=as_json)
-    except BrokenPipeError:
-        raise
     except Exception as error:  # left alone, it would exit with 1, which means that bits differ
         code, message = 2 if isinstance(error, InputError | LaunchError) else 3, str(error)
         if isinstance(error, MemoryError):
-            message = "out of memory; use a smaller problem, or predict chosen rows and columns"
+            message = commands.OUT_OF_MEMORY
         elif code == 3 and not isinstance(error, DeviceUnavailable):
             message = f"could not run: {type(error).__name__}: {error}"
         commands.complain(message)
         document = {"error": message, **({"results": []} if command in ("run", "record", "check") else {})}
-    if as_json:
-        print(json.dumps({"format": 1, **document}, allow_nan=False))
+    try:
+        if as_json:
+            print(json.dumps({"format": 1, **document}, allow_nan=False))
+        sys.stdout.flush()
+    except OSError as error:
+        commands.complain(f"cannot write to standard output: {error.strerror}")
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python would try again as it exits
+        code = 3
     raise typer.Exit(code)
 
 
 def main() -> None:
+    if hasattr(signal, "SIGPIPE"):  # Typer and Rich would answer a closed pipe with exit code 1
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")  # for terminals that are not UTF-8
     app(prog_name="zeroulp")

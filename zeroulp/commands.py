@@ -17,17 +17,21 @@ from zeroulp.conformance.benchmarks import all_benchmarks, measure
 from zeroulp.conformance.captures import Capture, check_capture, find_captures, load_capture, save_capture
 from zeroulp.conformance.cases import select
 from zeroulp.conformance.doctor import examine
-from zeroulp.conformance.files import make_folder
+from zeroulp.conformance.files import make_folder, write_atomically
 from zeroulp.conformance.results import Result, to_document
 from zeroulp.conformance.runner import Runner
 from zeroulp.conformance.suites import all_cases
+from zeroulp.conformance.suites.sfu import measure_tables
 from zeroulp.reports import terminal
 from zeroulp.reports.text import printable
+from zeroulp.semaphore_command import semaphore as semaphore
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, type_name
 from zeroulp.simulator.models import MODELS, get_model
 from zeroulp.simulator.oracles import get_oracle
+from zeroulp.simulator.special_functions import pack_tables, table
 
+OUT_OF_MEMORY = "out of memory; use a smaller problem, or predict chosen rows and columns"
 Outcome = tuple[int, dict[str, Any]]
 
 
@@ -74,9 +78,10 @@ def check(
             try:
                 capture = load_capture(path, model, overrides)
                 results.append(check_capture(str(path), capture, replace(form, on_progress=on_progress)))
-            except InputError as error:  # one bad file does not keep the others from being checked
-                complain(f"{path}: {error}")
-                results.append(Result(str(path), model, "error", "capture", message=str(error)))
+            except (InputError, MemoryError) as error:  # one bad file does not stop the others
+                message = OUT_OF_MEMORY if isinstance(error, MemoryError) else str(error)
+                complain(f"{path}: {message}")
+                results.append(Result(str(path), model, "error", "capture", message=message))
             else:
                 if not quiet:
                     terminal.print_result(asdict(results[-1]))
@@ -122,7 +127,7 @@ def predict(
         capture = load_capture(file, model, overrides)
         problem, chosen = capture.problem, [None, None]
         if rows is not None or cols is not None:
-            shape = (*problem.outline(form)["out"][0], 0, 0)
+            shape = (0, 0, *problem.outline(form)["out"][0])[-2:]
             chosen = [_parse_indices("rows", rows, shape[0]), _parse_indices("cols", cols, shape[1])]
         with terminal.progress() as show:
             outputs = problem.predict(replace(form, on_progress=partial(show, str(file))), *chosen)
@@ -207,6 +212,17 @@ def _default_text(param: dict[str, Any]) -> str:
     if param["required"]:
         return "required"
     return "optional" if param["default"] is None else "= " + json.dumps(param["default"]).strip('"')
+
+
+def sfu_tables(out: Path, *, quiet: bool) -> Outcome:
+    tables = measure_tables()
+    write_atomically(out, pack_tables(tables))
+    differing = {name: int(np.count_nonzero(results != table(name))) for name, results in tables.items()}
+    if not quiet:
+        print(f"Wrote {printable(out)}")
+        for name, count in differing.items():
+            print(f"{name}: {count:,} of {len(tables[name]):,} entries differ from the shipped table")
+    return int(any(differing.values())), {"file": str(out), "mismatches": differing}
 
 
 def doctor(*, quiet: bool) -> Outcome:

@@ -1,21 +1,22 @@
 """The FP8 GEMM beside PyTorch's, and its oracle beside plain NumPy."""
 
-import platform
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from zeroulp.conformance.benchmarks.timing import Benchmark, Measurement, cpu_seconds, cuda_torch, gpu_seconds
+from zeroulp.conformance.benchmarks.timing import (
+    Benchmark,
+    Measurement,
+    kernel_beside_torch,
+    oracle_beside_numpy,
+)
 from zeroulp.conformance.inputs import Draws
 from zeroulp.device.fp8_launcher import gemm_fp8
 from zeroulp.device.machine import find_gpu, import_cupy, require_hopper
 from zeroulp.simulator.formats import E4M3, Array, bits, round_to
 from zeroulp.simulator.models.lmdeploy_gemm_fp8 import lmdeploy_gemm_fp8
-from zeroulp.simulator.oracles import get_oracle
 
 SHAPES = ((4096, 4096, 4096), (4096, 7168, 2048), (4096, 4096, 7168), (8192, 8192, 8192), (128, 4096, 7168))
 
@@ -46,47 +47,19 @@ def torch_peer(torch: Any, arrays: dict[str, Any]) -> Callable[[], object]:
 
 
 def _kernel(m: int, n: int, k: int, name: str) -> Measurement:
-    gpu, torch = find_gpu(), cuda_torch()
-    require_hopper(gpu)
+    require_hopper(find_gpu())
     x = random_problem(m, n, k)
     arrays, out = on_gpu(x), import_cupy().zeros((m, n), np.uint16)
-    launches: list[Callable[[], object]] = [partial(gemm_fp8, **arrays, out=out)]
-    peer_name, note = "", "no peer: PyTorch with CUDA is not installed"
-    if torch:
-        try:
-            (peer := torch_peer(torch, arrays))()
-        except (RuntimeError, ValueError):
-            note = f"no peer: PyTorch {torch.__version__} refuses block scales"
-        else:
-            launches, peer_name, note = [*launches, peer], f"torch._scaled_mm {torch.__version__}", ""
-    rates = [2 * m * n * k / seconds / 1e12 for seconds in gpu_seconds(launches)]
-    mismatches = int(np.count_nonzero(out.get() != bits(lmdeploy_gemm_fp8(*x.values()))))
-    return Measurement(
-        name, "TFLOP/s", rates[0], rates[1] if peer_name else None, peer_name, mismatches, gpu.name, note
+    ours, peer = partial(gemm_fp8, **arrays, out=out), partial(torch_peer, arrays=arrays)
+    want = lmdeploy_gemm_fp8(*x.values())
+    return kernel_beside_torch(
+        name, "TFLOP/s", 2 * m * n * k / 1e12, ours, "torch._scaled_mm", peer, out, want
     )
 
 
 def _oracle(name: str) -> Measurement:
-    size, k, sample = 1024, 4096, 128  # NumPy's rate does not depend on the number of its tiles
-    x, results = random_problem(size, size, k), {}
-
-    def predict(form: str, rows: int) -> None:
-        oracle = replace(get_oracle(form), threads=1)
-        results[form] = bits(lmdeploy_gemm_fp8(*x.values(), rows=slice(rows), oracle=oracle))
-
-    fast, plain = cpu_seconds([partial(predict, "cpu", size), partial(predict, "numpy", sample)], rounds=3)
-    mismatches = int(np.count_nonzero(results["cpu"][:sample] != results["numpy"]))
-    ours, peer = size * size * k / fast / 1e9, sample * size * k / plain / 1e9
-    return Measurement(
-        name, "GMAC/s", ours, peer, "the NumPy definition", mismatches, f"one core of {cpu_name()}"
-    )
-
-
-def cpu_name() -> str:
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    return next(
-        (line.partition(":")[2].strip() for line in lines if "model name" in line), platform.machine()
+    return oracle_beside_numpy(
+        name, partial(lmdeploy_gemm_fp8, *random_problem(1024, 1024, 4096).values()), 1024, 4096
     )
 
 

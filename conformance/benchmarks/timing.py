@@ -1,13 +1,20 @@
 """Timing ours and a peer in turn, in one process and the same way."""
 
+import platform
 import statistics
 import time
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
-from zeroulp.device.machine import import_cupy
+import numpy as np
+
+from zeroulp.device.machine import find_gpu, import_cupy
+from zeroulp.simulator.formats import Array, bits
+from zeroulp.simulator.oracles import get_oracle
 
 LAUNCHES = 8  # in one graph
 ROUNDS = 9
@@ -81,3 +88,51 @@ def gpu_seconds(launches: Sequence[Callable[[], object]], per_graph: int = LAUNC
 
     times = [[replay(graph) for graph in graphs] for _ in range(ROUNDS)]
     return [statistics.median(column) for column in zip(*times, strict=True)]
+
+
+def kernel_beside_torch(
+    name: str,
+    unit: str,
+    work: float,
+    ours: Callable[[], object],
+    peer_name: str,
+    make_peer: Callable[[Any], Callable[[], object]],
+    out: Any,
+    want: Array,
+) -> Measurement:
+    """`work` is what one launch does, in the unit's numerator. Ours writes `out`, which must equal `want`."""
+    launches, note = [ours], "no peer: PyTorch with CUDA is not installed"
+    if torch := cuda_torch():
+        try:
+            (peer := make_peer(torch))()
+        except (RuntimeError, ValueError):
+            note = f"no peer: PyTorch {torch.__version__} refuses this call"
+        else:
+            launches, note = [ours, peer], ""
+    rate, peer_rate, *_ = *(work / seconds for seconds in gpu_seconds(launches)), None
+    mismatches = int(np.count_nonzero(bits(out.get()) != bits(want)))
+    peer_name = "" if note else f"{peer_name} {torch.__version__}"
+    return Measurement(name, unit, rate, peer_rate, peer_name, mismatches, find_gpu().name, note)
+
+
+def oracle_beside_numpy(name: str, model: Callable[..., Array], size: int, k: int) -> Measurement:
+    """A size × size × k model on one core. NumPy takes some of the rows: its rate is that of one tile."""
+    sample, results = 128, {}
+
+    def predict(form: str, rows: int) -> None:
+        results[form] = bits(model(rows=slice(rows), oracle=replace(get_oracle(form), threads=1)))
+
+    fast, plain = cpu_seconds([partial(predict, "cpu", size), partial(predict, "numpy", sample)], rounds=3)
+    mismatches = int(np.count_nonzero(results["cpu"][:sample] != results["numpy"]))
+    ours, peer = size * size * k / fast / 1e9, sample * size * k / plain / 1e9
+    return Measurement(
+        name, "GMAC/s", ours, peer, "the NumPy definition", mismatches, f"one core of {cpu_name()}"
+    )
+
+
+def cpu_name() -> str:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    return next(
+        (line.partition(":")[2].strip() for line in lines if "model name" in line), platform.machine()
+    )

@@ -1,9 +1,18 @@
 """The suites. Each is one module whose `cases()` lists what is run on one kernel."""
 
 from zeroulp.conformance.cases import Case
-from zeroulp.conformance.suites import gemm_fp8, instructions, layouts
+from zeroulp.conformance.suites import (
+    gemm_fp8,
+    gemm_int8,
+    instructions,
+    layouts,
+    mma,
+    quantize_fp8,
+    sfu,
+    split_k,
+)
 
-SUITES = (gemm_fp8, instructions, layouts)
+SUITES = (gemm_fp8, split_k, gemm_int8, quantize_fp8, instructions, sfu, layouts, mma)
 
 
 def all_cases() -> list[Case]:

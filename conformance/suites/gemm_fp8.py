@@ -4,21 +4,19 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from itertools import product
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from zeroulp.conformance.captures import load_capture
 from zeroulp.conformance.cases import Case, Tensors, from_model
 from zeroulp.conformance.harness import DENSE, Harness, Placement
 from zeroulp.conformance.inputs import Draws, special_values
+from zeroulp.conformance.stored import DATA, Stored, stored_captures
 from zeroulp.device import fp8_launcher
 from zeroulp.device.fp8_launcher import GemmFp8Config, gemm_fp8, kernel_for
 from zeroulp.simulator.formats import E4M3, F32, FORMATS, Array, bits, round_to
 from zeroulp.simulator.models.matrices import ceil_div
 
-DATA = Path(__file__).parents[1] / "data"
 V5 = GemmFp8Config()
 
 # Where the operands, the scales and the output lie.
@@ -159,8 +157,8 @@ def _variant_cases() -> Iterator[Case]:
     inputs = {kind: cache(partial(ordinary, *shape)) for kind, shape in shapes.items()}
     multicasts = {"none": (1, 1), "a": (2, 1), "b": (1, 2), "ab": (2, 2)}
     for kind, (shared, (a, b)), raster in product(shapes, multicasts.items(), ("row", "column")):
-        config = replace(V5, multicast_a=a, multicast_b=b, raster=raster, swizzle=1, max_blocks=2)
-        about = f"{kind.capitalize()}, multicast of {shared}, {raster} raster, several tiles for each block"
+        config = replace(V5, multicast_a=a, multicast_b=b, raster=raster, swizzle=1, max_blocks=2 * a * b)
+        about = f"{kind.capitalize()}, multicast of {shared}, {raster} raster; two clusters share the tiles"
         for out_dtype in ("bf16", "f32") if (kind, raster) == ("dense", "row") else ("bf16",):
             yield case(f"{kind}_multicast_{shared}_{raster}", about, inputs[kind], out_dtype, config)
 
@@ -188,25 +186,12 @@ def _value_cases() -> Iterator[Case]:
             yield case(inputs.__name__, (inputs.__doc__ or "").rstrip("."), inputs, out_dtype)
 
 
-def _stored_inputs(path: Path) -> Tensors:
-    return load_capture(path).problem.inputs
-
-
-def _stored_outputs(path: Path) -> Tensors:
-    return load_capture(path).outputs
-
-
 def _stored_cases() -> Iterator[Case]:
     about = "Weights and activations of GPT-2's h.5.mlp.c_fc"
     for out_dtype in ("bf16", "f32"):
-        yield case("gpt2", about, partial(_stored_inputs, DATA / "gpt2_layer.safetensors"), out_dtype)
-    for name in ("aligned", "cancel", "grouped", "ragged_k", "specials"):
-        path = DATA / "lmdeploy_gemm_fp8" / f"fp8_{name}.safetensors"
-        about = "Also compared with the output that LMDeploy's own kernel gave on an H100"
-        yield replace(
-            case(f"lmdeploy_{name}", about, partial(_stored_inputs, path)),
-            captured=partial(_stored_outputs, path),
-        )
+        yield case("gpt2", about, Stored(DATA / "gpt2_layer.safetensors").inputs, out_dtype)
+    for stored in stored_captures("lmdeploy_gemm_fp8"):
+        yield stored.attach(case(f"lmdeploy_{stored.name.removeprefix('fp8_')}", "", stored.inputs))
 
 
 def cases() -> list[Case]:

@@ -64,13 +64,6 @@ struct Barrier {
     while (!try_wait(parity))
       if (coarse_time() - start > 2) __trap();
   }
-
- private:
-  INLINE static u32 coarse_time() {  // in units of 2^32 ns
-    u32 time;
-    asm volatile("mov.u32 %0, %%globaltimer_hi;" : "=r"(time));
-    return time;
-  }
 };
 
 // Makes freshly initialised barriers visible to the copy engine and to the cluster's other blocks.

@@ -12,6 +12,13 @@ using i64 = long long;
 
 __host__ __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
+// In units of 2^32 ns: enough to bound a spin wait, in one register.
+INLINE u32 coarse_time() {
+  u32 time;
+  asm volatile("mov.u32 %0, %%globaltimer_hi;" : "=r"(time));
+  return time;
+}
+
 INLINE float mul_ftz(float a, float b) {
   float d;
   asm("mul.rn.ftz.f32 %0, %1, %2;" : "=f"(d) : "f"(a), "f"(b));

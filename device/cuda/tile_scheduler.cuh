@@ -26,7 +26,7 @@ class TileScheduler {
       if (group + 1 >= extent.groups) return false;
       first_index += down * across;
       ++group;
-      // Clamped, since the host does not read offsets that live on the GPU.
+      // Clamped, since the host may not have checked them.
       row = extent.offsets ? min(max(extent.offsets[group], row_end), extent.m) : 0;
       row_end = extent.offsets ? min(max(extent.offsets[group + 1], row), extent.m) : extent.m;
     }

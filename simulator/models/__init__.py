@@ -13,9 +13,17 @@ from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array
 from zeroulp.simulator.models.convert import convert, convert_float64
 from zeroulp.simulator.models.gemm import gemm, gemm_float64
+from zeroulp.simulator.models.lmdeploy_epilogue import lmdeploy_epilogue, lmdeploy_epilogue_float64
+from zeroulp.simulator.models.lmdeploy_gemm import lmdeploy_gemm, lmdeploy_gemm_float64
 from zeroulp.simulator.models.lmdeploy_gemm_fp8 import lmdeploy_gemm_fp8, lmdeploy_gemm_fp8_float64
+from zeroulp.simulator.models.lmdeploy_quantize_fp8 import (
+    lmdeploy_quantize_fp8,
+    lmdeploy_quantize_fp8_float64,
+)
 from zeroulp.simulator.models.matrices import Selection, logical_operands
 from zeroulp.simulator.models.parameters import Parameter, parameters_of
+from zeroulp.simulator.models.sfu import sfu, sfu_float64
+from zeroulp.simulator.models.sglang_gemm_int8 import sglang_gemm_int8, sglang_gemm_int8_float64
 from zeroulp.simulator.models.torch_scaled_mm import torch_scaled_mm
 from zeroulp.simulator.oracles import Oracle
 
@@ -68,7 +76,9 @@ class Model:
             if name not in self.parameters:
                 known = _suggest(name, [*self.parameters, *self.inputs], self.parameters)
                 raise InputError(f"model {self.name} has no parameter {name!r:.60}; {known}")
-        values = {name: self.parameters[name].check(value) for name, value in params.items()}
+        values = {
+            name: self.parameters[name].check(value) for name, value in params.items() if value is not None
+        }
         for name, parameter in self.parameters.items():
             if parameter.default is inspect.Parameter.empty and name not in values:
                 raise InputError(f"model {self.name} needs the parameter {name}: {parameter.rule}")
@@ -101,7 +111,7 @@ class Problem:
         if not self.model.takes("rows"):
             return {name: (x.shape, x.dtype) for name, x in self.predict(oracle).items()}
         no_rows, no_cols = self.predict(oracle, rows=[])["out"], self.predict(oracle, cols=[])["out"]
-        return {"out": ((len(no_cols), no_rows.shape[1]), no_rows.dtype)}
+        return {"out": ((*no_cols.shape[:-1], no_rows.shape[-1]), no_rows.dtype)}
 
 
 MODELS = {
@@ -111,6 +121,16 @@ MODELS = {
         Model("gemm", gemm, gemm_float64),
         Model("torch.scaled_mm", torch_scaled_mm, gemm_float64),
         Model("lmdeploy.gemm_fp8", lmdeploy_gemm_fp8, lmdeploy_gemm_fp8_float64),
+        Model("sfu", sfu, sfu_float64),
+        Model("lmdeploy.gemm", lmdeploy_gemm, lmdeploy_gemm_float64),
+        Model("lmdeploy.epilogue", lmdeploy_epilogue, lmdeploy_epilogue_float64),
+        Model(
+            "lmdeploy.quantize_fp8",
+            lmdeploy_quantize_fp8,
+            lmdeploy_quantize_fp8_float64,
+            ("out", "out_scale"),
+        ),
+        Model("sglang.gemm_int8", sglang_gemm_int8, sglang_gemm_int8_float64),
     )
 }
 

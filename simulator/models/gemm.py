@@ -7,12 +7,13 @@ from numpy.typing import ArrayLike
 
 from zeroulp.simulator.architectures import tensor_core
 from zeroulp.simulator.errors import InputError
-from zeroulp.simulator.formats import FORMATS, Array, round_to, widen
+from zeroulp.simulator.formats import Array, widen
 from zeroulp.simulator.models.matrices import (
     SCALE_BLOCK,
     Selection,
     as_float32,
     ceil_div,
+    narrow,
     new_output,
     product_shape,
     select,
@@ -92,9 +93,7 @@ def gemm(
             total = form.add(total, split_sum(parts), ftz=ftz)
         if scaling in ("tensor", "row"):
             total = form.mul(*factors(total, 0), ftz=ftz)
-        if out_dtype == "f32":
-            return total
-        return round_to(total, out_dtype, saturate=FORMATS[out_dtype].width_bits == 8)
+        return narrow(total, out_dtype)
 
     form.fill(out, tile)
     return out
@@ -130,7 +129,9 @@ def scaling_mode(scale_a: Array, scale_b: Array, m: int, n: int, k: int, asked: 
         "block": of_a == (m, blocks) and of_b == (ceil_div(n, SCALE_BLOCK), blocks),
     }
     modes = [mode for mode, fit in fits.items() if fit and asked in (None, mode)]
-    if len(modes) == 1 or ("tensor" in modes and scale_a.ndim < 2):
+    if len(modes) > 1 and "tensor" in modes:  # single values: a scale for a tensor has no second axis
+        modes = modes[:1] if scale_a.ndim < 2 else modes[1:]
+    if len(modes) == 1:
         return modes[0]
     given = f"scale_a is {shape_text(scale_a)} and scale_b is {shape_text(scale_b)}"
     if modes:

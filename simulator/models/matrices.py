@@ -8,11 +8,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from zeroulp.simulator.errors import InputError
-from zeroulp.simulator.formats import FORMATS, Array, find_format, get_format, type_name, widen
+from zeroulp.simulator.formats import FORMATS, Array, find_format, get_format, round_to, type_name, widen
 
 Selection: TypeAlias = int | slice | Sequence[int] | Array | None
 
 MAX_OUTPUT_ELEMENTS = 1 << 32
+MAX_AXIS = 1 << 28
 SCALE_BLOCK = 128
 
 
@@ -27,15 +28,29 @@ def shape_text(x: Array) -> str:
 def product_shape(a: Array, b: Array) -> tuple[int, int, int]:
     """M, N and K of a·bᵀ."""
     if a.ndim != 2 or b.ndim != 2 or a.shape[1] != b.shape[1]:
+        hint = "; if b is [K, N], set b_layout to kn" if a.shape[1:] == b.shape[:1] else ""
         raise InputError(
-            f"a is {shape_text(a)} and b is {shape_text(b)}, but they must be [M, K] and [N, K] with one K"
+            f"a is {shape_text(a)} and b is {shape_text(b)}, but must be [M, K] and [N, K] with one K{hint}"
         )
+    if max(*a.shape, *b.shape) > MAX_AXIS:
+        raise InputError(f"a is {shape_text(a)} and b is {shape_text(b)}, but the limit of an axis is 2^28")
     return a.shape[0], b.shape[0], a.shape[1]
+
+
+def require_shape(name: str, x: Array, shape: tuple[int, ...]) -> None:
+    if x.shape != shape:
+        raise InputError(f"{name} is {shape_text(x)}, but must be {list(shape)}")
+
+
+def narrow(x: Array, out_dtype: str) -> Array:
+    """Float32 results as a kernel stores them. FP8 saturates, and float32 passes untouched."""
+    return x if out_dtype == "f32" else round_to(x, out_dtype, saturate=FORMATS[out_dtype].width_bits == 8)
 
 
 def require_format(name: str, x: Array, *formats: str) -> None:
     if type_name(x) not in formats:
-        hint = f"; for integer codes, name their format with {name}_dtype" if x.dtype.kind in "iu" else ""
+        codes = name in ("a", "b") and x.dtype.kind in "iu"
+        hint = f"; for integer codes, name their format with {name}_dtype" if codes else ""
         raise InputError(f"{name} is {type_name(x)}, but must be {' or '.join(formats)}{hint}")
 
 
@@ -124,13 +139,16 @@ def logical_operands(
     b_dtype: str | None = None,
     b_layout: str | None = None,
 ) -> dict[str, Any]:
-    """The tensors of a matrix model with true types, and with b and its scales as [N, …]."""
+    """The tensors of a matrix model with true types, and with b and its scales as [N, …].
+
+    With no `b_layout`, the shapes decide.
+    """
     tensors = dict(tensors)
     for name, dtype in (("a", a_dtype), ("b", b_dtype)):
         if dtype is not None:
             tensors[name] = view_codes(name, tensors[name], dtype)
     a, b = tensors["a"], tensors["b"]
-    if a.ndim < 2 or b.ndim < 2:
+    if a.ndim < 2 or b.ndim < 2 or b_layout == "nk":
         return tensors
     k, (rows, cols) = a.shape[-1], b.shape[-2:]
     if b_layout is None:

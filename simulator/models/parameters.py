@@ -20,7 +20,13 @@ _R = TypeVar("_R")
 OPTIONS = ("rows", "cols", "oracle")
 """Keyword arguments that choose what is computed and how, and never change a bit."""
 
-_KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+_KINDS = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    str: "text",
+    tuple: "two whole numbers",
+}
 
 
 @dataclass(frozen=True)
@@ -44,10 +50,15 @@ class Parameter:
             value = value.item()
         if self.kind is int and isinstance(value, float) and value.is_integer():
             value = int(value)
+        if self.kind is tuple and isinstance(value, list | tuple):
+            pair = len(value) == 2 and all(isinstance(x, numbers.Integral) for x in value)
+            value = tuple(map(int, value)) if pair else list(value)
         kind = numbers.Real if self.kind is float else self.kind
         wrong_kind = not isinstance(value, kind) or isinstance(value, bool) != (self.kind is bool)
         if wrong_kind or (self.choices and value not in self.choices):
             raise InputError(f"{self.name} is {value!r:.60}, but must be {self.rule}")
+        if self.kind is float and not abs(value) < 2.0**128:
+            raise InputError(f"{self.name} is {value!r:.60}, but must be a finite float32")
         return value
 
 
@@ -60,7 +71,8 @@ def parameters_of(function: Callable[..., Any]) -> Mapping[str, Parameter]:
             if type(None) in typing.get_args(hint):
                 hint = typing.get_args(hint)[0]
             choices = typing.get_args(hint) if typing.get_origin(hint) is Literal else ()
-            found[name] = Parameter(name, argument.default, type(choices[0]) if choices else hint, choices)
+            kind = type(choices[0]) if choices else typing.get_origin(hint) or hint
+            found[name] = Parameter(name, argument.default, kind, choices)
     return found
 
 

@@ -1,0 +1,88 @@
+"""The split-K and int8 GEMMs beside PyTorch's, and the oracle for f16 and bf16 beside plain NumPy."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import cycle
+from typing import Any
+
+import numpy as np
+
+from zeroulp.conformance.benchmarks.timing import (
+    LAUNCHES,
+    Benchmark,
+    Measurement,
+    kernel_beside_torch,
+    oracle_beside_numpy,
+)
+from zeroulp.conformance.inputs import Draws
+from zeroulp.device import gemm_int8, gemm_split_k
+from zeroulp.device.machine import find_gpu, import_cupy, require_hopper
+from zeroulp.simulator import lmdeploy_gemm, sglang_gemm_int8
+from zeroulp.simulator.formats import BF16, Array, round_to
+
+SPLIT_K: dict[tuple[int, int, int], dict[str, Any]] = {
+    (16, 4096, 7168): {"tile_k": 128, "splits": 2},
+    (64, 4096, 14336): {"tile_k": 128, "splits": 4},
+}
+
+
+def halves(shape: tuple[int, int], fmt: str = "f16") -> Array:
+    pool = round_to(Draws(shape).bell((1 << 16,)) / 4, fmt)
+    return np.asarray(pool[np.random.default_rng(shape).integers(len(pool), size=shape, dtype=np.uint16)])
+
+
+def in_rotation(function: Callable[[Any], object], weights: list[Any]) -> Callable[[], object]:
+    """Each launch of a graph reads another copy of the weights. Together they are many times the cache."""
+    turns = cycle(weights)
+    return lambda: function(next(turns))
+
+
+def _split_k(m: int, n: int, k: int, name: str) -> Measurement:
+    require_hopper(find_gpu())
+    cupy, a, b, params = import_cupy(), halves((m, k)), halves((n, k)), SPLIT_K[m, n, k]
+    on_gpu, weights, out = (
+        cupy.asarray(a),
+        [cupy.asarray(b) for _ in range(LAUNCHES)],
+        cupy.zeros((m, n), np.float16),
+    )
+
+    def peer(torch: Any) -> Callable[[], object]:
+        return in_rotation(
+            partial(torch.matmul, torch.from_dlpack(on_gpu)), [torch.from_dlpack(w).T for w in weights]
+        )
+
+    ours = in_rotation(partial(gemm_split_k, on_gpu, out=out, **params), weights)
+    want = lmdeploy_gemm(a, b, **params)
+    return kernel_beside_torch(name, "GB/s", b.nbytes / 1e9, ours, "torch.matmul", peer, out, want)
+
+
+def int8_problem(size: int) -> dict[str, Array]:
+    draws, pick = Draws("int8"), np.random.default_rng(0)
+    x = {name: pick.integers(-128, 128, (size, size), np.int8) for name in ("a", "b")}
+    x |= {name: draws.floats((size, 1), -9, -8, signed=False) for name in ("scale_a", "scale_b")}
+    return x | {"bias": draws.floats((size,), -1, 1, BF16)}
+
+
+def _int8(size: int, name: str) -> Measurement:
+    require_hopper(find_gpu())
+    cupy, x = import_cupy(), int8_problem(size)
+    arrays, out = {key: cupy.asarray(array) for key, array in x.items()}, cupy.zeros((size, size), np.uint16)
+
+    def peer(torch: Any) -> Callable[[], object]:
+        return partial(torch._int_mm, torch.from_dlpack(arrays["a"]), torch.from_dlpack(arrays["b"]).T)
+
+    ours, want = partial(gemm_int8, **arrays, out=out), sglang_gemm_int8(*x.values())
+    return kernel_beside_torch(name, "TOP/s", 2 * size**3 / 1e12, ours, "torch._int_mm", peer, out, want)
+
+
+def _oracle(fmt: str, name: str) -> Measurement:
+    a, b = halves((1024, 4096), fmt), halves((1024, 4096), fmt)[::-1]
+    return oracle_beside_numpy(name, partial(lmdeploy_gemm, a, b, splits=4), 1024, 4096)
+
+
+def benchmarks() -> Iterator[Benchmark]:
+    for m, n, k in SPLIT_K:
+        yield Benchmark(f"split_k/{m}x{n}x{k}", partial(_split_k, m, n, k))
+    yield Benchmark("gemm_int8/4096x4096x4096", partial(_int8, 4096))
+    for fmt in ("f16", "bf16"):
+        yield Benchmark(f"oracle/{fmt}", partial(_oracle, fmt))

@@ -1,0 +1,43 @@
+"""Captures that ship with the package, as the inputs of cases."""
+
+import json
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from zeroulp.conformance.captures import load_capture
+from zeroulp.conformance.cases import Case, Tensors
+from zeroulp.conformance.tensor_files import open_tensors
+
+DATA = Path(__file__).parent / "data"
+
+
+@dataclass(frozen=True)
+class Stored:
+    path: Path
+
+    @property
+    def name(self) -> str:
+        return self.path.stem
+
+    @property
+    def params(self) -> dict[str, Any]:
+        return dict(json.loads(open_tensors(self.path).metadata["params"]))
+
+    def format_of(self, tensor: str) -> str:
+        return str(open_tensors(self.path).entries[tensor]["dtype"]).lower()
+
+    def inputs(self) -> Tensors:
+        return load_capture(self.path).problem.inputs
+
+    def outputs(self) -> Tensors:
+        return load_capture(self.path).outputs
+
+    def attach(self, case: Case) -> Case:
+        """The case, which must now give the captured bits as well as the oracle's."""
+        about = "Also compared with the output that the original kernel gave on an H100"
+        return replace(case, about=about, captured=self.outputs)
+
+
+def stored_captures(folder: str) -> list[Stored]:
+    return [Stored(path) for path in sorted((DATA / folder).glob("*.safetensors"))]

@@ -1,0 +1,117 @@
+"""Our int8 GEMM, with each of its visitors, against the model `sglang.gemm_int8`."""
+
+from collections.abc import Callable, Collection, Iterator
+from functools import partial
+from itertools import product
+
+import numpy as np
+
+from zeroulp.conformance.cases import Case, Tensors, from_model
+from zeroulp.conformance.harness import DENSE, Harness, Placement
+from zeroulp.conformance.inputs import Draws, special_values
+from zeroulp.conformance.stored import stored_captures
+from zeroulp.device import int8_launcher
+from zeroulp.device.int8_launcher import LARGE, SMALL, gemm_int8, kernel_for
+from zeroulp.device.tiling import Tiling
+from zeroulp.simulator.formats import F32, FORMATS, Array
+
+TENSORS = ("a", "b", "scale_a", "scale_b", "bias")
+
+
+def _launch(
+    gpu: Harness, x: Tensors, *, tiling: Tiling, storage: Placement, variant: str, out_dtype: str
+) -> None:
+    batch = {len(array) for name, array in x.items() if array.ndim > (1 if name == "bias" else 2)}
+    out = gpu.output("out", (*batch, x["a"].shape[-2], x["b"].shape[-2]), FORMATS[out_dtype].dtype, storage)
+    arrays = {name: gpu.upload(array, storage) for name, array in x.items()}
+    gemm_int8(**arrays, variant=variant, out=out, tiling=tiling)  # type: ignore[arg-type]
+
+
+def case(
+    name: str,
+    about: str,
+    inputs: Callable[[], Tensors],
+    out_dtype: str = "bf16",
+    variant: str = "visitor",
+    tiling: Tiling = SMALL,
+    storage: Placement = DENSE,
+) -> Case:
+    return Case(
+        name=f"gemm_int8/{name}",
+        about=about,
+        kernel=kernel_for(tiling, variant, out_dtype),
+        launcher=int8_launcher,
+        inputs=inputs,
+        launch=partial(_launch, tiling=tiling, storage=storage, variant=variant, out_dtype=out_dtype),
+        **from_model("sglang.gemm_int8", out_dtype=out_dtype, variant=variant),
+    )
+
+
+def ordinary(
+    m: int, n: int, k: int, bias: str = "", batched: Collection[str] = (), batches: int = 3
+) -> dict[str, Array]:
+    """`bias` names its format, and `batched` the tensors that lead with a batch axis."""
+    draws = Draws((m, n, k))
+    lead = {name: (batches,) if name in batched else () for name in TENSORS}
+    x = {
+        name: draws.integers((*lead[name], rows, k), -128, 127).astype(np.int8)
+        for name, rows in (("a", m), ("b", n))
+    }
+    x |= {
+        name: draws.floats((*lead[name], rows, 1), -9, -7) for name, rows in (("scale_a", m), ("scale_b", n))
+    }
+    return x | ({"bias": draws.floats((*lead["bias"], n), -1, 2, FORMATS[bias])} if bias else {})
+
+
+def large_sums() -> Tensors:
+    """Codes near -128 and 127 over a long K, so that the sums pass 2^24 and round on the way to float32."""
+    x, draws = ordinary(9, 24, 4100), Draws("large")
+    return x | {
+        "a": draws.integers((9, 4100), -128, -120).astype(np.int8),
+        "b": draws.integers((24, 4100), 120, 127).astype(np.int8),
+    }
+
+
+def special_scales() -> Tensors:
+    """Zero sums under negative scales, products round 2^-126, and infinite and NaN scales."""
+    x, draws = ordinary(32, 40, 48), Draws("special")
+    x["a"][::5] = 0
+    return x | {
+        name: draws.sprinkle(draws.floats(x[name].shape, -72, -60), special_values(F32), 5)
+        for name in ("scale_a", "scale_b")
+    }
+
+
+def cases() -> Iterator[Case]:
+    for variant, out in product(("visitor", "sm90"), ("f16", "bf16", "f32")):
+        inputs = partial(ordinary, 35, 75, 203, out)
+        yield case(
+            f"{variant}_{out}", "Ragged M, N and K, with a bias", inputs, out, variant, storage=Placement(16)
+        )
+    for variant, hard in product(("visitor", "sm90"), (large_sums, special_scales)):
+        yield case(f"{variant}_{hard.__name__}", (hard.__doc__ or "").rstrip("."), hard, "f32", variant)
+    yield case("one_element", "M = N = K = 1", partial(ordinary, 1, 1, 1))
+    yield case(
+        "unaligned",
+        "Misaligned rows everywhere",
+        partial(ordinary, 9, 31, 77, "bf16"),
+        storage=Placement(7, shift=1),
+    )
+    yield case(
+        "batched",
+        "A batch axis on every tensor",
+        partial(ordinary, 9, 70, 144, "bf16", TENSORS),
+        storage=Placement(32),
+    )
+    yield case(
+        "batched_shared_b",
+        "One B for the whole batch",
+        partial(ordinary, 9, 70, 144, "bf16", ("a", "scale_a")),
+    )
+    for name, tiling in {"large": LARGE, "swizzle": Tiling(tile_n=32, swizzle=2, stages=2)}.items():
+        about = f"Tile {tiling.tile_m}×{tiling.tile_n}, {tiling.stages} stages, swizzle {tiling.swizzle}"
+        yield case(f"tiling_{name}", about, partial(ordinary, 130, 264, 700), tiling=tiling)
+    for stored in stored_captures("sglang_gemm_int8"):
+        yield stored.attach(
+            case(f"sglang_{stored.name.removeprefix('int8_')}", "", stored.inputs, **stored.params)
+        )

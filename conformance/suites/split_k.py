@@ -1,0 +1,304 @@
+"""Our split-K GEMM against `lmdeploy.gemm`, and its epilogue alone against `lmdeploy.epilogue`."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from zeroulp.conformance.cases import Case, Tensors, from_model
+from zeroulp.conformance.harness import DENSE, Harness, Placement
+from zeroulp.conformance.inputs import Draws, special_values
+from zeroulp.conformance.stored import stored_captures
+from zeroulp.device import split_k_launcher
+from zeroulp.device.split_k_launcher import (
+    SplitKWorkspace,
+    choose_tiling,
+    epilogue,
+    epilogue_kernel,
+    gemm_kernel,
+    gemm_split_k,
+)
+from zeroulp.device.tiling import Tiling
+from zeroulp.simulator.formats import F32, FORMATS, Array, bits, round_to
+from zeroulp.simulator.interleavings import lock_order
+from zeroulp.simulator.models.matrices import ceil_div
+from zeroulp.simulator.oracles import Oracle
+
+SQUARE = Tiling()
+HOPPER_SHARED_BYTES = 227 * 1024
+STORAGE = {"dense": DENSE, "padded": Placement(16), "awkward": Placement(7, shift=1)}
+
+
+def _launch_gemm(
+    gpu: Harness,
+    x: Tensors,
+    *,
+    tiling: Tiling,
+    storage: Placement,
+    listed: bool,
+    watched: bool,
+    params: dict[str, Any],
+) -> None:
+    arrays = {name: gpu.upload(array, storage) for name, array in x.items()}
+    if listed:  # each group's matrix in memory of its own, with its own pitch
+        arrays["b"] = [gpu.upload(matrix, Placement(8 << group % 4)) for group, matrix in enumerate(x["b"])]
+    m, n = len(x.get("indices", x["a"])), x["b"].shape[-2]
+    out = gpu.output(
+        "out", (m, n // 2 if params.get("gated_silu") else n), FORMATS[params["out_dtype"]].dtype, storage
+    )
+    workspace = SplitKWorkspace(log=watched)
+    tiles = (m // tiling.tile_m + len(x["b"]) if "offsets" in x else -(-m // tiling.tile_m)) * -(
+        -n // tiling.tile_n
+    )
+    workspace.partials = gpu.scratch("partials", tiles * tiling.tile_m * tiling.tile_n)
+    workspace.locks = gpu.output("locks", (tiles,), np.int32)
+    workspace.locks.fill(0)
+    gemm_split_k(**arrays, **params, out=out, tiling=tiling, workspace=workspace)
+    if watched:
+        gpu.copy_out("lock_log", workspace.lock_log)
+
+
+def _predict_gemm(
+    model: Any, tiling: Tiling, watched: bool, params: dict[str, Any], x: Tensors, oracle: Oracle
+) -> Tensors:
+    """The model's output, with the locks and their log as the protocol leaves them."""
+    want = dict(model(x, oracle))
+    m, n = len(want["out"]), x["b"].shape[-2]
+    row_tiles = m // tiling.tile_m + len(x["b"]) if "offsets" in x else ceil_div(m, tiling.tile_m)
+    want["locks"] = np.zeros(row_tiles * ceil_div(n, tiling.tile_n), np.int32)
+    if watched:
+        order = lock_order(min(params["splits"], ceil_div(x["a"].shape[1], params.get("tile_k", 64))))
+        want["lock_log"] = np.tile(np.array([len(order), *order], np.int32), (len(want["locks"]), 1))
+    return want
+
+
+def gemm_case(
+    name: str,
+    about: str,
+    inputs: Callable[[], Tensors],
+    operands: str = "f16",
+    tiling: Tiling = SQUARE,
+    storage: str = "dense",
+    listed: bool = False,
+    watched: bool = False,
+    **params: Any,
+) -> Case:
+    """`watched` logs the locks. It is for dense problems with several splits, where each tile takes one."""
+    params = {"out_dtype": operands, **params}
+    model = from_model("lmdeploy.gemm", **params)
+    model["predict"] = partial(_predict_gemm, model["predict"], tiling, watched, params)
+    return Case(
+        name=f"split_k/{name}",
+        about=about,
+        kernel=gemm_kernel(
+            tiling, operands, params["out_dtype"], params.get("tile_k", 64), params.get("k_groups", 1)
+        ),
+        launcher=split_k_launcher,
+        inputs=inputs,
+        launch=partial(
+            _launch_gemm,
+            tiling=tiling,
+            storage=STORAGE[storage],
+            listed=listed,
+            watched=watched,
+            params=params,
+        ),
+        **model,
+    )
+
+
+def _launch_epilogue(gpu: Harness, x: Tensors, *, params: dict[str, Any]) -> None:
+    _, m, n = x["partials"].shape
+    out = gpu.output(
+        "out", (m, n // 2 if params.get("gated_silu") else n), FORMATS[params["out_dtype"]].dtype
+    )
+    epilogue(**{name: gpu.upload(array) for name, array in x.items()}, **params, out=out)
+
+
+def epilogue_case(name: str, about: str, inputs: Callable[[], Tensors], **params: Any) -> Case:
+    return Case(
+        name=f"epilogue/{name}",
+        about=about,
+        kernel=epilogue_kernel(params["out_dtype"]),
+        launcher=split_k_launcher,
+        inputs=inputs,
+        launch=partial(_launch_epilogue, params=params),
+        **from_model("lmdeploy.epilogue", **params),
+    )
+
+
+def ordinary(
+    operands: str,
+    rows: int | Sequence[int],
+    n: int,
+    k: int,
+    c: str = "",
+    indexed: bool = False,
+    scale_bias: bool = False,
+) -> dict[str, Array]:
+    """Bell-shaped operands. A list of row counts makes groups, and `c` names the format of a C."""
+    draws, m = Draws((operands, rows, n, k)), int(np.sum(rows))
+    groups = () if isinstance(rows, int) else (len(rows),)
+    x = {
+        "a": round_to(draws.bell((m // 2 + 1 if indexed else m, k)), operands),
+        "b": round_to(draws.bell((*groups, n, k)) / 8, operands),
+    }
+    if not isinstance(rows, int):
+        x["offsets"] = np.cumsum([0, *rows]).astype(np.int32)
+    if indexed:
+        x["indices"] = draws.integers((m,), 0, m // 2).astype(np.int32)
+    if c:
+        x["c"] = round_to(draws.bell((m, n)), c)
+    if scale_bias:
+        x["scale_bias"] = draws.floats((m, 2), -2, 1, FORMATS[operands])
+    return x
+
+
+def cancelling(operands: str) -> Tensors:
+    """The last third of K undoes the first, and both dwarf the middle, so the order of the sum shows."""
+    x = ordinary(operands, 20, 40, 384)
+    x["a"][:, :128] = round_to(x["a"][:, :128].astype(np.float32) * 1024, operands)
+    bits(x["a"])[:, 256:] = bits(x["a"])[:, :128] ^ 0x8000
+    x["b"][:, 256:] = x["b"][:, :128]
+    return x
+
+
+def extremes(operands: str) -> Tensors:
+    """Rows from the smallest subnormals to overflow, with infinities and NaN."""
+    draws, fmt = Draws(operands), FORMATS[operands]
+    levels = np.linspace(-fmt.bias, fmt.bias, 24).astype(int).tolist()
+    a = np.stack([draws.floats((96,), level - 2, level + 1, fmt) for level in levels])
+    return {"a": draws.sprinkle(a, special_values(fmt), 300), "b": draws.floats((40, 96), -6, 0, fmt)}
+
+
+def hard_partials(splits: int, out_dtype: str) -> Tensors:
+    draws = Draws((splits, out_dtype))
+    partials = draws.sprinkle(draws.floats((splits, 19, 70), -4, 7), special_values(F32), 40)
+    c = draws.sprinkle(
+        draws.floats((19, 70), -4, 4, FORMATS[out_dtype]), special_values(FORMATS[out_dtype]), 40
+    )
+    return {"partials": partials, "c": c, "scale_bias": draws.floats((19, 2), -2, 1, FORMATS[out_dtype])}
+
+
+def _gemm_cases() -> Iterator[Case]:
+    inputs: Callable[[], Tensors]
+    for fmt in ("f16", "bf16"):
+        shape = partial(ordinary, fmt)
+        yield gemm_case(
+            f"one_chain_{fmt}",
+            "One split, ragged M, N and K",
+            partial(shape, 67, 75, 203),
+            fmt,
+            storage="padded",
+        )
+        about = "The order of the sum over splits and K groups, on sums that cancel"
+        for groups, tiling in ((1, SQUARE), (2, SQUARE), (4, Tiling(tile_m=32, warps_m=1))):
+            inputs = partial(cancelling, fmt)
+            yield gemm_case(
+                f"cancel_{groups}_groups_{fmt}",
+                about,
+                inputs,
+                fmt,
+                tiling,
+                watched=True,
+                splits=3,
+                k_groups=groups,
+                out_dtype="f32",
+            )
+        yield gemm_case(
+            f"extremes_{fmt}",
+            "From subnormals to overflow",
+            partial(extremes, fmt),
+            fmt,
+            splits=2,
+            out_dtype="f32",
+        )
+        stages: dict[str, Any] = {"splits": 2, "alpha": 0.7, "beta": -1.3, "gated_silu": True}
+        for out in (fmt, "f32"):
+            about, inputs = (
+                "Scale and bias, alpha and beta, and gated SiLU",
+                partial(shape, 35, 70, 200, out, scale_bias=True),
+            )
+            yield gemm_case(f"all_stages_{fmt}_to_{out}", about, inputs, fmt, out_dtype=out, **stages)
+
+    shape, rows = partial(ordinary, "f16"), (0, 70, 1, 0, 9)
+    for name, about, inputs, options in (
+        ("one_element", "M = N = K = 1", partial(shape, 1, 1, 1), {}),
+        (
+            "any_n",
+            "N = 31, of which the original drops 15; misaligned",
+            partial(shape, 9, 31, 77),
+            {"storage": "awkward", "alpha": 3.0},
+        ),
+        (
+            "uneven_splits",
+            "13 tiles of K in 5 splits",
+            partial(shape, 9, 70, 820),
+            {"splits": 5, "watched": True},
+        ),
+        (
+            "too_many_splits",
+            "More splits than tiles of K",
+            partial(shape, 9, 70, 130),
+            {"splits": 9, "watched": True},
+        ),
+        (
+            "shallow_tiles",
+            "tile_k = 16",
+            partial(shape, 9, 70, 100),
+            {"splits": 3, "tile_k": 16, "out_dtype": "f32"},
+        ),
+        (
+            "deep_tiles",
+            "tile_k = 256",
+            partial(shape, 9, 70, 900),
+            {"splits": 3, "tile_k": 256, "k_groups": 2, "out_dtype": "f32"},
+        ),
+        (
+            "crowded",
+            "2,560 blocks, more than fit at once",
+            partial(shape, 1, 2560, 1024),
+            {"splits": 64, "tile_k": 16, "watched": True},
+        ),
+        ("blocked", "Groups, some empty", partial(shape, rows, 70, 136, "f16"), {"splits": 2, "beta": 1.0}),
+        (
+            "blocked_table",
+            "Each group's B at its own address and pitch",
+            partial(shape, rows, 70, 136),
+            {"splits": 2, "listed": True},
+        ),
+        ("indexed", "Rows of A picked by index", partial(shape, 70, 40, 136, indexed=True), {}),
+        (
+            "indexed_groups",
+            "Indices and groups",
+            partial(shape, rows, 70, 136, indexed=True),
+            {"splits": 3, "gated_silu": True},
+        ),
+    ):
+        yield gemm_case(name, about, inputs, **options)
+
+    tilings = {f"for_{m}_rows": choose_tiling(m, 64, 1, HOPPER_SHARED_BYTES) for m in (16, 64, 65)}
+    tilings |= {"swizzle": replace(SQUARE, tile_n=32, swizzle=2, stages=2)}
+    for name, tiling in tilings.items():
+        about = f"Tile {tiling.tile_m}×{tiling.tile_n}, {tiling.stages} stages, swizzle {tiling.swizzle}"
+        yield gemm_case(
+            f"tiling_{name}", about, partial(shape, 130, 136, 1100), tiling=tiling, splits=2, watched=True
+        )
+    for stored in stored_captures("lmdeploy_gemm"):
+        yield stored.attach(
+            gemm_case(f"lmdeploy_{stored.name}", "", stored.inputs, stored.format_of("a"), **stored.params)
+        )
+
+
+def cases() -> Iterator[Case]:
+    yield from _gemm_cases()
+    for splits, out in ((1, "f16"), (4, "bf16"), (3, "f32")):
+        about, inputs = "Every stage on sums with special values", partial(hard_partials, splits, out)
+        yield epilogue_case(
+            f"all_stages_{out}", about, inputs, out_dtype=out, alpha=-0.3, beta=0.9, gated_silu=True
+        )
+    for stored in stored_captures("lmdeploy_epilogue"):
+        name = f"lmdeploy_{stored.name.removeprefix('epilogue_')}"
+        yield stored.attach(epilogue_case(name, "", stored.inputs, **stored.params))

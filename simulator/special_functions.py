@@ -1,0 +1,84 @@
+"""The special function unit. Its tables are measurements; with the rules here they give all 2^32 results."""
+
+import io
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from zeroulp.simulator.float32 import NAN
+from zeroulp.simulator.formats import Array
+from zeroulp.simulator.oracles import Oracle, get_oracle
+
+TABLES = Path(__file__).parent / "tables" / "sfu.npz"
+_FRACTION, _INFINITY, _ONE_BINADE = 0x7FFFFF, 0x7F800000, 1 << 23
+
+
+@cache
+def table(name: str) -> Array:
+    """The bits that `ex2` or `rcp` gives for each of the 2^23 inputs in [1, 2), measured on an H100."""
+    with np.load(TABLES) as stored:
+        results = np.concatenate([stored[f"{name}_first"].astype(np.int32).ravel(), stored[f"{name}_steps"]])
+    return np.cumsum(results, out=results)
+
+
+def pack_tables(tables: Mapping[str, Array]) -> bytes:
+    """The file that `table` reads. Neighbouring results differ by a few units, which compresses well."""
+    arrays: dict[str, Any] = {}
+    file = io.BytesIO()
+    for name, results in tables.items():
+        steps = np.diff(results.view(np.int32))
+        small = np.abs(steps).max() < 128
+        arrays |= {
+            f"{name}_first": results.view(np.uint32)[0],
+            f"{name}_steps": steps.astype(np.int8 if small else np.int32),
+        }
+    np.savez_compressed(file, **arrays)
+    return file.getvalue()
+
+
+def constant(code: int) -> np.float32:
+    return np.uint32(code).view(np.float32)
+
+
+def ex2(x: ArrayLike) -> Array:
+    """`ex2.approx.ftz.f32`. The input is cut to fixed point, whose fraction indexes the table."""
+    x = np.asarray(x, np.float32)
+    with np.errstate(invalid="ignore"):
+        fixed = (np.fmin(np.abs(x), 128) * _ONE_BINADE).astype(np.int32)
+    # A negative input takes the ones' complement, or the two's where its fraction is zero.
+    fixed = np.where(np.signbit(x), -fixed - (fixed & _FRACTION != 0), fixed)
+    code = table("ex2")[fixed & _FRACTION] + ((fixed >> 23) - 1 << 23)
+    return np.where(np.isnan(x), NAN, np.asarray(code * (code >= _ONE_BINADE)).view(np.float32))
+
+
+def rcp(x: ArrayLike) -> Array:
+    """`rcp.approx.ftz.f32`. Subnormal inputs and results are flushed, and the sign is kept."""
+    x = np.asarray(x, np.float32)
+    field = x.view(np.int32) & _INFINITY
+    code = table("rcp")[x.view(np.int32) & _FRACTION] - (field - 127 * _ONE_BINADE)
+    magnitude = np.where(field == 0, np.int32(_INFINITY), code * (code >= _ONE_BINADE)).view(np.float32)
+    return np.where(np.isnan(x), NAN, np.copysign(magnitude, x))
+
+
+def exp2f(x: ArrayLike, *, oracle: str | Oracle = "auto") -> Array:
+    """CUDA's `exp2f` without fast math. Below -126 it squares ex2(x/2), to reach the subnormals."""
+    x, form = np.asarray(x, np.float32), get_oracle(oracle)
+    tiny = x < -126
+    power = ex2(np.where(tiny, form.mul(x, 0.5), x))
+    return form.mul(power, np.where(tiny, power, np.float32(1)))
+
+
+def expf(x: ArrayLike, *, oracle: str | Oracle = "auto") -> Array:
+    """CUDA's `expf` without fast math: 2^n · ex2(x·log2(e) − n), with n kept within the normal exponents."""
+    form = get_oracle(oracle)
+    position = np.fmin(
+        np.fmax(form.fma(x, constant(0x3BBB989D), 0.5).astype(np.float64), 0), 1
+    )  # NaN gives 0
+    n = np.floor(position * 252).astype(np.int32) - 126  # exact; on the GPU, an fma that rounds down
+    rest = form.fma(x, constant(0x3FB8AA3B), -n.astype(np.float32))  # log2(e) comes in two parts
+    rest = form.fma(x, constant(0x32A57060), rest)
+    return form.mul(ex2(rest), np.asarray(n + 127 << 23).view(np.float32))
