@@ -147,4 +147,4 @@ def aligned(view: View) -> View:
     codes, width = view.as_cupy_codes(), view.shape[-1]
     padded = import_cupy().empty((*view.shape[:-1], width + -width % 16), codes.dtype)[..., :width]
     padded[...] = codes
-    return view_of("a padded copy", padded, (padded.dtype.name,))
+    return replace(view_of("a padded copy", padded, (padded.dtype.name,)), dtype=view.dtype)

@@ -14,13 +14,14 @@ from zeroulp.device.tiling import Tiling, first_that_fits, pitch_in_chunks, requ
 DEPTH = 128
 _MAX_K = 2**17 - 1  # beyond it a sum could leave int32
 _VISITORS = {"visitor": "ScalesFirst", "sm90": "ColumnThenRow"}
-LARGE = Tiling(tile_m=128, tile_n=128, warps_m=2, warps_n=2, stages=3, swizzle=3)
+LARGE = Tiling(tile_m=128, tile_n=256, warps_m=2, warps_n=4, stages=3, swizzle=3)
+MEDIUM = replace(LARGE, tile_n=128, warps_n=2)  # for GPUs with less shared memory
 SMALL = Tiling(stages=4, swizzle=3)
 
 
 def choose_tiling(batches: int, m: int, n: int, multiprocessors: int, shared_limit: int) -> Tiling:
-    fills_the_gpu = m > 64 and batches * -(-m // LARGE.tile_m) * -(-n // LARGE.tile_n) >= multiprocessors
-    return first_that_fits([LARGE, SMALL] if fills_the_gpu else [SMALL], DEPTH, 1, shared_limit)
+    fills_the_gpu = m > 64 and batches * -(-m // LARGE.tile_m) * -(-n // LARGE.tile_n) > multiprocessors // 2
+    return first_that_fits([LARGE, MEDIUM, SMALL] if fills_the_gpu else [SMALL], DEPTH, 1, shared_limit)
 
 
 @cache

@@ -128,7 +128,7 @@ def _candidates(m: int) -> Iterator[Tiling]:
     if m <= 16:
         best = Tiling(tile_m=16, tile_n=64, warps_m=1, warps_n=4, stages=5)
     elif m <= 64:
-        best = Tiling(tile_m=64, tile_n=128, warps_m=2, warps_n=4, stages=5)
+        best = Tiling(tile_m=64, tile_n=64, warps_m=2, warps_n=2, stages=6)
     else:
         best = Tiling(tile_m=128, tile_n=128, warps_m=2, warps_n=4, stages=3, swizzle=3)
     yield from (replace(best, stages=stages) for stages in range(best.stages, 2, -1))

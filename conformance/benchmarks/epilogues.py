@@ -22,7 +22,7 @@ from zeroulp.simulator.formats import BF16, Array, round_to
 
 SPLIT_K: dict[tuple[int, int, int], dict[str, Any]] = {
     (16, 4096, 7168): {"tile_k": 128, "splits": 2},
-    (64, 4096, 14336): {"tile_k": 128, "splits": 4},
+    (64, 4096, 14336): {"tile_k": 128, "k_groups": 2, "splits": 2},
 }
 
 

@@ -11,7 +11,7 @@ from zeroulp.conformance.harness import DENSE, Harness, Placement
 from zeroulp.conformance.inputs import Draws, special_values
 from zeroulp.conformance.stored import stored_captures
 from zeroulp.device import int8_launcher
-from zeroulp.device.int8_launcher import LARGE, SMALL, gemm_int8, kernel_for
+from zeroulp.device.int8_launcher import LARGE, MEDIUM, SMALL, gemm_int8, kernel_for
 from zeroulp.device.tiling import Tiling
 from zeroulp.simulator.formats import F32, FORMATS, Array
 
@@ -108,7 +108,11 @@ def cases() -> Iterator[Case]:
         "One B for the whole batch",
         partial(ordinary, 9, 70, 144, "bf16", ("a", "scale_a")),
     )
-    for name, tiling in {"large": LARGE, "swizzle": Tiling(tile_n=32, swizzle=2, stages=2)}.items():
+    for name, tiling in {
+        "large": LARGE,
+        "medium": MEDIUM,
+        "swizzle": Tiling(tile_n=32, swizzle=2, stages=2),
+    }.items():
         about = f"Tile {tiling.tile_m}×{tiling.tile_n}, {tiling.stages} stages, swizzle {tiling.swizzle}"
         yield case(f"tiling_{name}", about, partial(ordinary, 130, 264, 700), tiling=tiling)
     for stored in stored_captures("sglang_gemm_int8"):
