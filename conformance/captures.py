@@ -120,7 +120,10 @@ def check_capture(name: str, capture: Capture, oracle: Oracle) -> Result:
         params=dict(problem.params),
         oracle=oracle.name,
         origin=dict(capture.origin),
-        notes=capture.notes,
+        notes=capture.notes
+        + [
+            f"{name} was not given, so it is not checked" for name in problem.model.outputs if name not in got
+        ],
     )
     return replace(compare(known, got, want), float64_error=problem_error(problem, got["out"]))
 

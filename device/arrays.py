@@ -112,16 +112,18 @@ def output_view(
     view = view_of(
         "out", out, tuple(dtype for name in ([asked] if asked else formats) for dtype in _TYPES[name]), shape
     )
-    reach = 1  # each axis must step past all that the faster ones cover
-    for stride, count in sorted(
-        (abs(stride), count) for stride, count in zip(view.strides, shape, strict=True) if count > 1
-    ):
-        if 0 not in shape and (stride < reach or (shape[-1] > 1 and view.strides[-1] != 1)):
-            raise LaunchError(
-                f"out has strides {list(view.strides)}, but needs contiguous rows that do not overlap"
-            )
-        reach += (count - 1) * stride
+    if 0 not in shape and shape[-1] > 1 and view.strides[-1] != 1:
+        raise LaunchError(f"out has strides {list(view.strides)}, but needs contiguous rows")
+    require_no_overlap("out", view)
     return view
+
+
+def require_no_overlap(name: str, view: View) -> None:
+    reach = 1  # each axis must step past all that the faster ones cover
+    for stride, count in sorted(zip(map(abs, view.strides), view.shape, strict=True)):
+        if count > 1 and stride < reach and 0 not in view.shape:
+            raise LaunchError(f"{name} has strides {list(view.strides)}, so its elements overlap; copy it")
+        reach += (count - 1) * stride
 
 
 def record(layout: str, *values: Any) -> Any:
@@ -140,10 +142,24 @@ def is_aligned(view: View) -> bool:
     return view.address % 16 == 0 and (view.strides[-1] == 1 or view.shape[-1] == 1)
 
 
-def aligned(view: View) -> View:
-    """The array itself if `is_aligned`, or else a copy with padded rows, made on CuPy's current stream."""
-    if is_aligned(view):
+def is_capturing() -> bool:
+    return bool(import_cupy().cuda.get_current_stream().is_capturing())
+
+
+def refuse_in_graph(need: str) -> None:
+    """A graph would keep pointing at memory that a launcher allocated and let go."""
+    if is_capturing():
+        raise LaunchError(f"a CUDA graph is being captured, so {need}")
+
+
+def aligned(view: View, whole_chunks: bool = False) -> View:
+    """The array itself if `is_aligned`, or else a copy with padded rows, made on CuPy's current stream.
+
+    `cp.async` needs `whole_chunks`: it touches all 16 bytes where a row ends, which could leave the array.
+    """
+    if is_aligned(view) and not (whole_chunks and view.shape[-1] * view.itemsize % 16):
         return view
+    refuse_in_graph(f"the array of shape {list(view.shape)} cannot be copied; align and pad it to 16 bytes")
     codes, width = view.as_cupy_codes(), view.shape[-1]
     padded = import_cupy().empty((*view.shape[:-1], width + -width % 16), codes.dtype)[..., :width]
     padded[...] = codes

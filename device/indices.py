@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from zeroulp.device.arrays import View, is_on_gpu, view_of
+from zeroulp.device.arrays import View, is_capturing, is_on_gpu, refuse_in_graph, view_of
 from zeroulp.device.errors import LaunchError
 from zeroulp.device.machine import import_cupy
 
@@ -30,7 +30,7 @@ def _on_host(name: str, x: Any, check: bool) -> Any:
     """The values, unless they are on the GPU and are not to be read back, which would wait for the stream."""
     if is_on_gpu(x):
         view = view_of(name, x, ("int32", "int64"), (None,))
-        if not check or import_cupy().cuda.get_current_stream().is_capturing():
+        if not check or is_capturing():
             return None
         return view.as_cupy_codes().get().view(view.dtype) if view.shape[0] else np.zeros(0, int)
     host = np.asarray(x)
@@ -40,9 +40,9 @@ def _on_host(name: str, x: Any, check: bool) -> Any:
 
 
 def _on_gpu(name: str, x: Any, host: Any, length: int | None) -> View:
-    if not is_on_gpu(x):
-        return view_of(name, import_cupy().asarray(host.astype(np.int32)), ("int32",))
-    view = view_of(name, x, ("int32", "int64"), (length,))
-    if view.shape[0] and (view.itemsize, view.strides) != (4, (1,)):
-        return view_of(name, view.as_cupy_codes().astype(np.int32, order="C"), ("int32",))
-    return view
+    view = view_of(name, x, ("int32", "int64"), (length,)) if is_on_gpu(x) else None
+    if view and (view.shape == (0,) or (view.itemsize, view.strides) == (4, (1,))):
+        return view
+    refuse_in_graph(f"{name} must be a contiguous int32 array on the GPU")
+    values = view.as_cupy_codes() if view else import_cupy().asarray(host)
+    return view_of(name, values.astype(np.int32, order="C"), ("int32",))

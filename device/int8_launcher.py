@@ -64,6 +64,10 @@ def gemm_int8(
         for view, axes in ((a_view, 3), (b_view, 3), (u, 3), (v, 3), (add, 2))
         if view and len(view.shape) == axes
     }
+    if add and len(add.shape) > 1 and all(len(view.shape) < 3 for view in (a_view, b_view, u, v)):
+        raise LaunchError(
+            f"bias has shape {list(add.shape)}, but must have [{n}] where nothing else is batched"
+        )
     if len(counts) > 1:
         raise LaunchError(f"the batch axes have sizes {sorted(counts)}; they must agree")
     if not 0 < k <= _MAX_K:
@@ -115,7 +119,7 @@ def gemm_int8(
 
 def _batched(name: str, x: Any, dtypes: tuple[str, ...], shape: tuple[int | None, ...]) -> View:
     view = view_of(name, x, dtypes)
-    if shape[-1] == 1 and len(view.shape) == 1:  # scales as a plain vector
+    if shape[1:] == (1,) and len(view.shape) == 1:  # scales as a plain vector
         return replace(
             view_of(name, x, dtypes, shape[:1]), shape=(*view.shape, 1), strides=(*view.strides, 0)
         )
@@ -126,4 +130,4 @@ def _aligned_batch(view: View) -> View:
     """As `aligned`, but a matrix that a stride of 0 repeats is not copied for each of the batch."""
     if len(view.shape) == 3 and view.strides[0] == 0:
         view = replace(view, shape=view.shape[1:], strides=view.strides[1:])
-    return aligned(view)
+    return aligned(view, whole_chunks=True)

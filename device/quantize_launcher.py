@@ -3,7 +3,15 @@
 from functools import cache
 from typing import Any
 
-from zeroulp.device.arrays import aligned, empty_like, output_view, record, require_one_device, view_of
+from zeroulp.device.arrays import (
+    aligned,
+    empty_like,
+    output_view,
+    record,
+    require_no_overlap,
+    require_one_device,
+    view_of,
+)
 from zeroulp.device.compiler import PORTABLE, Kernel
 from zeroulp.device.errors import LaunchError
 from zeroulp.device.runtime import launch, on_stream
@@ -44,6 +52,7 @@ def launch_quantizer(
         elif out_scale is None:
             out_scale = empty_like(source, (down, across), "float32")
         scales = view_of("out_scale", out_scale, ("float32",), (down, across))
+        require_no_overlap("out_scale", scales)
         require_one_device(source, codes, scales)
         if m and n:
             source = source if source.strides[1] == 1 else aligned(source)

@@ -8,7 +8,16 @@ from typing import Any, Literal
 
 import numpy as np
 
-from zeroulp.device.arrays import FLOATS, View, aligned, output_view, record, require_one_device, view_of
+from zeroulp.device.arrays import (
+    FLOATS,
+    View,
+    aligned,
+    output_view,
+    record,
+    refuse_in_graph,
+    require_one_device,
+    view_of,
+)
 from zeroulp.device.compiler import Kernel
 from zeroulp.device.errors import LaunchError
 from zeroulp.device.indices import indices_view, offsets_view
@@ -22,6 +31,8 @@ EPILOGUE_TILING = Tiling(stages=2)
 
 class SplitKWorkspace:
     """The locks and running sums of split-K launches. It grows as needed, and serves one stream at a time.
+
+    A lock that is not zero at a launch's start fails a device assertion, which ends the CUDA context.
 
     With `log=True`, `lock_log` is [tiles, 1 + splits] after each launch: how many blocks took the tile's
     lock, then their splits in the order in which they did.
@@ -41,11 +52,13 @@ class SplitKWorkspace:
             ("partials", tiles * tile_elements, np.float32),
         ):
             if (held := getattr(self, name)) is None or held.size < size:
+                refuse_in_graph("pass a SplitKWorkspace that one earlier launch of this size has used")
                 self._outgrown.append(held)
                 setattr(self, name, cupy.zeros(1 << (size - 1).bit_length(), dtype))
         if self.locks.device.id != cupy.cuda.runtime.getDevice():
             raise LaunchError("the workspace is on another GPU than the arrays; make one for each GPU")
         if self._log:
+            refuse_in_graph("the locks cannot be logged")
             self.lock_log = cupy.zeros((tiles, 1 + splits), np.int32)
         return self.partials.data.ptr, self.locks.data.ptr, self.lock_log.data.ptr if self._log else 0
 
@@ -176,6 +189,9 @@ def gemm_split_k(
     With `offsets`, `b` is [G, N, K], or a list of G matrices that may lie anywhere. Offsets and indices on
     the GPU are read back and checked, unless `check_indices` is off or a graph is being captured.
     """
+    tile_k, k_groups, splits = (
+        int(x) if isinstance(x, np.integer) else x for x in (tile_k, k_groups, splits)
+    )
     require_choice("tile_k", tile_k, (16, 32, 64, 128, 256))
     require_choice("k_groups", k_groups, tuple(count for count in (1, 2, 4) if 16 * count <= tile_k))
     require_choice("splits", splits, range(1, 65536))
@@ -213,7 +229,9 @@ def gemm_split_k(
         row_tiles = m // tiling.tile_m + groups if bounds else -(-m // tiling.tile_m)
         grid, log_band = tiling.grid(row_tiles, n, splits)
 
-        a_view, *matrices = map(aligned, (a_view, *matrices))
+        if listed:
+            refuse_in_graph("b must be one array [G, N, K]")
+        a_view, *matrices = (aligned(view, whole_chunks=True) for view in (a_view, *matrices))
         entries = [(view.address, pitch_in_chunks(view)) for view in matrices]
         table = import_cupy().asarray(np.array(entries, np.uint64)) if listed else None
         problem = record(

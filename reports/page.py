@@ -32,10 +32,15 @@ def render_page(document: Mapping[str, Any]) -> str:
         "count": text.count,
     }
     results = document["results"]
+    suites: dict[str, list[text.Entry]] = {}
+    for result in results:
+        suites.setdefault(
+            "captures" if result["device"] == "capture" else result["name"].partition("/")[0], []
+        ).append(result)
     return environment.get_template("report.html").render(
         verdict=text.verdict(results),
         provenance=text.provenance(results),
         notes=document["notes"],
         failed=[result for result in results if result["status"] != "exact"],
-        exact=[result for result in results if result["status"] == "exact"],
+        suites=suites,
     )

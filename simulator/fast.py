@@ -1,4 +1,4 @@
-"""Numba forms of the two hot instructions, `chain` and `fma`. Property tests hold them to the definitions.
+"""Numba forms of the hot instructions `chain` and `fma`. Property tests hold them to the definitions.
 
 The compiled functions share one file because Numba's cache misses a change to a callee in another.
 They release the GIL; `oracles` spreads tiles over threads.
@@ -25,7 +25,7 @@ _NAN_BITS = 0x7FFFFFFF
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-def _compiled(function: _Function) -> _Function:
+def compiled(function: _Function) -> _Function:
     options = {"nogil": True, "error_model": "numpy"}
     try:
         return cast(_Function, numba.njit(cache=True, **options)(function))
@@ -40,7 +40,7 @@ def _fused_signature(context: Any, a: Any, b: Any, c: Any) -> Any:
     return numba.float32(numba.float32, numba.float32, numba.float32), generate
 
 
-_fused = numba.extending.intrinsic(_fused_signature)
+fused = numba.extending.intrinsic(_fused_signature)
 
 
 @cache
@@ -56,7 +56,7 @@ def _operand_table(dtype: np.dtype[Any], working: type) -> tuple[Array, Array]:
     return values, np.where(values == 0, absent, np.maximum(field, 1) - fmt.bias).astype(small)
 
 
-@_compiled
+@compiled
 def _is_moderate(codes: Array, exponents: Array) -> bool:
     """Whether float32 holds every product of such operands exactly, and the scale that aligns it."""
     moderate = True
@@ -67,12 +67,12 @@ def _is_moderate(codes: Array, exponents: Array) -> bool:
     return moderate
 
 
-@_compiled
+@compiled
 def _power_of_two(exponent: int) -> Any:
     return np.int64((exponent + 1023) << 52).view(np.float64)
 
 
-@_compiled
+@compiled
 def _aligned(count: int, dtype: Any) -> Array:
     """Zeros that start on a cache line, so that no vector load spans two."""
     room = np.zeros(count + 64, dtype)
@@ -80,7 +80,7 @@ def _aligned(count: int, dtype: Any) -> Array:
     return room[first : first + count]
 
 
-@_compiled
+@compiled
 def _unpack(
     codes: Array, table: tuple[Array, Array], values: Array, exponents: Array, row_pitch: int, k_pitch: int
 ) -> bool:
@@ -98,7 +98,7 @@ def _unpack(
 # loops Numba's test for negative indices, which would keep them from being vectorised.
 
 
-@_compiled
+@compiled
 def _largest_terms(largest: Array, tops: Array, c: Array, floor_exponent: int, absent: int) -> None:
     """A top below half of `absent` comes from products that are all zero."""
     codes, floor, real = c.view(np.int32), np.int32(floor_exponent), np.int32(absent // 2)
@@ -107,7 +107,7 @@ def _largest_terms(largest: Array, tops: Array, c: Array, floor_exponent: int, a
         largest[j] = max(of_c, np.int32(tops[j]) if np.int32(tops[j]) > real else floor)
 
 
-@_compiled
+@compiled
 def _largest_products(tops: Array, a: Array, b: Array, rows: int, products: int, absent: int) -> None:
     small = tops.dtype.type
     tops[:] = absent
@@ -121,7 +121,7 @@ def _largest_products(tops: Array, a: Array, b: Array, rows: int, products: int,
                 tops[row + j] = top
 
 
-@_compiled
+@compiled
 def _start_sums(sums: Array, scale: Array, largest: Array, aligned_bits: int) -> None:
     sums[:] = 0
     if scale.itemsize == 8:
@@ -134,7 +134,7 @@ def _start_sums(sums: Array, scale: Array, largest: Array, aligned_bits: int) ->
         scale[j] = np.int32(field << 23).view(np.float32)
 
 
-@_compiled
+@compiled
 def _add_cut_products(sums: Array, a: Array, b: Array, scale: Array, rows: int, products: int) -> None:
     """Both multiplications are exact, and the conversion cuts toward zero. The sum stays below 2^31."""
     for i in range(rows):
@@ -147,7 +147,7 @@ def _add_cut_products(sums: Array, a: Array, b: Array, scale: Array, rows: int, 
                 sums[row + j] = total
 
 
-@_compiled
+@compiled
 def _add_specials(c: Array, a: Array, b: Array, rows: int, products: int) -> None:
     """Put into c each infinity or NaN that a plain float64 sum gives. Those do not depend on rounding."""
     for i in range(rows):
@@ -161,7 +161,7 @@ def _add_specials(c: Array, a: Array, b: Array, rows: int, products: int) -> Non
             row[j] = row[j] if abs(plain[j]) < np.inf else plain[j]
 
 
-@_compiled
+@compiled
 def _finish_step(c: Array, sums: Array, largest: Array, aligned_bits: int, kept_bits: int) -> None:
     """Add the accumulator to the products' sum and cut the result. A c that is not finite stays."""
     for j in range(len(c)):
@@ -173,7 +173,7 @@ def _finish_step(c: Array, sums: Array, largest: Array, aligned_bits: int, kept_
         c[j] = cut + 0.0 if abs(old) < np.inf else old
 
 
-@_compiled
+@compiled
 def _finish_narrow_step(c: Array, sums: Array, scale: Array, kept_bits: int) -> None:
     """`_finish_step` where float32 holds every sum exactly, and none is subnormal or overflows."""
     mask = np.int32(-1 << (23 - kept_bits))
@@ -184,7 +184,7 @@ def _finish_narrow_step(c: Array, sums: Array, scale: Array, kept_bits: int) -> 
         c[j] = cut * inverse if abs(c[j]) < np.inf else c[j]
 
 
-@_compiled
+@compiled
 def _chain(
     a: Array,
     b: Array,
@@ -247,12 +247,12 @@ def chain(a: Array, b: Array, c: Array | None, core: TensorCore) -> Array:
     return np.asarray(panels.reshape(count, m, _PANEL).swapaxes(0, 1).reshape(m, count * _PANEL)[:, :n])
 
 
-@_compiled
+@compiled
 def _flushed(x: Any, flush: bool) -> Any:
     return np.copysign(np.float32(0), x) if flush else x
 
 
-@_compiled
+@compiled
 def _spread(x: Array, first: int, rows: int, width: int, room: Array) -> Array:
     """Some rows of x as it broadcasts, end to end. `room` keeps them from the last call if they repeat."""
     if len(x) > 1 and x.shape[1] == width:
@@ -270,7 +270,7 @@ def _spread(x: Array, first: int, rows: int, width: int, room: Array) -> Array:
     return room
 
 
-@_compiled
+@compiled
 def _fma(a: Array, b: Array, c: Array, ftz: bool, out: Array) -> None:
     height, width = out.shape
     group = min(max(_BLOCK // width, 1), height)
@@ -287,7 +287,7 @@ def _fma(a: Array, b: Array, c: Array, ftz: bool, out: Array) -> None:
             y = _flushed(ys[j], abs(ys[j]) < normal)
             z = _flushed(zs[j], abs(zs[j]) < normal)
             # Doubled, a result just below 2^-126 keeps all 24 bits, as the flush rule asks.
-            result = np.float32(_flushed(_fused(x, y, z), abs(_fused(x + x, y, z + z)) < normal + normal))
+            result = np.float32(_flushed(fused(x, y, z), abs(fused(x + x, y, z + z)) < normal + normal))
             codes[j] = _NAN_BITS if np.isnan(result) else result.view(np.uint32)
 
 

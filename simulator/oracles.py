@@ -8,7 +8,7 @@ from typing import Protocol
 
 from numpy.typing import ArrayLike
 
-from zeroulp.simulator import float32, tensor_core
+from zeroulp.simulator import float32, special_functions, tensor_core
 from zeroulp.simulator.architectures import TensorCore
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array
@@ -25,6 +25,7 @@ class Oracle:
     name: str
     chain: Callable[[Array, Array, Array | None, TensorCore], Array]
     fma: _Fma
+    sfu: Callable[[special_functions.Op, Array], Array]
     tile: tuple[int, int]
     """The rows and columns that one call takes, sized for the cache. No bit depends on it."""
     threads: int = 1
@@ -61,11 +62,11 @@ def get_oracle(name: "str | Oracle" = "auto") -> Oracle:
     if isinstance(name, Oracle):
         return name
     if name == "numpy":
-        return Oracle("numpy", tensor_core.chain, float32.fma, (64, 256))
+        return Oracle("numpy", tensor_core.chain, float32.fma, special_functions.evaluate, (64, 256))
     if name in ("auto", "cpu"):
-        from zeroulp.simulator import fast  # importing Numba takes a third of a second
+        from zeroulp.simulator import fast, fast_sfu  # importing Numba takes a third of a second
 
-        return Oracle("cpu", fast.chain, fast.fma, (256, 512), _threads())
+        return Oracle("cpu", fast.chain, fast.fma, fast_sfu.evaluate, (256, 512), _threads())
     if name == "gpu":
         raise InputError("this release has no oracle on the GPU; use auto, cpu or numpy")
     raise InputError(f"unknown oracle {name!r}; use auto, cpu or numpy")

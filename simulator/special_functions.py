@@ -4,15 +4,19 @@ import io
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from zeroulp.simulator.float32 import NAN
+from zeroulp.simulator.float32 import NAN, fma, mul
 from zeroulp.simulator.formats import Array
-from zeroulp.simulator.oracles import Oracle, get_oracle
 
+Op = Literal["ex2.approx.ftz", "rcp.approx.ftz", "exp2f", "expf"]
+
+LOG2_E_HIGH, LOG2_E_LOW, LOG2_E_OVER_252 = np.array([0x3FB8AA3B, 0x32A57060, 0x3BBB989D], np.uint32).view(
+    np.float32
+)
 TABLES = Path(__file__).parent / "tables" / "sfu.npz"
 _FRACTION, _INFINITY, _ONE_BINADE = 0x7FFFFF, 0x7F800000, 1 << 23
 
@@ -40,10 +44,6 @@ def pack_tables(tables: Mapping[str, Array]) -> bytes:
     return file.getvalue()
 
 
-def constant(code: int) -> np.float32:
-    return np.uint32(code).view(np.float32)
-
-
 def ex2(x: ArrayLike) -> Array:
     """`ex2.approx.ftz.f32`. The input is cut to fixed point, whose fraction indexes the table."""
     x = np.asarray(x, np.float32)
@@ -64,21 +64,19 @@ def rcp(x: ArrayLike) -> Array:
     return np.where(np.isnan(x), NAN, np.copysign(magnitude, x))
 
 
-def exp2f(x: ArrayLike, *, oracle: str | Oracle = "auto") -> Array:
+def exp2f(x: ArrayLike) -> Array:
     """CUDA's `exp2f` without fast math. Below -126 it squares ex2(x/2), to reach the subnormals."""
-    x, form = np.asarray(x, np.float32), get_oracle(oracle)
-    tiny = x < -126
-    power = ex2(np.where(tiny, form.mul(x, 0.5), x))
-    return form.mul(power, np.where(tiny, power, np.float32(1)))
+    root = ex2(mul(x, 0.5))
+    return np.where(np.asarray(x, np.float32) < -126, mul(root, root), ex2(x))
 
 
-def expf(x: ArrayLike, *, oracle: str | Oracle = "auto") -> Array:
+def expf(x: ArrayLike) -> Array:
     """CUDA's `expf` without fast math: 2^n · ex2(x·log2(e) − n), with n kept within the normal exponents."""
-    form = get_oracle(oracle)
-    position = np.fmin(
-        np.fmax(form.fma(x, constant(0x3BBB989D), 0.5).astype(np.float64), 0), 1
-    )  # NaN gives 0
+    position = np.fmin(np.fmax(fma(x, LOG2_E_OVER_252, 0.5).astype(np.float64), 0), 1)  # NaN gives 0
     n = np.floor(position * 252).astype(np.int32) - 126  # exact; on the GPU, an fma that rounds down
-    rest = form.fma(x, constant(0x3FB8AA3B), -n.astype(np.float32))  # log2(e) comes in two parts
-    rest = form.fma(x, constant(0x32A57060), rest)
-    return form.mul(ex2(rest), np.asarray(n + 127 << 23).view(np.float32))
+    rest = fma(x, LOG2_E_LOW, fma(x, LOG2_E_HIGH, -n))
+    return mul(ex2(rest), np.ldexp(1.0, n))
+
+
+def evaluate(op: Op, x: Array) -> Array:
+    return {"ex2.approx.ftz": ex2, "rcp.approx.ftz": rcp, "exp2f": exp2f, "expf": expf}[op](x)

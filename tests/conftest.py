@@ -76,4 +76,6 @@ def live(cupy):
 
 @pytest.fixture(scope="session")
 def upload(cupy):
-    return lambda tensors: {name: cupy.asarray(x) for name, x in tensors.items()}
+    return lambda tensors: {
+        name: cupy.asarray(x.view(f"u{x.itemsize}")).view(x.dtype) for name, x in tensors.items()
+    }

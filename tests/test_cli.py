@@ -176,6 +176,9 @@ def test_what_is_too_large_is_refused(cli):
         ({"out": None}, {}, "nothing to compare"),
         ({"scale_b": None}, {}, "needs the tensor scale_b"),
         ({"b": np.zeros((136, 256), E4M3.dtype)}, {}, "with one K"),
+        ({"b": np.zeros((272, 136), E4M3.dtype)}, {}, "set b_layout to kn"),
+        ({"scale_b": np.zeros((3, 2), np.float32)}, {}, "[5, 3] and [2, 3]"),
+        ({}, {"params": '{"bogus": null}'}, "no parameter 'bogus'"),
         ({"out": np.zeros((136, 5), np.float32)}, {}, "these inputs give [5, 136]"),
         ({}, {"model": "lmdeploy.gemm_f8"}, "did you mean lmdeploy.gemm_fp8"),
         ({}, {"model": None}, "--model"),
@@ -223,6 +226,21 @@ def test_bench_measures_the_oracle_beside_numpy(cli):
     (measured,) = cli("bench", "-k", "oracle/fp8", "--json").json["benchmarks"]
     assert measured["mismatches"] == 0
     assert min(measured["ours"], measured["peer"]) > 0
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+def test_output_that_cannot_be_written_is_not_a_mismatch():
+    with open("/dev/full", "w") as full:
+        command = [sys.executable, "-m", "zeroulp", "models", "--json"]
+        done = subprocess.run(
+            command, stdout=full, stderr=subprocess.PIPE, text=True, cwd=Path(__file__).parents[1]
+        )
+    assert (done.returncode, len(done.stderr.splitlines())) == (3, 1)
+
+
+def test_the_semaphore_command(cli):
+    assert cli("semaphore", "--splits", "2", "--json").code == 0
+    refused(cli("semaphore", "--splits", "0"), "splits")
 
 
 def test_help_loads_nothing_heavy():

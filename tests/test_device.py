@@ -3,16 +3,26 @@
 import ctypes
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
 import numpy as np
 import pytest
 
 from zeroulp.conformance.harness import Placement
 from zeroulp.conformance.suites import all_cases
-from zeroulp.device import DeviceUnavailable, GemmFp8Config, LaunchError, gemm_fp8, machine
+from zeroulp.device import (
+    DeviceUnavailable,
+    GemmFp8Config,
+    LaunchError,
+    gemm_fp8,
+    int8_launcher,
+    machine,
+    split_k_launcher,
+)
 from zeroulp.device.arrays import View, is_aligned
 from zeroulp.device.compiler import SOURCES, compile_cubin
 from zeroulp.device.fp8_launcher import kernel_for
+from zeroulp.device.runtime import for_gpu
 
 
 def test_every_kernel_compiles_to_a_cubin():
@@ -28,6 +38,24 @@ def test_every_kernel_compiles_to_a_cubin():
         assert "warning" not in log, kernel
         assert "Performance Loss" not in log, kernel
     assert " 0 bytes spill stores" in compiled[kernel_for(GemmFp8Config(), "bf16")][1]
+
+
+@pytest.mark.parametrize("capability", [(8, 6), (8, 9), (9, 0), (12, 0)], ids=str)
+def test_portable_kernels_compile_for_later_gpus(capability):
+    """The test above compiles them for sm_80."""
+    pytest.importorskip("cuda.bindings")
+    one_of_each = {case.kernel.file: case.kernel for case in all_cases() if case.kernel.target == "sm_80"}
+    for file in ("gemm_split_k.cu", "gemm_int8.cu", "quantize_fp8.cu"):
+        kernel = for_gpu(one_of_each[file], machine.Gpu(0, "", capability, 1, 0))
+        assert "for 'sm_{}{}'".format(*capability) in compile_cubin(kernel)[1]
+
+
+@pytest.mark.parametrize("shared_kib", [99, 163, 227])
+def test_a_default_tiling_fits_every_gpu_and_cut_of_k(shared_kib):
+    for m, tile_k, k_groups in product((1, 64, 65), (64, 128, 256), (1, 2, 4)):
+        tiling = split_k_launcher.choose_tiling(m, tile_k, k_groups, shared_kib << 10)
+        assert tiling.shared_bytes(2 * tile_k, k_groups) <= shared_kib << 10
+    assert int8_launcher.choose_tiling(1, 4096, 4096, 100, shared_kib << 10).tile_m == 128
 
 
 @pytest.fixture

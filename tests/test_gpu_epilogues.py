@@ -72,7 +72,7 @@ def test_random_split_k(seed, live):
 def test_random_int8(seed, live):
     draw = random.Random(seed)
     out, variant = draw.choice(["f16", "bf16", "f32"]), draw.choice(["visitor", "sm90"])
-    batched = draw.sample(int8_suite.TENSORS, draw.choice([0, 0, 1, 3, 5]))
+    batched = draw.sample(int8_suite.TENSORS, draw.choice([0, 0, 2, 3, 5]))
     sizes = draw.randint(1, 400), draw.randint(1, 600), draw.randint(1, 1200)
     inputs = partial(int8_suite.ordinary, *sizes, draw.choice(["", out]), batched)
     case = int8_suite.case(
@@ -119,7 +119,7 @@ def test_a_dirty_lock_is_an_error_and_not_a_hang(value):
 import cupy
 from zeroulp.device import SplitKWorkspace, gemm_split_k
 a, workspace = cupy.ones((8, 4096), "f2"), SplitKWorkspace()
-print(gemm_split_k(a, a, splits=2, workspace=workspace).get()[0, 0], flush=True)
+print(gemm_split_k(a, a, splits=2, workspace=workspace).get()[0, 0].item(), flush=True)
 workspace.locks[0] = {value}
 gemm_split_k(a, a, splits=2, workspace=workspace).get()
 """
@@ -180,6 +180,13 @@ def test_grouped_launches_can_be_captured_in_a_graph(cupy, upload):
         out.view("u2").fill(0)
         stream.begin_capture()
         gemm_split_k(**arrays, splits=2, out=out)
+        for change in (
+            {"workspace": SplitKWorkspace()},
+            {"offsets": [0, 3, 3, 43]},
+            {"a": arrays["a"][::-1]},
+        ):
+            with pytest.raises(LaunchError, match="graph is being captured"):
+                gemm_split_k(**arrays | change, splits=2, out=out)
         stream.end_capture().launch(stream)
     stream.synchronize()
     zeroulp.assert_exact(out, "lmdeploy.gemm", **x, splits=2)

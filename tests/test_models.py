@@ -15,8 +15,8 @@ from zeroulp.simulator.oracles import get_oracle
 
 @pytest.mark.parametrize("oracle", ["numpy", "cpu"])
 def test_captures_of_real_kernels_are_exact(captures, oracle):
-    paths = [*captures.glob("*/*"), *suite.DATA.glob("lmdeploy_gemm_fp8/*")]
-    assert len(paths) >= 18
+    paths = [*captures.glob("*/*"), *suite.DATA.glob("*/*.safetensors")]
+    assert len(paths) >= 42
     for path in paths:
         assert check_capture("", load_capture(path), get_oracle(oracle)).status == "exact", path
 
@@ -75,6 +75,8 @@ def test_scales_that_could_mean_two_things():
     with pytest.raises(InputError, match="row or block"):
         torch_scaled_mm(**x)
     assert torch_scaled_mm(**x, scaling="row").shape == (3, 1)
+    one_block = suite.ordinary(1, 64, 128)  # scales of [1, 1], which a tensor's are not
+    assert torch_scaled_mm(**one_block).tobytes() == torch_scaled_mm(**one_block, scaling="block").tobytes()
 
 
 @pytest.mark.parametrize(

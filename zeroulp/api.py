@@ -41,14 +41,14 @@ def predict(
 def assert_exact(got: Any, model: str, *, oracle: str = "auto", **arguments: Any) -> None:
     """Raise `MismatchError` unless every bit of `got` is what the kernel `model` gives.
 
-    Where the model has several outputs, `got` may be a tuple of them all.
+    Where the model has several outputs, `got` is a tuple of them all.
     """
     __tracebackhide__ = True
-    if got is None or "out" in arguments:
-        raise InputError("give the kernel's output as the first argument, and only there")
     names = get_model(model).outputs
-    several = isinstance(got, tuple) and len(got) == len(names) > 1
+    several = isinstance(got, tuple | list) and len(got) == len(names) > 1
     outputs = dict(zip(names, got, strict=True)) if several else {"out": got}
+    if outputs.keys() & arguments.keys() or any((arguments | outputs).get(name) is None for name in names):
+        raise InputError(f"give the kernel's {' and '.join(names)} as the first argument, and only there")
     result = asdict(check_capture("got", _assemble(model, arguments | outputs), get_oracle(oracle)))
     if result["status"] != "exact":
         raise MismatchError("\n".join(describe(result)), result)

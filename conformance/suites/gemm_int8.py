@@ -90,7 +90,7 @@ def cases() -> Iterator[Case]:
         )
     for variant, hard in product(("visitor", "sm90"), (large_sums, special_scales)):
         yield case(f"{variant}_{hard.__name__}", (hard.__doc__ or "").rstrip("."), hard, "f32", variant)
-    yield case("one_element", "M = N = K = 1", partial(ordinary, 1, 1, 1))
+    yield case("one_element", "M = N = K = 1", partial(ordinary, 1, 1, 1, "bf16"))
     yield case(
         "unaligned",
         "Misaligned rows everywhere",

@@ -15,11 +15,12 @@ from zeroulp.conformance.results import Result
 from zeroulp.device import mma_probes
 from zeroulp.device.machine import find_gpu, import_cupy
 from zeroulp.simulator.formats import F32, Array, bits
-from zeroulp.simulator.models.sfu import Op, sfu, sfu_float64
+from zeroulp.simulator.models.sfu import sfu, sfu_float64
 from zeroulp.simulator.oracles import Oracle
+from zeroulp.simulator.special_functions import Op
 
 OPS: tuple[Op, ...] = get_args(Op)  # in the order in which the probe gives them
-_PART = 1 << 22
+_PART = 1 << 21
 
 
 def sample() -> Tensors:
@@ -45,7 +46,8 @@ def _on_gpu(device: int, first: int, count: int) -> Array:
         out = cupy.empty((4, count), np.float32)
         out.view(np.uint32).fill(0xFFC0DEAD)  # no result has these bits
         mma_probes.sfu(first, out)
-        return np.asarray(out.get())
+        host = np.frombuffer(cupy.cuda.alloc_pinned_memory(out.nbytes), np.float32, out.size)
+        return np.asarray(out.get(out=host.reshape(out.shape)))
 
 
 def every_input(oracle: Oracle) -> Iterator[Result]:
@@ -55,7 +57,7 @@ def every_input(oracle: Oracle) -> Iterator[Result]:
         x = (np.arange(_PART, dtype=np.uint32) + np.uint32(first)).view(np.float32)
         names = [f"{op} from {first:#010x} on" for op in OPS]
         got = dict(zip(names, _on_gpu(device, first, _PART), strict=True))
-        want = {name: sfu(x, op=op, oracle=oracle) for name, op in zip(names, OPS, strict=True)}
+        want = {name: oracle.sfu(op, x) for name, op in zip(names, OPS, strict=True)}
         return compare(Result("", "sfu", "error", "gpu"), got, want)
 
     with ThreadPoolExecutor(oracle.threads) as pool:

@@ -91,7 +91,8 @@ def gemm_case(
     model["predict"] = partial(_predict_gemm, model["predict"], tiling, watched, params)
     return Case(
         name=f"split_k/{name}",
-        about=about,
+        about=about
+        + ("; the order in which blocks took each lock is held to the protocol" if watched else ""),
         kernel=gemm_kernel(
             tiling, operands, params["out_dtype"], params.get("tile_k", 64), params.get("k_groups", 1)
         ),
@@ -157,11 +158,11 @@ def ordinary(
 
 
 def cancelling(operands: str) -> Tensors:
-    """The last third of K undoes the first, and both dwarf the middle, so the order of the sum shows."""
+    """The last third of K undoes the first, backwards, and both dwarf the middle: every rounding shows."""
     x = ordinary(operands, 20, 40, 384)
     x["a"][:, :128] = round_to(x["a"][:, :128].astype(np.float32) * 1024, operands)
-    bits(x["a"])[:, 256:] = bits(x["a"])[:, :128] ^ 0x8000
-    x["b"][:, 256:] = x["b"][:, :128]
+    bits(x["a"])[:, 256:] = bits(x["a"])[:, 127::-1] ^ 0x8000
+    x["b"][:, 256:] = x["b"][:, 127::-1]
     return x
 
 

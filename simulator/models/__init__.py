@@ -27,12 +27,7 @@ from zeroulp.simulator.models.sglang_gemm_int8 import sglang_gemm_int8, sglang_g
 from zeroulp.simulator.models.torch_scaled_mm import torch_scaled_mm
 from zeroulp.simulator.oracles import Oracle
 
-_OPERAND_FORMATS = ("e4m3", "e5m2", "f16", "bf16")
-_STORAGE = {
-    "a_dtype": Parameter("a_dtype", None, str, _OPERAND_FORMATS),
-    "b_dtype": Parameter("b_dtype", None, str, _OPERAND_FORMATS),
-    "b_layout": Parameter("b_layout", None, str, ("nk", "kn")),
-}
+_STORAGE = ("a_dtype", "b_dtype", "b_layout")
 """Parameters of every model with an `a` and a `b`. They say how those are stored, not what is computed."""
 
 
@@ -45,6 +40,8 @@ class Model:
     float64: Callable[..., Array] | None = None
     """The first output without its roundings, from the same arguments."""
     outputs: tuple[str, ...] = ("out",)
+    operands: tuple[str, ...] = ("e4m3", "e5m2", "f16", "bf16")
+    """The formats that `a` and `b` may have, if they are given as integer codes."""
 
     @property
     def summary(self) -> str:
@@ -58,7 +55,9 @@ class Model:
 
     @cached_property
     def parameters(self) -> dict[str, Parameter]:
-        return {**parameters_of(self.function), **(_STORAGE if "b" in self.inputs else {})}
+        choices = {"a_dtype": self.operands, "b_dtype": self.operands, "b_layout": ("nk", "kn")}
+        storage = {name: Parameter(name, None, str, choices[name]) for name in _STORAGE if choices[name]}
+        return {**parameters_of(self.function), **(storage if "b" in self.inputs else {})}
 
     def takes(self, option: str) -> bool:
         return option in inspect.signature(self.function).parameters
@@ -119,10 +118,10 @@ MODELS = {
     for model in (
         Model("convert", convert, convert_float64),
         Model("gemm", gemm, gemm_float64),
-        Model("torch.scaled_mm", torch_scaled_mm, gemm_float64),
-        Model("lmdeploy.gemm_fp8", lmdeploy_gemm_fp8, lmdeploy_gemm_fp8_float64),
+        Model("torch.scaled_mm", torch_scaled_mm, gemm_float64, operands=("e4m3", "e5m2")),
+        Model("lmdeploy.gemm_fp8", lmdeploy_gemm_fp8, lmdeploy_gemm_fp8_float64, operands=("e4m3",)),
         Model("sfu", sfu, sfu_float64),
-        Model("lmdeploy.gemm", lmdeploy_gemm, lmdeploy_gemm_float64),
+        Model("lmdeploy.gemm", lmdeploy_gemm, lmdeploy_gemm_float64, operands=("f16", "bf16")),
         Model("lmdeploy.epilogue", lmdeploy_epilogue, lmdeploy_epilogue_float64),
         Model(
             "lmdeploy.quantize_fp8",
@@ -130,7 +129,7 @@ MODELS = {
             lmdeploy_quantize_fp8_float64,
             ("out", "out_scale"),
         ),
-        Model("sglang.gemm_int8", sglang_gemm_int8, sglang_gemm_int8_float64),
+        Model("sglang.gemm_int8", sglang_gemm_int8, sglang_gemm_int8_float64, operands=()),
     )
 }
 

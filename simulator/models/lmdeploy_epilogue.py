@@ -14,17 +14,16 @@ from zeroulp.simulator.models.matrices import (
     as_float32,
     narrow,
     new_output,
-    require_format,
     require_shape,
     select,
     shape_text,
+    view_codes,
 )
 from zeroulp.simulator.models.parameters import checked
 from zeroulp.simulator.oracles import Oracle, get_oracle
-from zeroulp.simulator.special_functions import constant, ex2, rcp
+from zeroulp.simulator.special_functions import LOG2_E_HIGH
 
 OutDtype = Literal["f32", "f16", "bf16"]
-_MINUS_LOG2_E = constant(0xBFB8AA3B)
 
 
 @dataclass(frozen=True)
@@ -56,14 +55,14 @@ class Epilogue:
             raise InputError(f"N is {n}, but gated_silu pairs each gate with a value, so it must be even")
         with np.errstate(over="ignore"):
             alpha32, beta32 = np.float32(alpha), np.float32(beta)
+        if c is not None:
+            require_shape("c", c, (m, n))
         if abs(beta32) < SMALLEST_NORMAL:
             c = None
         elif c is None:
             raise InputError(f"beta is {beta}, but there is no c; give c, or leave beta at 0")
-        else:
-            require_shape("c", c, (m, n))
-            if out_dtype:
-                require_format("c", c, out_dtype)
+        elif out_dtype:
+            c = view_codes("c", c, out_dtype)
         if scale_bias is not None:
             require_shape("scale_bias", scale_bias, (m, 2))
             scale_bias = as_float32("scale_bias", scale_bias)
@@ -91,7 +90,8 @@ class Epilogue:
             x = form.mul(x, self.alpha, ftz=True)
         if self.gated:
             gate, value = x[:, 0::2], x[:, 1::2]
-            sigmoid = rcp(form.add(ex2(form.mul(gate, _MINUS_LOG2_E, ftz=True)), 1.0, ftz=True))
+            power = form.sfu("ex2.approx.ftz", form.mul(gate, -LOG2_E_HIGH, ftz=True))
+            sigmoid = form.sfu("rcp.approx.ftz", form.add(power, 1.0, ftz=True))
             x = form.mul(form.mul(gate, sigmoid, ftz=True), value, ftz=True)
         return x
 

@@ -163,7 +163,8 @@ def logical_operands(
     scale = tensors.get("scale_b")
     if scale is not None and scale.ndim >= 2:
         n = b.shape[-2]
-        logical = (n, 1), (ceil_div(n, SCALE_BLOCK), ceil_div(k, SCALE_BLOCK))
+        blocks = ceil_div(n, SCALE_BLOCK), ceil_div(k, SCALE_BLOCK)
+        logical = [(n, 1), blocks] if np.shape(tensors.get("scale_a", 0))[-1:] == blocks[1:] else [(n, 1)]
         fits, fits_transposed = scale.shape[-2:] in logical, scale.shape[:-3:-1] in logical
         if fits_transposed and (b_layout == "kn" or not fits):
             tensors["scale_b"] = scale.swapaxes(-1, -2)

@@ -57,7 +57,7 @@ class Parameter:
         wrong_kind = not isinstance(value, kind) or isinstance(value, bool) != (self.kind is bool)
         if wrong_kind or (self.choices and value not in self.choices):
             raise InputError(f"{self.name} is {value!r:.60}, but must be {self.rule}")
-        if self.kind is float and not abs(value) < 2.0**128:
+        if self.kind is float and not abs(value) < 2.0**128 - 2.0**103:
             raise InputError(f"{self.name} is {value!r:.60}, but must be a finite float32")
         return value
 

@@ -1,33 +1,24 @@
 """The special function unit as a model."""
 
-from typing import Any, Literal
-
 import numpy as np
 
 from zeroulp.simulator.formats import Array, widen
 from zeroulp.simulator.models.matrices import as_float32
 from zeroulp.simulator.models.parameters import checked
 from zeroulp.simulator.oracles import Oracle, get_oracle
-from zeroulp.simulator.special_functions import ex2, exp2f, expf, rcp
+from zeroulp.simulator.special_functions import Op
 
-Op = Literal["ex2.approx.ftz", "rcp.approx.ftz", "exp2f", "expf"]
-_CHUNK_ELEMENTS = 1 << 16  # keeps the temporaries in cache
+_CHUNK_ELEMENTS = 1 << 20  # bounds the definition's temporaries
 
 
 @checked
 def sfu(x: Array, *, op: Op, arch: str = "hopper", oracle: str | Oracle = "auto") -> Array:
     """The hardware's approximate 2^x or 1/x, or CUDA's exp2f or expf without fast math."""
     x, form = as_float32("x", x), get_oracle(oracle)
-    functions: dict[str, Any] = {
-        "ex2.approx.ftz": ex2,
-        "rcp.approx.ftz": rcp,
-        "exp2f": lambda part: exp2f(part, oracle=form),
-        "expf": lambda part: expf(part, oracle=form),
-    }
     source, out = x.reshape(-1), np.empty(x.size, np.float32)
     for start in range(0, x.size, _CHUNK_ELEMENTS):
         part = slice(start, start + _CHUNK_ELEMENTS)
-        out[part] = functions[op](source[part])
+        out[part] = form.sfu(op, source[part])
     return out.reshape(x.shape)
 
 

@@ -44,6 +44,7 @@ def exact_sums(a: Array, b: Array) -> Array:
     return sums
 
 
+@checked
 def gemm_int8_with_visitor(
     a: Array,
     b: Array,
@@ -61,8 +62,6 @@ def gemm_int8_with_visitor(
     batch, (m, n, _) = _batch_shape(a=(a, 2), b=(b, 2)), _shape(a, b)
     a, b = (np.broadcast_to(x, (*(batch or (1,)), *x.shape[-2:])) for x in (a, b))
     i, j, form = select("rows", rows, m), select("cols", cols, n), get_oracle(oracle)
-    if out_dtype not in ("f32", "f16", "bf16"):
-        raise InputError(f"out_dtype is {out_dtype!r}, but must be f32, f16 or bf16")
     out = new_output(len(a) * len(i), len(j), out_dtype).reshape(len(a), len(i), len(j))
 
     def tile(which: int, tile_rows: slice, tile_cols: slice) -> Array:
@@ -138,7 +137,7 @@ def sglang_gemm_int8_float64(
 def _shape(a: Array, b: Array) -> tuple[int, int, int]:
     if a.dtype != np.int8 or b.dtype != np.int8:
         raise InputError(f"a is {type_name(a)} and b is {type_name(b)}, but both must be int8; view them so")
-    m, n, k = product_shape(*(x[0] if x.ndim == 3 and len(x) else x for x in (a, b)))
+    m, n, k = product_shape(*(np.broadcast_to(0, x.shape[1:]) if x.ndim == 3 else x for x in (a, b)))
     if k > MAX_K:
         raise InputError(f"K is {k}, but only up to {MAX_K} is modelled, where no sum can overflow int32")
     return m, n, k
@@ -164,6 +163,10 @@ def _vectors(
             raise InputError(
                 f"{name} is {shape_text(x)}, but must be {list(shape)}, perhaps after a batch axis"
             )
+    if added.ndim > 1 and max(a.ndim, b.ndim, u.ndim, v.ndim) < 3:
+        raise InputError(
+            f"bias is {shape_text(added)}, but must be [{n}] where nothing else has a batch axis"
+        )
     batch = _batch_shape(a=(a, 2), b=(b, 2), scale_a=(u, 2), scale_b=(v, 2), bias=(added, 1))
     u, v = (x[..., 0] if x.ndim > 1 else x for x in (u, v))
     u, v, added = (np.broadcast_to(x, (*(batch or (1,)), x.shape[-1])) for x in (u, v, added))
