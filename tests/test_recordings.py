@@ -66,7 +66,7 @@ def test_a_changed_case_is_stale(change, part):
         ("cuda/numerics.cuh", "fma.rn.ftz", "fma.rn", 3),
         ("tensor_map.py", "L2_256B", "L2_128B", 3),
         ("cuda/gemm_fp8.cu", "struct Problem {", "// A remark.\nstruct   Problem /* here */\n{", 0),
-        ("fp8_launcher.py", "import numpy as np", "import numpy as np  # a remark\n\n", 0),
+        ("fp8_launcher.py", "from functools import cache", "from functools import cache  # remark\n\n", 0),
     ],
 )
 def test_editing_the_device_package(tmp_path, file, old, new, code):
