@@ -32,6 +32,10 @@ class Draws:
         """Close to a standard normal: the sum of twelve uniform values."""
         return np.asarray((self._words((12, *shape), "u1").sum(axis=0) - 12 * 127.5) / 256)
 
+    def fine_bell(self, shape: Shape) -> Array:
+        """With every fraction bit in use. 16-bit steps add `bell` values exactly, which tests no rounding."""
+        return np.asarray(self.bell(shape) * self.floats(shape, -1, 0))
+
     def floats(self, shape: Shape, low: int, high: int, fmt: Format = F32, signed: bool = True) -> Array:
         """Finite values with exponents from low to high. Below the format's range they are subnormal."""
         top = fmt.largest_code >> fmt.fraction_bits

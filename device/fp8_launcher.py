@@ -80,7 +80,12 @@ class GemmFp8Config:
         return min(self.swizzle, sum(tiles >= threshold for threshold in (2, 3, 6, 12, 24)))
 
 
-_DEFAULT = GemmFp8Config()
+_SHORT, _LONG = GemmFp8Config(), GemmFp8Config(multicast_a=2)
+
+
+def default_config(m: int, n: int, k: int) -> GemmFp8Config:
+    """Multicast makes each stage dearer to release, but its lower L2 traffic is steadier in long launches."""
+    return _LONG if m * n * k >= 2**38 else _SHORT
 
 
 @cache
@@ -133,7 +138,7 @@ def gemm_fp8(
         raise LaunchError(
             f"M, N, K are {m}, {n}, {k} in {groups} groups; K and groups must be positive, and all below 2^31"
         )
-    gpu, config = find_gpu(a_view.device), config or _DEFAULT
+    gpu, config = find_gpu(a_view.device), config or default_config(m, n, k)
     require_hopper(gpu)
 
     with on_stream(stream, a_view):

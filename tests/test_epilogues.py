@@ -112,8 +112,10 @@ def test_groups_and_indices_are_separate_flat_problems(rows, gated, same_bits):
     same_bits(lmdeploy_gemm(**x, **params, rows=[-1, 0], cols=[5, 2]), want[[-1, 0]][:, [5, 2]])
 
 
-def test_the_cancelling_case_shows_the_order_of_the_sum():
-    x = suite.cancelling("f16")
+@pytest.mark.parametrize(
+    "x", [suite.cancelling("f16"), suite.cancelling("bf16"), suite.ordinary("f16", 9, 40, 384)]
+)
+def test_the_cases_show_the_order_of_the_sum(x):
     outputs = [
         bits(lmdeploy_gemm(**x, splits=s, k_groups=g, out_dtype="f32")) for s, g in ((3, 1), (3, 2), (2, 1))
     ]

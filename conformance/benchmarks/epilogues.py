@@ -27,7 +27,7 @@ SPLIT_K: dict[tuple[int, int, int], dict[str, Any]] = {
 
 
 def halves(shape: tuple[int, int], fmt: str = "f16") -> Array:
-    pool = round_to(Draws(shape).bell((1 << 16,)) / 4, fmt)
+    pool = round_to(Draws(shape).fine_bell((1 << 16,)) / 4, fmt)
     return np.asarray(pool[np.random.default_rng(shape).integers(len(pool), size=shape, dtype=np.uint16)])
 
 

@@ -143,15 +143,15 @@ def ordinary(
     draws, m = Draws((operands, rows, n, k)), int(np.sum(rows))
     groups = () if isinstance(rows, int) else (len(rows),)
     x = {
-        "a": round_to(draws.bell((m // 2 + 1 if indexed else m, k)), operands),
-        "b": round_to(draws.bell((*groups, n, k)) / 8, operands),
+        "a": round_to(draws.fine_bell((m // 2 + 1 if indexed else m, k)), operands),
+        "b": round_to(draws.fine_bell((*groups, n, k)) / 8, operands),
     }
     if not isinstance(rows, int):
         x["offsets"] = np.cumsum([0, *rows]).astype(np.int32)
     if indexed:
         x["indices"] = draws.integers((m,), 0, m // 2).astype(np.int32)
     if c:
-        x["c"] = round_to(draws.bell((m, n)), c)
+        x["c"] = round_to(draws.fine_bell((m, n)), c)
     if scale_bias:
         x["scale_bias"] = draws.floats((m, 2), -2, 1, FORMATS[operands])
     return x
