@@ -82,16 +82,25 @@ def _aligned(count: int, dtype: Any) -> Array:
 
 @compiled
 def _unpack(
-    codes: Array, table: tuple[Array, Array], values: Array, exponents: Array, row_pitch: int, k_pitch: int
+    codes: Array,
+    k0: int,
+    count: int,
+    table: tuple[Array, Array],
+    values: Array,
+    exponents: Array,
+    pitches: tuple[int, int],
 ) -> bool:
-    """Look up a step's operands. Returns whether all are finite."""
-    finite = True
-    for i in range(codes.shape[0]):
-        for k in range(codes.shape[1]):
-            code, at = codes[i, k], np.uint64(i * row_pitch + k * k_pitch)
-            values[at], exponents[at] = table[0][code], table[1][code]
-            finite &= np.isfinite(table[0][code])
-    return finite
+    """Look up a step's operands, `count` of each row from k0 on. Returns whether all are finite."""
+    (value_of, exponent_of), (row_pitch, k_pitch), flat = table, pitches, codes.reshape(-1)
+    for i in range(len(codes)):
+        first = i * codes.shape[1] + k0
+        for k in range(count):
+            code, at = flat[np.uint64(first + k)], np.uint64(i * row_pitch + k * k_pitch)
+            values[at], exponents[at] = value_of[code], exponent_of[code]
+    specials = 0
+    for j in range(len(values)):  # what an earlier, wider panel left counts too, which is harmless
+        specials += not abs(values[j]) < np.inf
+    return specials == 0
 
 
 # The stages of a step. Each works on a few rows of one panel, stored end to end. Unsigned offsets spare the
@@ -202,12 +211,13 @@ def _chain(
     tops, sums = _aligned(_ROWS * _PANEL, small), _aligned(_ROWS * _PANEL, np.int32)
 
     for k0 in range(0, a.shape[1], products):
-        if k0 + products > a.shape[1]:
+        count = min(products, a.shape[1] - k0)
+        if count < products:
             a_values[:], b_values[:], a_exponents[:], b_exponents[:] = 0, 0, absent, absent
-        a_finite = _unpack(a[:, k0 : k0 + products], a_table, a_values, a_exponents, products, 1)
+        a_finite = _unpack(a, k0, count, a_table, a_values, a_exponents, (products, 1))
         for p in range(len(panels)):
-            codes = b[p * _PANEL : (p + 1) * _PANEL, k0 : k0 + products]
-            b_finite = _unpack(codes, b_table, b_values, b_exponents, 1, _PANEL)
+            codes = b[p * _PANEL : (p + 1) * _PANEL]
+            b_finite = _unpack(codes, k0, count, b_table, b_values, b_exponents, (1, _PANEL))
             for i in range(0, len(a), _ROWS):
                 rows = min(_ROWS, len(a) - i)
                 c = panels[p, i * _PANEL : (i + rows) * _PANEL]

@@ -66,7 +66,7 @@ def get_oracle(name: "str | Oracle" = "auto") -> Oracle:
     if name in ("auto", "cpu"):
         from zeroulp.simulator import fast, fast_sfu  # importing Numba takes a third of a second
 
-        return Oracle("cpu", fast.chain, fast.fma, fast_sfu.evaluate, (256, 512), _threads())
+        return Oracle("cpu", fast.chain, fast.fma, fast_sfu.evaluate, (512, 512), _threads())
     if name == "gpu":
         raise InputError("this release has no oracle on the GPU; use auto, cpu or numpy")
     raise InputError(f"unknown oracle {name!r}; use auto, cpu or numpy")

@@ -48,7 +48,7 @@ def cuda_torch() -> Any:
     return torch if torch.cuda.is_available() else None
 
 
-def cpu_seconds(works: Sequence[Callable[[], object]], rounds: int = 5) -> list[float]:
+def cpu_seconds(works: Sequence[Callable[[], object]], rounds: int = 7) -> list[float]:
     """The median time of each, after one run to warm up."""
 
     def seconds(work: Callable[[], object]) -> float:
@@ -122,7 +122,7 @@ def oracle_beside_numpy(name: str, model: Callable[..., Array], size: int, k: in
     def predict(form: str, rows: int) -> None:
         results[form] = bits(model(rows=slice(rows), oracle=replace(get_oracle(form), threads=1)))
 
-    fast, plain = cpu_seconds([partial(predict, "cpu", size), partial(predict, "numpy", sample)], rounds=3)
+    fast, plain = cpu_seconds([partial(predict, "cpu", size), partial(predict, "numpy", sample)])
     mismatches = int(np.count_nonzero(results["cpu"][:sample] != results["numpy"]))
     ours, peer = size * size * k / fast / 1e9, sample * size * k / plain / 1e9
     return Measurement(
