@@ -13,7 +13,7 @@ from zeroulp.conformance.results import Result
 from zeroulp.conformance.tensor_files import open_tensors, serialise
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, find_format, type_name
-from zeroulp.simulator.models import Model, Problem, get_model
+from zeroulp.simulator.models import Model, Outline, Problem, get_model, outline_of
 from zeroulp.simulator.models.matrices import shape_text, view_codes
 from zeroulp.simulator.oracles import Oracle
 
@@ -37,8 +37,10 @@ class Capture:
 
 def assemble(model: Model, tensors: Mapping[str, Array], params: Mapping[str, Any]) -> Capture:
     """Split tensors into inputs and outputs. The type of `out` stands in for a missing `out_dtype`."""
-    outputs = {name: tensors[name] for name in model.outputs if name in tensors}
+    outputs = {name: tensors[name] for name in model.all_outputs if name in tensors}
     params = dict(params)
+    if outputs.keys() & model.on_request:
+        params["partials"] = True
     if "out" in outputs and (rule := model.parameters.get("out_dtype")) and params.get("out_dtype") is None:
         fmt = find_format(outputs["out"].dtype)
         if fmt is None or fmt.name not in rule.choices:
@@ -66,7 +68,7 @@ def load_capture(
         params = {name: value for name, value in params.items() if name in model.parameters}
     if "b_layout" in model.parameters:  # a capture is in logical form, so its shapes are not guessed at
         params = {"b_layout": "nk", **params}
-    named = [name for name in file.entries if name in model.inputs or name in model.outputs]
+    named = [name for name in file.entries if name in model.inputs or name in model.all_outputs]
     model.require_inputs(file.entries)
     capture = assemble(model, {name: file.read(name) for name in named}, {**params, **(overrides or {})})
     origin = {key: file.metadata[key] for key in ("source", "gpu") if file.metadata.get(key)}
@@ -91,10 +93,10 @@ def save_capture(path: Path, capture: Capture) -> None:
     write_atomically(path, serialise({**problem.inputs, **capture.outputs}, {**capture.origin, **metadata}))
 
 
-def typed_outputs(capture: Capture, oracle: Oracle) -> dict[str, Array]:
-    """The outputs with their true types. Whatever can be refused before the long work is refused here."""
+def typed_outputs(capture: Capture, outline: Outline) -> dict[str, Array]:
+    """The outputs with their true types, if they have the shapes that the inputs give."""
     outputs = dict(capture.outputs)
-    for name, (shape, dtype) in capture.problem.outline(oracle).items():
+    for name, (shape, dtype) in outline.items():
         if name in outputs:
             if outputs[name].shape != shape:
                 raise InputError(
@@ -110,8 +112,12 @@ def check_capture(name: str, capture: Capture, oracle: Oracle) -> Result:
         raise InputError(
             "it has no tensor named out, so there is nothing to compare; add the kernel's output"
         )
-    problem, got = capture.problem, typed_outputs(capture, oracle)
-    want = {name: x for name, x in problem.predict(oracle).items() if name in got}
+    problem = capture.problem
+    if problem.model.takes("rows"):  # its outline is cheap, so a wrong output is refused before the long work
+        typed_outputs(capture, problem.outline(oracle))
+    predicted = problem.predict(oracle)
+    got = typed_outputs(capture, outline_of(predicted))
+    want = {name: x for name, x in predicted.items() if name in got}
     known = Result(
         name,
         problem.model.name,

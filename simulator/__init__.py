@@ -1,5 +1,6 @@
 """The oracle: formats, instructions, layouts and a model for each kernel, as functions on NumPy arrays."""
 
+from zeroulp.simulator.attention_layouts import paged_cache, simt_attention
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.float32 import add, fma, mul
 from zeroulp.simulator.formats import FORMATS, Format, pack_nibbles, round_to, unpack_nibbles
@@ -8,15 +9,18 @@ from zeroulp.simulator.layouts import Descriptor, Layout, swizzle, wgmma_accumul
 from zeroulp.simulator.mma_layouts import Rearrangement, ldmatrix, mma_fragment, stmatrix, threadblock_swizzle
 from zeroulp.simulator.models.convert import convert
 from zeroulp.simulator.models.gemm import gemm
+from zeroulp.simulator.models.lmdeploy_decode_attention import lmdeploy_decode_attention
 from zeroulp.simulator.models.lmdeploy_epilogue import lmdeploy_epilogue
 from zeroulp.simulator.models.lmdeploy_gemm import lmdeploy_gemm
 from zeroulp.simulator.models.lmdeploy_gemm_fp8 import lmdeploy_gemm_fp8
 from zeroulp.simulator.models.lmdeploy_quantize_fp8 import lmdeploy_quantize_fp8
+from zeroulp.simulator.models.lmdeploy_quantize_kv import dequantize_kv, lmdeploy_quantize_kv
 from zeroulp.simulator.models.sfu import sfu
 from zeroulp.simulator.models.sglang_gemm_int8 import Visit, gemm_int8_with_visitor, sglang_gemm_int8
 from zeroulp.simulator.models.torch_scaled_mm import torch_scaled_mm
 from zeroulp.simulator.scaled_gmma import ScaledGmma
 from zeroulp.simulator.scheduler import v5_schedule
+from zeroulp.simulator.softmax import SoftmaxState, merge_splits, merge_streams, online_softmax
 from zeroulp.simulator.special_functions import ex2, exp2f, expf, rcp
 
 __all__ = [
@@ -27,10 +31,12 @@ __all__ = [
     "Layout",
     "Rearrangement",
     "ScaledGmma",
+    "SoftmaxState",
     "Visit",
     "add",
     "chain",
     "convert",
+    "dequantize_kv",
     "ex2",
     "exp2f",
     "expf",
@@ -38,17 +44,24 @@ __all__ = [
     "gemm",
     "gemm_int8_with_visitor",
     "ldmatrix",
+    "lmdeploy_decode_attention",
     "lmdeploy_epilogue",
     "lmdeploy_gemm",
     "lmdeploy_gemm_fp8",
     "lmdeploy_quantize_fp8",
+    "lmdeploy_quantize_kv",
+    "merge_splits",
+    "merge_streams",
     "mma_fragment",
     "mul",
+    "online_softmax",
     "pack_nibbles",
+    "paged_cache",
     "rcp",
     "round_to",
     "sfu",
     "sglang_gemm_int8",
+    "simt_attention",
     "stmatrix",
     "swizzle",
     "threadblock_swizzle",

@@ -1,6 +1,6 @@
-"""Numba forms of the hot instructions `chain` and `fma`. Property tests hold them to the definitions.
+"""The Numba form of the tensor-core chain. Property tests hold it to the definition.
 
-The compiled functions share one file because Numba's cache misses a change to a callee in another.
+Functions that call each other share a file: Numba's cache misses a change to a callee in another.
 They release the GIL; `oracles` spreads tiles over threads.
 """
 
@@ -10,7 +10,6 @@ from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
-from numpy.typing import ArrayLike
 
 from zeroulp.simulator.architectures import TensorCore
 from zeroulp.simulator.formats import Array, bits, get_format
@@ -255,60 +254,3 @@ def chain(a: Array, b: Array, c: Array | None, core: TensorCore) -> Array:
     narrow = c is None and not wide_range and core.products << (core.aligned_bits + 3) <= 1 << 24
     _chain(a_codes, b_codes, panels, *tables, shape, narrow)
     return np.asarray(panels.reshape(count, m, _PANEL).swapaxes(0, 1).reshape(m, count * _PANEL)[:, :n])
-
-
-@compiled
-def _flushed(x: Any, flush: bool) -> Any:
-    return np.copysign(np.float32(0), x) if flush else x
-
-
-@compiled
-def _spread(x: Array, first: int, rows: int, width: int, room: Array) -> Array:
-    """Some rows of x as it broadcasts, end to end. `room` keeps them from the last call if they repeat."""
-    if len(x) > 1 and x.shape[1] == width:
-        return np.asarray(x.reshape(-1)[first * width :])
-    if len(x) > 1 or first == 0:
-        for i in range(rows):
-            row, start = min(first + i, len(x) - 1), np.uint32(i * width)
-            if x.shape[1] == width:
-                for j in range(np.uint32(width)):
-                    room[start + j] = x[row, j]
-            else:
-                value = x[row, 0]
-                for j in range(np.uint32(width)):
-                    room[start + j] = value
-    return room
-
-
-@compiled
-def _fma(a: Array, b: Array, c: Array, ftz: bool, out: Array) -> None:
-    height, width = out.shape
-    group = min(max(_BLOCK // width, 1), height)
-    room, normal = np.empty((3, group * width), np.float32), np.float32(2.0**-126 if ftz else 0.0)
-    for first in range(0, height, group):
-        rows = min(group, height - first)
-        xs, ys = _spread(a, first, rows, width, room[0]), _spread(b, first, rows, width, room[1])
-        zs, codes = (
-            _spread(c, first, rows, width, room[2]),
-            out[first : first + rows].reshape(-1).view(np.uint32),
-        )
-        for j in range(len(codes)):
-            x = _flushed(xs[j], abs(xs[j]) < normal)
-            y = _flushed(ys[j], abs(ys[j]) < normal)
-            z = _flushed(zs[j], abs(zs[j]) < normal)
-            # Doubled, a result just below 2^-126 keeps all 24 bits, as the flush rule asks.
-            result = np.float32(_flushed(fused(x, y, z), abs(fused(x + x, y, z + z)) < normal + normal))
-            codes[j] = _NAN_BITS if np.isnan(result) else result.view(np.uint32)
-
-
-def fma(a: ArrayLike, b: ArrayLike, c: ArrayLike, *, ftz: bool = False) -> Array:
-    """The fast form of `float32.fma`."""
-    operands = [np.asarray(x, np.float32) for x in (a, b, c)]
-    shape = np.broadcast_shapes(*(x.shape for x in operands))
-    out = np.empty(shape, np.float32)
-    if out.size:
-        if len(shape) > 2:
-            operands = [np.broadcast_to(x, shape).reshape(-1, shape[-1]) for x in operands]
-        x, y, z = (np.require(np.atleast_2d(x), requirements=["C", "A", "W"]) for x in operands)
-        _fma(x, y, z, ftz, out.reshape(-1, shape[-1] if shape else 1))
-    return out

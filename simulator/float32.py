@@ -22,7 +22,7 @@ def fma(a: ArrayLike, b: ArrayLike, c: ArrayLike, *, ftz: bool = False) -> Array
         x, y, z = (np.asarray(v, np.float32).astype(np.float64) for v in (a, b, c))
         if ftz:
             x, y, z = (_flush(v, SMALLEST_NORMAL) for v in (x, y, z))
-        total = _sum_to_odd(x * y, z)  # the product has 48 bits at most, so it is exact
+        total = sum_to_odd(x * y, z)  # the product has 48 bits at most, so it is exact
         if ftz:
             total = _flush(total, _FLUSH_BELOW)
         return np.where(np.isnan(total), NAN, total.astype(np.float32))
@@ -42,7 +42,7 @@ def _flush(x: Array, below: float) -> Array:
     return np.where(np.abs(x) < below, np.copysign(0.0, x), x)
 
 
-def _sum_to_odd(x: Array, y: Array) -> Array:
+def sum_to_odd(x: Array, y: Array) -> Array:
     """x + y, with an inexact sum moved to its odd neighbour so that a second rounding stays correct."""
     total = np.asarray(x + y)
     from_y = total - x

@@ -1,17 +1,17 @@
 """The forms in which a model can run: the same instructions, as plain NumPy or as threaded Numba."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from numpy.typing import ArrayLike
 
-from zeroulp.simulator import float32, special_functions, tensor_core
+from zeroulp.simulator import float32, half, special_functions, tensor_core
 from zeroulp.simulator.architectures import TensorCore
 from zeroulp.simulator.errors import InputError
-from zeroulp.simulator.formats import Array
+from zeroulp.simulator.formats import Array, Format
 
 
 class _Fma(Protocol):
@@ -25,6 +25,7 @@ class Oracle:
     name: str
     chain: Callable[[Array, Array, Array | None, TensorCore], Array]
     fma: _Fma
+    fma16: Callable[[ArrayLike, ArrayLike, ArrayLike, Format], Array]
     sfu: Callable[[special_functions.Op, Array], Array]
     tile: tuple[int, int]
     """The rows and columns that one call takes, sized for the cache. No bit depends on it."""
@@ -51,10 +52,13 @@ class Oracle:
         def store(tile: tuple[slice, slice]) -> None:
             out[tile] = compute(*tile)
 
+        self.for_each(store, tiles)
+
+    def for_each(self, work: Callable[[Any], None], items: Sequence[Any]) -> None:
         with ThreadPoolExecutor(self.threads) as pool:
-            # If the loop is interrupted, `map` cancels the tiles that have not started.
-            for done, _ in enumerate(pool.map(store, tiles), 1):
-                self.on_progress(done / len(tiles))
+            # If the loop is interrupted, `map` cancels the items that have not started.
+            for done, _ in enumerate(pool.map(work, items), 1):
+                self.on_progress(done / len(items))
 
 
 def get_oracle(name: "str | Oracle" = "auto") -> Oracle:
@@ -62,11 +66,15 @@ def get_oracle(name: "str | Oracle" = "auto") -> Oracle:
     if isinstance(name, Oracle):
         return name
     if name == "numpy":
-        return Oracle("numpy", tensor_core.chain, float32.fma, special_functions.evaluate, (64, 256))
+        return Oracle(
+            "numpy", tensor_core.chain, float32.fma, half.fma16, special_functions.evaluate, (64, 256)
+        )
     if name in ("auto", "cpu"):
-        from zeroulp.simulator import fast, fast_sfu  # importing Numba takes a third of a second
+        from zeroulp.simulator import fast, fast_fma, fast_sfu  # Numba is slow to import
 
-        return Oracle("cpu", fast.chain, fast.fma, fast_sfu.evaluate, (512, 512), _threads())
+        return Oracle(
+            "cpu", fast.chain, fast_fma.fma, fast_fma.fma16, fast_sfu.evaluate, (512, 512), _threads()
+        )
     if name == "gpu":
         raise InputError("this release has no oracle on the GPU; use auto, cpu or numpy")
     raise InputError(f"unknown oracle {name!r}; use auto, cpu or numpy")

@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 
 from zeroulp.conformance.inputs import Draws, special_values
 from zeroulp.conformance.suites.instructions import STEP_OPERANDS, arithmetic_inputs, step_inputs
-from zeroulp.simulator import add, chain, fast, fma, mul, round_to
-from zeroulp.simulator.formats import F32, bits
+from zeroulp.simulator import add, chain, fast_fma, fma, mul, round_to
+from zeroulp.simulator.formats import BF16, F16, F32, bits
+from zeroulp.simulator.half import fma16
 
 TWO = Fraction(2)
 
@@ -49,7 +50,7 @@ def test_known_traps():
 @pytest.mark.parametrize("ftz", [False, True])
 def test_fast_fma_equals_the_definition(ftz, same_bits):
     a, b, c = arithmetic_inputs(20_000)["x"].T
-    same_bits(fast.fma(a, b, c, ftz=ftz), fma(a, b, c, ftz=ftz))
+    same_bits(fast_fma.fma(a, b, c, ftz=ftz), fma(a, b, c, ftz=ftz))
     for shapes in (
         [(70, 1), (1, 90), ()],
         [(70, 90), (70, 1), (90,)],
@@ -58,7 +59,7 @@ def test_fast_fma_equals_the_definition(ftz, same_bits):
         [(0, 3), (), (3,)],
     ):
         operands = [Draws(shape).floats(shape, -70, -60) for shape in shapes]
-        same_bits(fast.fma(*operands, ftz=ftz), fma(*operands, ftz=ftz))
+        same_bits(fast_fma.fma(*operands, ftz=ftz), fma(*operands, ftz=ftz))
 
 
 @pytest.mark.parametrize(("a_format", "b_format"), STEP_OPERANDS, ids=lambda fmt: fmt.name)
@@ -91,6 +92,25 @@ def test_fast_chain_equals_the_definition(
 
     a, b, c = draw((m, k), a_format), draw((n, k), b_format), draw((m, n), F32) if accumulate else None
     same_bits(chain(a, b, c, oracle="cpu"), chain(a, b, c, oracle="numpy"))
+
+
+@pytest.mark.parametrize("fmt", [F16, BF16], ids=lambda fmt: fmt.name)
+def test_fast_fma16_equals_the_definition(fmt, same_bits):
+    draws = Draws(fmt.name)
+    for low, high in (
+        (-200, 200),
+        (-2, 2),
+        (fmt.min_exponent // 2 - 6, fmt.min_exponent // 2),
+        (fmt.bias // 2, fmt.bias // 2 + 1),
+    ):
+        a, b = draws.sprinkle(draws.floats((2, 50_000), low, high, fmt), special_values(fmt), 50)
+        for c in (-0.0, draws.sprinkle(draws.floats((50_000,), -200, 200, fmt), special_values(fmt), 50)):
+            same_bits(fast_fma.fma16(a, b, c, fmt), fma16(a, b, c, fmt))
+
+
+def test_fma16_rounds_once():
+    assert fma16(3, 87, 2.0**-100, BF16) == 262  # 261 is a tie, which even float64 would send down to 260
+    assert fma16(3, 87, 0, BF16) == 260
 
 
 def test_an_fp8_step_cuts_products_13_bits_below_the_largest():

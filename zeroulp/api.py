@@ -44,9 +44,9 @@ def assert_exact(got: Any, model: str, *, oracle: str = "auto", **arguments: Any
     Where the model has several outputs, `got` is a tuple of them all.
     """
     __tracebackhide__ = True
-    names = get_model(model).outputs
-    several = isinstance(got, tuple | list) and len(got) == len(names) > 1
-    outputs = dict(zip(names, got, strict=True)) if several else {"out": got}
+    names, every = get_model(model).outputs, get_model(model).all_outputs
+    several = isinstance(got, tuple | list) and len(got) == len(every) > 1
+    outputs = dict(zip(every, got, strict=True)) if several else {"out": got}
     if outputs.keys() & arguments.keys() or any((arguments | outputs).get(name) is None for name in names):
         raise InputError(f"give the kernel's {' and '.join(names)} as the first argument, and only there")
     result = asdict(check_capture("got", _assemble(model, arguments | outputs), get_oracle(oracle)))
@@ -60,13 +60,16 @@ def capture(
     """Write a kernel's inputs, and `out` if given, as a capture. `source` and `gpu` are free text."""
     made = _assemble(model, arguments)
     origin = {key: str(text) for key, text in (("source", source), ("gpu", gpu)) if text}
-    save_capture(Path(path), replace(made, outputs=typed_outputs(made, get_oracle("numpy")), origin=origin))
+    save_capture(
+        Path(path),
+        replace(made, outputs=typed_outputs(made, made.problem.outline(get_oracle())), origin=origin),
+    )
 
 
 def _assemble(name: str, arguments: dict[str, Any]) -> Capture:
     model, tensors, params = get_model(name), {}, {}
     for key, value in arguments.items():
-        if key not in model.inputs and key not in model.outputs:
+        if key not in model.inputs and key not in model.all_outputs:
             params[key] = value
         elif key.startswith("scale") and isinstance(value, int | float):
             tensors[key] = np.array([value], np.float32)  # as a launch would round it

@@ -196,13 +196,13 @@ def models(*, quiet: bool) -> Outcome:
                 "name": model.name,
                 "summary": model.summary,
                 "inputs": inputs,
-                "outputs": model.outputs,
+                "outputs": model.all_outputs,
                 "params": params,
             }
         )
         if not quiet:
             tensors = ", ".join(name if required else f"[{name}]" for name, required in model.inputs.items())
-            print(f"{model.name}({tensors}) -> {', '.join(model.outputs)}\n  {model.summary}")
+            print(f"{model.name}({tensors}) -> {', '.join(model.all_outputs)}\n  {model.summary}")
             terminal.print_table([("", p["name"], _default_text(p), p["values"]) for p in params])
             print()
     return 0, {"models": listing}

@@ -13,6 +13,10 @@ from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array
 from zeroulp.simulator.models.convert import convert, convert_float64
 from zeroulp.simulator.models.gemm import gemm, gemm_float64
+from zeroulp.simulator.models.lmdeploy_decode_attention import (
+    lmdeploy_decode_attention,
+    lmdeploy_decode_attention_float64,
+)
 from zeroulp.simulator.models.lmdeploy_epilogue import lmdeploy_epilogue, lmdeploy_epilogue_float64
 from zeroulp.simulator.models.lmdeploy_gemm import lmdeploy_gemm, lmdeploy_gemm_float64
 from zeroulp.simulator.models.lmdeploy_gemm_fp8 import lmdeploy_gemm_fp8, lmdeploy_gemm_fp8_float64
@@ -20,6 +24,7 @@ from zeroulp.simulator.models.lmdeploy_quantize_fp8 import (
     lmdeploy_quantize_fp8,
     lmdeploy_quantize_fp8_float64,
 )
+from zeroulp.simulator.models.lmdeploy_quantize_kv import lmdeploy_quantize_kv, lmdeploy_quantize_kv_float64
 from zeroulp.simulator.models.matrices import Selection, logical_operands
 from zeroulp.simulator.models.parameters import Parameter, parameters_of
 from zeroulp.simulator.models.sfu import sfu, sfu_float64
@@ -31,6 +36,14 @@ _STORAGE = ("a_dtype", "b_dtype", "b_layout")
 """Parameters of every model with an `a` and a `b`. They say how those are stored, not what is computed."""
 
 
+Outline = dict[str, tuple[tuple[int, ...], np.dtype[Any]]]
+"""Each output's shape and type."""
+
+
+def outline_of(outputs: Mapping[str, Array]) -> Outline:
+    return {name: (x.shape, x.dtype) for name, x in outputs.items()}
+
+
 @dataclass(frozen=True)
 class Model:
     """A function whose positional arguments are tensors, and whose keyword-only ones are parameters."""
@@ -40,6 +53,8 @@ class Model:
     float64: Callable[..., Array] | None = None
     """The first output without its roundings, from the same arguments."""
     outputs: tuple[str, ...] = ("out",)
+    on_request: tuple[str, ...] = ()
+    """Further outputs, which the parameter `partials` asks for."""
     operands: tuple[str, ...] = ("e4m3", "e5m2", "f16", "bf16")
     """The formats that `a` and `b` may have, if they are given as integer codes."""
 
@@ -58,6 +73,10 @@ class Model:
         choices = {"a_dtype": self.operands, "b_dtype": self.operands, "b_layout": ("nk", "kn")}
         storage = {name: Parameter(name, None, str, choices[name]) for name in _STORAGE if choices[name]}
         return {**parameters_of(self.function), **(storage if "b" in self.inputs else {})}
+
+    @property
+    def all_outputs(self) -> tuple[str, ...]:
+        return self.outputs + self.on_request
 
     def takes(self, option: str) -> bool:
         return option in inspect.signature(self.function).parameters
@@ -105,10 +124,10 @@ class Problem:
         result = self.model.function(**self.inputs, **self.params, **options)
         return dict(result._asdict()) if isinstance(result, tuple) else {"out": result}  # type: ignore[attr-defined]
 
-    def outline(self, oracle: Oracle) -> dict[str, tuple[tuple[int, ...], np.dtype[Any]]]:
-        """Each output's shape and type. It checks all the inputs, and computes as little as it can."""
+    def outline(self, oracle: Oracle) -> Outline:
+        """It checks all the inputs, and computes as little as it can."""
         if not self.model.takes("rows"):
-            return {name: (x.shape, x.dtype) for name, x in self.predict(oracle).items()}
+            return outline_of(self.predict(oracle))
         no_rows, no_cols = self.predict(oracle, rows=[])["out"], self.predict(oracle, cols=[])["out"]
         return {"out": ((*no_cols.shape[:-1], no_rows.shape[-1]), no_rows.dtype)}
 
@@ -120,6 +139,18 @@ MODELS = {
         Model("gemm", gemm, gemm_float64),
         Model("torch.scaled_mm", torch_scaled_mm, gemm_float64, operands=("e4m3", "e5m2")),
         Model("lmdeploy.gemm_fp8", lmdeploy_gemm_fp8, lmdeploy_gemm_fp8_float64, operands=("e4m3",)),
+        Model(
+            "lmdeploy.decode_attention",
+            lmdeploy_decode_attention,
+            lmdeploy_decode_attention_float64,
+            on_request=("partial_o", "partial_m", "partial_l"),
+        ),
+        Model(
+            "lmdeploy.quantize_kv",
+            lmdeploy_quantize_kv,
+            lmdeploy_quantize_kv_float64,
+            ("out", "out_scale", "out_zero"),
+        ),
         Model("sfu", sfu, sfu_float64),
         Model("lmdeploy.gemm", lmdeploy_gemm, lmdeploy_gemm_float64, operands=("f16", "bf16")),
         Model("lmdeploy.epilogue", lmdeploy_epilogue, lmdeploy_epilogue_float64),

@@ -1,0 +1,99 @@
+"""LMDeploy's KV-cache quantiser and dequantiser, with a scale and a zero for each token and head.
+
+u8 and u4 are measured. The original does not compile with e4m3 and e2m1, so their arithmetic is ours:
+the same, but with the zero at the middle of the row's range, since their codes are signed.
+"""
+
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from zeroulp.simulator.errors import InputError
+from zeroulp.simulator.formats import FORMATS, Array, Format, bits, get_format, round_to, widen
+from zeroulp.simulator.models.matrices import require_format, require_shape, shape_text, view_codes
+from zeroulp.simulator.models.parameters import checked
+from zeroulp.simulator.oracles import Oracle, get_oracle
+
+CodeFormat = Literal["u8", "u4", "e4m3", "e2m1"]
+_SPAN = {"u8": 255, "u4": 15, "e4m3": 896, "e2m1": 12}  # from the lowest code's value to the highest's
+_CHUNK_ELEMENTS = 1 << 18
+
+
+class QuantizedKv(NamedTuple):
+    out: Array
+    out_scale: Array
+    out_zero: Array
+
+
+@checked
+def lmdeploy_quantize_kv(
+    x: Array, *, kv_format: CodeFormat, arch: str = "hopper", oracle: str | Oracle = "auto"
+) -> QuantizedKv:
+    """Codes for f16 or bf16 x [tokens, H, D], and a scale and zero of its type for each row of D.
+
+    In f16 a scale of 2^-16 or less has no finite reciprocal, and the row collapses to its extreme codes.
+    """
+    require_format("x", x, "f16", "bf16")
+    if x.ndim != 3 or not x.shape[2]:
+        raise InputError(f"x is {shape_text(x)}, but must be [tokens, heads, D]")
+    fmt, code_format, form = get_format(x.dtype), FORMATS[kv_format], get_oracle(oracle)
+    result = QuantizedKv(np.empty(x.shape, code_format.dtype), *np.empty((2, *x.shape[:2]), x.dtype))
+    stride = max(_CHUNK_ELEMENTS // max(x.shape[1] * x.shape[2], 1), 1)
+    for start in range(0, len(x), stride):
+        parts = _quantize(x[start : start + stride].astype(np.float32), fmt, code_format, form)
+        for whole, part in zip(result, parts, strict=True):
+            whole[start : start + stride] = part
+    return result
+
+
+def _quantize(x: Array, fmt: Format, code_format: Format, form: Oracle) -> QuantizedKv:
+    low, high = _lowest(x), -_lowest(-x)
+    scale = round_to(form.mul(form.add(high, -low, ftz=True), 1 / _SPAN[code_format.name], ftz=True), fmt)
+    zero = round_to(
+        form.fma(high, 0.5, form.mul(low, 0.5, ftz=True), ftz=True) if code_format.signed else low, fmt
+    )
+    inverse = round_to(form.sfu("rcp.approx.ftz", scale.astype(np.float32)), fmt)
+    y = form.fma16(form.fma16(zero[..., None], -1.0, x, fmt), inverse[..., None], -0.0, fmt)
+    return QuantizedKv(round_to(np.where(np.isnan(y), 0, y), code_format, saturate=True), scale, zero)
+
+
+def _lowest(x: Array) -> Array:
+    """Each row's minimum, passing over NaN, with -0 below +0."""
+    low = np.fmin.reduce(x, axis=-1)
+    has_minus_zero = (bits(x) == 0x80000000).any(axis=-1)
+    return np.where(low == 0, np.where(has_minus_zero, np.float32(-0.0), np.float32(0)), low)
+
+
+def typed_codes(
+    names: tuple[str, str, str], codes: Array, scale: Array, zero: Array, kv_format: str, fmt: Format
+) -> Array:
+    """The codes with their true type, once they and their scales and zeros are checked."""
+    for name, x in zip(names[1:], (scale, zero), strict=True):
+        require_format(name, x, fmt.name)
+        require_shape(name, x, codes.shape[:-1])
+    return view_codes(names[0], codes, kv_format)
+
+
+def restore(codes: Array, scale: Array, zero: Array, form: Oracle) -> Array:
+    """code·scale + zero, fused and rounded to the scale's type, as float32."""
+    rows = codes.reshape(-1, codes.shape[-1]), scale.reshape(-1, 1), zero.reshape(-1, 1)
+    return form.fma16(*rows, get_format(scale.dtype)).reshape(codes.shape)
+
+
+@checked
+def dequantize_kv(
+    codes: Array, scale: Array, zero: Array, *, kv_format: CodeFormat, oracle: str | Oracle = "auto"
+) -> Array:
+    """The values that attention reads from a quantised cache, in the type of `scale`."""
+    require_format("scale", scale, "f16", "bf16")
+    fmt = get_format(scale.dtype)
+    codes = typed_codes(("codes", "scale", "zero"), codes, scale, zero, kv_format, fmt)
+    return round_to(restore(codes, scale, zero, get_oracle(oracle)), fmt)
+
+
+def lmdeploy_quantize_kv_float64(x: Array, *, kv_format: CodeFormat, **_: Any) -> Array:
+    values = widen(x)
+    low, high = values.min(axis=-1, keepdims=True), values.max(axis=-1, keepdims=True)
+    with np.errstate(all="ignore"):
+        zero = (low + high) / 2 if FORMATS[kv_format].signed else low
+        return np.asarray((values - zero) * _SPAN[kv_format] / (high - low))
