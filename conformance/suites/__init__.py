@@ -2,6 +2,7 @@
 
 from zeroulp.conformance.cases import Case
 from zeroulp.conformance.suites import (
+    attention,
     gemm_fp8,
     gemm_int8,
     instructions,
@@ -12,7 +13,7 @@ from zeroulp.conformance.suites import (
     split_k,
 )
 
-SUITES = (gemm_fp8, split_k, gemm_int8, quantize_fp8, instructions, sfu, layouts, mma)
+SUITES = (gemm_fp8, split_k, gemm_int8, quantize_fp8, attention, instructions, sfu, layouts, mma)
 
 
 def all_cases() -> list[Case]:

@@ -1,0 +1,60 @@
+"""Decode attention beside a device copy, which bounds how fast the cache can be read."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from zeroulp.conformance.benchmarks.timing import Benchmark, Measurement, gpu_seconds
+from zeroulp.conformance.suites.attention import CODE_FORMATS, ordinary, paged
+from zeroulp.device.attention_launcher import PagedCache, decode_attention
+from zeroulp.device.machine import find_gpu, import_cupy, require_hopper
+from zeroulp.simulator import lmdeploy_decode_attention
+from zeroulp.simulator.formats import bits
+
+BATCH, HEADS, TOKENS = 32, (32, 16), 4096
+
+
+def _attention(kv_format: Any, name: str) -> Measurement:
+    """Each sequence has its own pages and queries. They hold the same tokens, which repeat after 256."""
+    require_hopper(gpu := find_gpu())
+    x: dict[str, Any]
+    cupy, x = import_cupy(), ordinary("f16", kv_format, 128, (256,), HEADS)
+    x = {key: np.concatenate([array] * (TOKENS // 256)) for key, array in x.items() if key[0] in "kv"}
+    q, one = ordinary("f16", "f16", 128, (1,) * BATCH, HEADS)["q"], paged(x, kv_format, (TOKENS,), 64)
+    table = one.pop("page_table") + np.arange(BATCH, dtype=np.int32)[:, None] * len(one["k"])
+    arrays = {key: cupy.concatenate([cupy.asarray(array)] * BATCH) for key, array in one.items()}
+    cache, out = (
+        PagedCache(**arrays, page_table=cupy.asarray(table), kv_format=kv_format),
+        cupy.zeros(q.shape, q.dtype),
+    )
+    ours = partial(decode_attention, cupy.asarray(q), cache, cupy.full(BATCH, TOKENS, np.int32), out=out)
+    source, target = cupy.ones((2, 1 << 29), np.uint8)
+    seconds, copy_seconds = gpu_seconds(
+        [ours, lambda: target.data.copy_from_device_async(source.data, source.size)]
+    )
+
+    # As one sequence whose groups hold the queries of the whole batch.
+    grouped = q.reshape(BATCH, HEADS[1], -1, 128).swapaxes(0, 1)
+    want: Any = lmdeploy_decode_attention(
+        grouped.reshape(1, -1, 128), lengths=[TOKENS], **x, kv_format=kv_format
+    )
+    mismatches = int(
+        np.count_nonzero(bits(out.get()) != bits(want.reshape(grouped.shape).swapaxes(0, 1).reshape(q.shape)))
+    )
+    read = BATCH * sum(array.nbytes // len(array) for array in one.values()) * TOKENS // 64
+    return Measurement(
+        name,
+        "GB/s",
+        read / seconds / 1e9,
+        2 * source.size / copy_seconds / 1e9,
+        "a device copy",
+        mismatches,
+        gpu.name,
+    )
+
+
+def benchmarks() -> Iterator[Benchmark]:
+    for kv_format in ("f16", *CODE_FORMATS):
+        yield Benchmark(f"attention/{kv_format}", partial(_attention, kv_format))
