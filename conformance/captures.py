@@ -127,6 +127,7 @@ def check_capture(name: str, capture: Capture, oracle: Oracle) -> Result:
         oracle=oracle.name,
         origin=dict(capture.origin),
         notes=capture.notes
+        + problem.model.hazards(**problem.inputs, **problem.params)
         + [
             f"{name} was not given, so it is not checked" for name in problem.model.outputs if name not in got
         ],

@@ -27,6 +27,9 @@ class Stored:
     def format_of(self, tensor: str) -> str:
         return str(open_tensors(self.path).entries[tensor]["dtype"]).lower()
 
+    def shape_of(self, tensor: str) -> list[int]:
+        return list(open_tensors(self.path).entries[tensor]["shape"])
+
     def inputs(self) -> Tensors:
         return load_capture(self.path).problem.inputs
 

@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import pairwise
 from math import prod
+from numbers import Real
 from typing import Any, Literal
 
 import numpy as np
@@ -24,6 +26,8 @@ from zeroulp.device.machine import find_gpu, import_cupy
 from zeroulp.device.runtime import launch, on_stream
 from zeroulp.device.tiling import require_choice
 
+_OLDEST = {"f16": "sm_75", "bf16": PORTABLE}  # bf16 arithmetic came with sm_80
+_STAGES = {"f16": 3, "bf16": 3, "u8": 3, "u4": 3, "e4m3": 3, "e2m1": 3}
 _HALVES = ("float16", "bfloat16")
 _FORMATS = {
     "f16": ("SAME", 16),
@@ -102,17 +106,17 @@ def _checked_cache(cache: PagedCache, like: View, sequences: int | None) -> tupl
     )
 
 
-def _require_pages(k: View, table: View, ends: Any) -> None:
-    """Each sequence must have real pages for its first so many tokens."""
-    room = table.shape[1] * k.shape[2]
-    if (wrong := ends[(ends < 0) | (ends > room)]).size:
-        raise LaunchError(f"a sequence has {wrong[0]} tokens, but the page table holds 0 to {room}")
-    if ends.any():
-        pages = (
-            table.as_cupy_codes().get().view(np.int32)[np.arange(table.shape[1]) * k.shape[2] < ends[:, None]]
-        )
-        if (outside := pages[(pages < 0) | (pages >= k.shape[0])]).size:
-            raise LaunchError(f"page_table holds {outside[0]}, but the cache has pages 0 to {k.shape[0] - 1}")
+def _require_room(name: str, values: Any, limit: int) -> None:
+    if (wrong := values[(values < 0) | (values > limit)]).size:
+        raise LaunchError(f"{name} holds {wrong[0]}, but the page table has room for 0 to {limit}")
+
+
+def _pages_at(k: View, table: View, entries: Any) -> Any:
+    """These entries of the page table, which must be real pages. The others may hold anything."""
+    pages = table.as_cupy_codes().get().view(np.int32)[entries] if table.shape[1] else np.zeros(0, int)
+    if (outside := pages[(pages < 0) | (pages >= k.shape[0])]).size:
+        raise LaunchError(f"page_table holds {outside[0]}, but the cache has pages 0 to {k.shape[0] - 1}")
+    return pages.astype(np.int64)
 
 
 def _integers(name: str, x: Any, count: int) -> Any:
@@ -140,7 +144,7 @@ def _shared_bytes(kv_format: str, head_size: int, heads: int, stages: int) -> in
 
 @cache
 def append_kernel(dtype: str, kv_format: str, head_size: int) -> Kernel:
-    return Kernel("append_kv.cu", "append_kv", _defines(dtype, kv_format, head_size), PORTABLE)
+    return Kernel("append_kv.cu", "append_kv", _defines(dtype, kv_format, head_size), _OLDEST[dtype])
 
 
 @cache
@@ -157,7 +161,7 @@ def attention_kernel(
     defines = _defines(dtype, kv_format, head_size) + tuple(
         (f"CFG_{name}", int(value)) for name, value in macros.items()
     )
-    return Kernel("decode_attention.cu", "decode_attention", defines, PORTABLE)
+    return Kernel("decode_attention.cu", "decode_attention", defines, _OLDEST[dtype])
 
 
 def append_kv(
@@ -178,11 +182,11 @@ def append_kv(
     with on_stream(stream, keys):
         refuse_in_graph("tokens cannot be appended")
         owner, place = _integers("sequences", sequences, count), _integers("positions", positions, count)
-        if ((owner < 0) | (owner >= table.shape[0]) | (place < 0)).any():
-            raise LaunchError(f"sequences must be 0 to {table.shape[0] - 1}, and positions at least 0")
-        ends = np.zeros(table.shape[0], np.int64)
-        np.maximum.at(ends, owner, place.astype(np.int64) + 1)
-        _require_pages(pages, table, ends)
+        _require_room("sequences", owner, table.shape[0] - 1)
+        _require_room("positions", place, table.shape[1] * pages.shape[2] - 1)
+        entry, slot = np.divmod(place.astype(np.int64), pages.shape[2])
+        if len(np.unique(_pages_at(pages, table, (owner, entry)) * pages.shape[2] + slot)) < count:
+            raise LaunchError("two tokens would go into one slot of the cache; give each its own")
         places = import_cupy().asarray(np.stack([owner, place], 1).astype(np.int32))
         tokens = record("3Q", keys.address, values.address, places.data.ptr)
         launch(append_kernel(keys.format, cache.kv_format, size), (count, heads), 64, (tokens, argument))
@@ -201,7 +205,7 @@ def decode_attention(
     out_dtype: Literal["f16", "bf16", "f32"] | None = None,
     partials: tuple[Any, Any, Any] | None = None,
     heads_per_block: int | None = None,
-    stages: int = 3,
+    stages: int | None = None,
     check_indices: bool = True,
     stream: Any = None,
 ) -> Any:
@@ -219,6 +223,10 @@ def decode_attention(
             f"q has shape {list(queries.shape)}; it needs a multiple of {pages.shape[1]} heads, "
             "and up to 65535 rows"
         )
+    gpu = find_gpu(queries.device)
+    splits, window = (int(x) if isinstance(x, np.integer) else x for x in (splits, window))
+    if stages is None:
+        stages = _STAGES[cache.kv_format] if gpu.capability >= (8, 0) else 1
     heads = heads_per_block or next(count for count in (2, 3, 1) if group % count == 0)
     require_choice("heads_per_block", heads, tuple(count for count in (1, 2, 3, 4) if group % count == 0))
     for name, value, choices in (
@@ -227,12 +235,15 @@ def decode_attention(
         ("stages", stages, range(1, 9)),
     ):
         require_choice(name, value, choices)
-    if (shared_bytes := _shared_bytes(cache.kv_format, size, heads, stages)) > find_gpu(
-        queries.device
-    ).shared_bytes:
+    if (shared_bytes := _shared_bytes(cache.kv_format, size, heads, stages)) > gpu.shared_bytes:
         raise LaunchError(f"{stages} stages need {shared_bytes} bytes of shared memory; use fewer")
     if scale_log2 is None:
         scale_log2 = 1.4426950408889634 / float(np.sqrt(np.float32(size)))
+    if not (isinstance(scale_log2, Real) and 0 < scale_log2 < 2.0**127):
+        raise LaunchError(f"scale_log2 is {scale_log2!r}, but must be a positive float32")
+    require_choice("fused_sum", fused_sum, (True, False))
+    if partials is not None and not (isinstance(partials, tuple | list) and len(partials) == 3):
+        raise LaunchError("partials must be three arrays: O, M and L")
 
     with on_stream(stream, queries):
         result = output_view(queries, out, queries.shape, out_dtype, queries.format, (queries.format, "f32"))
@@ -242,7 +253,9 @@ def decode_attention(
         if not is_on_gpu(lengths) or (check_indices and not is_capturing()):
             refuse_in_graph("lengths must be an int32 array on the GPU")
             host = _integers("lengths", lengths, batch)
-            _require_pages(pages, table, host)
+            _require_room("lengths", host, table.shape[1] * pages.shape[2])
+            ends, starts = host.astype(np.int64)[:, None], np.arange(table.shape[1]) * pages.shape[2]
+            _pages_at(pages, table, (starts < ends) & (starts + pages.shape[2] > ends - (window or ends)))
             lengths = import_cupy().asarray(host.astype(np.int32))
         counts = _dense("lengths", lengths, ("int32",), (batch,))
         shapes = (
@@ -257,6 +270,9 @@ def decode_attention(
             _dense("a partial", x, ("float32",), shape)
             for x, shape in zip(partials or (), shapes, strict=bool(partials))
         ]
+        spans = sorted((view.address, prod(view.shape) * view.itemsize) for view in (result, *kept))
+        if any(start + length > after for (start, length), (after, _) in pairwise(spans)):
+            raise LaunchError("out and the partials overlap; give each its own memory")
         require_one_device(queries, result, counts, *kept)
         addresses = (
             queries.address,
@@ -266,7 +282,7 @@ def decode_attention(
         )
         arguments = record("6Q3if", *addresses, query_heads, splits, window, np.float32(scale_log2)), argument
         kernel = attention_kernel(
-            queries.format, cache.kv_format, size, heads, stages, bool(fused_sum), result.format == "f32"
+            queries.format, cache.kv_format, size, heads, stages, fused_sum, result.format == "f32"
         )
         launch(kernel, (query_heads // heads, splits, batch), 128, arguments, shared_bytes)
         if splits > 1:

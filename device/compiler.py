@@ -16,7 +16,7 @@ from zeroulp.device.errors import INSTALL_HINT, DeviceUnavailable
 
 SOURCES = Path(__file__).parent / "cuda"
 PORTABLE = "sm_80"
-"""The target of a kernel that runs on this and every later GPU, and is compiled for the one at hand."""
+"""A target with no suffix is the oldest that a kernel runs on. It is compiled for the GPU at hand."""
 _FLAGS = ("--std=c++17", "--ftz=false", "--fmad=false", "--prec-div=true", "--prec-sqrt=true")
 _INCLUDE = re.compile(r'^\s*#\s*include\s+"([^"]+)"', re.MULTILINE)
 

@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any
 
 from zeroulp.device.arrays import View
-from zeroulp.device.compiler import PORTABLE, Kernel, cubin_path
+from zeroulp.device.compiler import Kernel, cubin_path
 from zeroulp.device.errors import INSTALL_HINT, DeviceUnavailable, LaunchError
 from zeroulp.device.machine import Gpu, find_gpu, import_cupy, require_hopper
 
@@ -43,11 +43,11 @@ def on_stream(stream: Any, like: View) -> Iterator[None]:
 
 def for_gpu(kernel: Kernel, gpu: Gpu) -> Kernel:
     """The kernel with the target that this GPU runs."""
-    if kernel.target != PORTABLE:
+    if kernel.target == "sm_90a":
         require_hopper(gpu)
         return kernel
-    if gpu.capability < (8, 0):
-        raise DeviceUnavailable(f"{gpu.name} is too old for this kernel; use compute capability 8.0 or later")
+    if gpu.capability < divmod(int(kernel.target.removeprefix("sm_")), 10):
+        raise DeviceUnavailable(f"{gpu.name} is too old for this kernel; use one of {kernel.target} or later")
     return replace(kernel, target="sm_{}{}".format(*gpu.capability))
 
 

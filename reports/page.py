@@ -43,4 +43,5 @@ def render_page(document: Mapping[str, Any]) -> str:
         notes=document["notes"],
         failed=[result for result in results if result["status"] != "exact"],
         suites=suites,
+        studies=document.get("studies", {}),
     )

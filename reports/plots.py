@@ -13,11 +13,18 @@ _BLUE, _ORANGE, _GREY = "#0072b2", "#d55e00", "#666666"  # told apart under ever
 _LOWEST_BIN, _HIGHEST_BIN = -8, 24
 
 
-def _canvas(width: float, height: float, left: float = 0.5, bottom: float = 0.42, top: float = 0.08) -> Axes:
+def _canvas(
+    width: float,
+    height: float,
+    left: float = 0.5,
+    bottom: float = 0.42,
+    top: float = 0.08,
+    right: float = 0.15,
+) -> Axes:
     """Margins are fixed, in inches: automatic layout would take most of a report's time."""
     figure = Figure((width, height), dpi=130)
     axes = figure.add_axes(
-        (left / width, bottom / height, 1 - (left + 0.15) / width, 1 - (bottom + top) / height)
+        (left / width, bottom / height, 1 - (left + right) / width, 1 - (bottom + top) / height)
     )
     axes.tick_params(labelsize=8, length=2, pad=2)
     axes.xaxis.label.set_fontsize(8)
@@ -82,4 +89,31 @@ def ulp_histogram(histogram: Mapping[str, int]) -> bytes:
         xlim=(0, max(histogram.values()) * 1.3), xlabel="differing elements", ylabel="ULPs from the oracle"
     )
     axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
+    return _png(axes)
+
+
+def attention_error(rows: list[Mapping[str, Any]]) -> bytes:
+    """Solid lines are what quantisation costs, and dashed ones what the arithmetic costs."""
+    axes = _canvas(6.4, 3.4, left=0.7, top=0.15, right=1.75)
+    styles = zip(("#000000", _BLUE, "#56b4e9", _ORANGE, "#e69f00"), "osD^v", strict=True)
+    for row, (colour, marker) in zip(rows, styles, strict=True):
+        for part, line in (("quantisation", "-"), ("arithmetic", "--")):
+            if any(row[part]):  # a 16-bit cache is not quantised
+                label, face = f"{row['kv_format']}: {part}", colour if line == "-" else "white"
+                axes.loglog(
+                    row["lengths"],
+                    row[part],
+                    line,
+                    color=colour,
+                    marker=marker,
+                    ms=4,
+                    mfc=face,
+                    lw=1.2,
+                    label=label,
+                )
+    axes.set_xticks(rows[0]["lengths"], map(str, rows[0]["lengths"]))
+    axes.tick_params(axis="x", which="minor", bottom=False)
+    axes.set(xlabel="tokens", ylabel="relative RMS error against float64")
+    axes.grid(color="#e5e5e5")
+    axes.legend(fontsize=8, frameon=False, loc="upper left", bbox_to_anchor=(1, 1), handlelength=3)
     return _png(axes)

@@ -1,5 +1,7 @@
 """The attention and KV-quantiser models. `test_models` holds them to captures of the real kernel."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -7,6 +9,8 @@ import zeroulp
 from zeroulp import simulator
 from zeroulp.conformance.captures import check_capture, load_capture
 from zeroulp.conformance.inputs import Draws
+from zeroulp.conformance.stored import DATA
+from zeroulp.conformance.studies import attention_error
 from zeroulp.simulator import (
     InputError,
     dequantize_kv,
@@ -68,7 +72,8 @@ def test_a_sequence_gives_the_same_bits_alone_and_in_a_batch(same_bits):
     ],
 )
 def test_a_wrong_parameter_shows(captures, name, wrong):
-    capture = load_capture(captures / "lmdeploy_decode_attention" / f"{name}.safetensors", overrides=wrong)
+    (path,) = (path for folder in (captures, DATA) for path in folder.glob(f"*/{name}.safetensors"))
+    capture = load_capture(path, overrides=wrong)
     assert check_capture("", capture, get_oracle()).status == "differs"
 
 
@@ -101,12 +106,43 @@ def test_a_row_fills_its_codes_and_a_constant_row_comes_back(kv_format, ends, sa
         ({"kv_format": "f16"}, "has no k_scale"),
         ({"k": np.zeros((7, 2, 64), np.uint8), "kv_format": None}, "set kv_format"),
         ({"splits": 0}, "1 to 128"),
+        ({"scale_log2": 0}, "must be positive"),
         ({"window": -1}, "window"),
     ],
 )
 def test_bad_arguments(change, message):
     with pytest.raises(InputError, match=message):
         zeroulp.predict(MODEL, **problem([3, 4], "u4") | change)
+
+
+def test_check_warns_of_hazards_and_only_then(cli, captures):
+    done = cli("check", DATA / "lmdeploy_decode_attention" / "f16_u8_d192_h1_product_overflow.safetensors")
+    assert (done.code, "overflows f16" in done.out) == (0, True)
+    assert (
+        "collapse"
+        in cli("check", captures / "lmdeploy_quantize_kv" / "f16_u8_d128_h3_edge_rows.safetensors").out
+    )
+    x = problem([5], "u8")
+    for row, warns in ((np.full(64, 0.5), False), (np.arange(64) * 2.0**-16, True)):
+        x["v"][:1], x["v_scale"][:1], x["v_zero"][:1] = lmdeploy_quantize_kv(
+            np.float16([[row, row]]), kv_format="u8"
+        )
+        zeroulp.capture("c.safetensors", MODEL, **x, out=zeroulp.predict(MODEL, **x))
+        assert ("warning" in cli("check", "c.safetensors").out) == warns
+
+
+def test_the_report_splits_the_error_by_cause(cli):
+    errors = {row["kv_format"]: row for row in attention_error(get_oracle())}
+    assert not any(errors["f16"]["quantisation"])
+    assert (
+        max(errors["u8"]["arithmetic"])
+        < min(errors["u8"]["quantisation"])
+        < min(errors["u4"]["quantisation"]) / 8
+    )
+    assert cli("run", "--device", "recorded", "-k", "attention/window", "--json").json["studies"][
+        "attention_error"
+    ] == [*errors.values()]
+    assert "Error by cache format and length" in Path("zeroulp-report/index.html").read_text(encoding="utf-8")
 
 
 def test_layouts():

@@ -42,10 +42,10 @@ def test_every_kernel_compiles_to_a_cubin():
 
 @pytest.mark.parametrize("capability", [(8, 6), (8, 9), (9, 0), (12, 0)], ids=str)
 def test_portable_kernels_compile_for_later_gpus(capability):
-    """The test above compiles them for sm_80."""
+    """The test above compiles them for their oldest target, sm_75 or sm_80."""
     pytest.importorskip("cuda.bindings")
-    one_of_each = {case.kernel.file: case.kernel for case in all_cases() if case.kernel.target == "sm_80"}
-    for file in ("gemm_split_k.cu", "gemm_int8.cu", "quantize_fp8.cu"):
+    one_of_each = {case.kernel.file: case.kernel for case in all_cases() if case.kernel.target != "sm_90a"}
+    for file in ("gemm_split_k.cu", "gemm_int8.cu", "quantize_fp8.cu", "decode_attention.cu", "append_kv.cu"):
         kernel = for_gpu(one_of_each[file], machine.Gpu(0, "", capability, 1, 0))
         assert "for 'sm_{}{}'".format(*capability) in compile_cubin(kernel)[1]
 

@@ -8,9 +8,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import zeroulp
 from zeroulp.conformance.stored import Stored
 from zeroulp.conformance.suites import attention as suite
-from zeroulp.device import LaunchError, PagedCache, decode_attention
+from zeroulp.device import LaunchError, PagedCache, append_kv, attention_launcher, decode_attention
 
 pytestmark = pytest.mark.usefixtures("cupy")
 CAPTURES = Path(__file__).parent / "data" / "captures"
@@ -56,10 +57,49 @@ def test_random_attention(seed, live):
     "path", sorted(CAPTURES.glob("lmdeploy_decode_attention/*")), ids=lambda path: path.stem
 )
 def test_our_kernel_gives_the_captured_bits(path, live):
+    assert (result := live(suite.captured_case(Stored(path)))).status == "exact", result.first[:2]
+
+
+@pytest.mark.parametrize("path", sorted(CAPTURES.glob("lmdeploy_quantize_kv/*")), ids=lambda path: path.stem)
+def test_our_writer_gives_the_captured_bits(path, live):
     stored = Stored(path)
-    dtype, size = stored.format_of("q"), stored.inputs()["q"].shape[2]
-    case = suite.case("captured", "", stored.inputs, dtype, size, 1, out_dtype=dtype, **stored.params)
-    assert (result := live(replace(case, captured=stored.outputs))).status == "exact", result.first[:2]
+    (tokens, _, size), kv_format = stored.shape_of("x"), stored.params["kv_format"]
+    logical = {
+        name.replace("out", side): x[:: 1 if side == "k" else -1]
+        for side in "kv"
+        for name, x in stored.outputs().items()
+    }
+    captured = suite.paged(logical, kv_format, (tokens,), 64, 0)
+    del captured["page_table"]
+    case = suite.append_case("captured", stored.inputs, stored.format_of("x"), kv_format, size, (tokens,))
+    assert (result := live(replace(case, captured=lambda: captured))).status == "exact", result.first[:2]
+
+
+def test_e4m3_without_its_conversion_instruction(monkeypatch, live):
+    """As on GPUs before Ada, with plain loads as on those before Ampere."""
+
+    def kernel(*arguments, build=attention_launcher.attention_kernel):
+        return replace(build(*arguments), defines=(*build(*arguments).defines, ("CFG_SOFTWARE_FP8", 1)))
+
+    monkeypatch.setattr(attention_launcher, "attention_kernel", kernel)
+    x = suite.ordinary("f16", "e4m3", 64, (200, 9))
+    x["k"].view(np.uint8)[-1, 0, 0] = 0xFF
+    assert live(suite.case("software", "", lambda: x, stages=1, kv_format="e4m3")).status == "exact"
+
+
+def test_pages_past_4_gib(cupy):
+    x, pages = suite.ordinary("f16", "f16", 128, (100,)), 2**18 + 9
+    k, v = cupy.empty((2, pages, 1, 64, 256), np.uint8)
+    cache = PagedCache(k=k, v=v, page_table=cupy.asarray([[pages - 1, pages - 5]], np.int32), kv_format="f16")
+    k[:9], v[:9] = 0xFF, 0xFF  # where 32-bit offsets would land
+    append_kv(cache, cupy.asarray(x["k"]), cupy.asarray(x["v"]), [0] * 100, range(100))
+    assert (k[:9] == 0xFF).all()
+    zeroulp.assert_exact(
+        decode_attention(cupy.asarray(x["q"]), cache, [100], splits=2),
+        "lmdeploy.decode_attention",
+        **x,
+        splits=2,
+    )
 
 
 @pytest.mark.parametrize("size", [128, 192])
@@ -78,8 +118,28 @@ def test_bad_input_is_refused_before_any_launch(cupy, upload):
     for arguments, message in (
         ((cupy.zeros((2, 3, 64), np.float16), cache, [3, 70]), "multiple of 2 heads"),
         ((q, cache, [65, 70]), "page_table holds -1"),
-        ((q, cache, [3, 999]), "999 tokens"),
+        ((q, cache, [3, 999]), "lengths holds 999"),
         ((q, replace(cache, kv_format="u4"), [3, 70]), "cache.k has shape"),
     ):
         with pytest.raises(LaunchError, match=message):
             decode_attention(*arguments)
+    with pytest.raises(LaunchError, match="three arrays"):
+        decode_attention(q, cache, [3, 70], splits=2, partials=())
+    tokens = cupy.zeros((2, 2, 64), np.float16)
+    for positions, message in (
+        ([5, 5], "one slot"),
+        ([0, 2**63 - 1], "positions holds"),
+        ([0, 64], "holds -1"),
+    ):
+        with pytest.raises(LaunchError, match=message):
+            append_kv(cache, tokens, tokens, [0, 0], positions)
+
+
+def test_pages_before_the_window_may_be_gone(cupy, upload):
+    x = suite.ordinary("f16", "f16", 64, (200,))
+    arrays = suite.paged(x, "f16", (200,), 64)
+    arrays["page_table"][0, :2] = -1
+    got = decode_attention(
+        cupy.asarray(x["q"]), PagedCache(**upload(arrays), kv_format="f16"), [200], window=72
+    )
+    zeroulp.assert_exact(got, "lmdeploy.decode_attention", **x, window=72)

@@ -44,9 +44,7 @@ def assert_exact(got: Any, model: str, *, oracle: str = "auto", **arguments: Any
     Where the model has several outputs, `got` is a tuple of them all.
     """
     __tracebackhide__ = True
-    names, every = get_model(model).outputs, get_model(model).all_outputs
-    several = isinstance(got, tuple | list) and len(got) == len(every) > 1
-    outputs = dict(zip(every, got, strict=True)) if several else {"out": got}
+    names, outputs = get_model(model).outputs, _named(got, model)
     if outputs.keys() & arguments.keys() or any((arguments | outputs).get(name) is None for name in names):
         raise InputError(f"give the kernel's {' and '.join(names)} as the first argument, and only there")
     result = asdict(check_capture("got", _assemble(model, arguments | outputs), get_oracle(oracle)))
@@ -58,12 +56,18 @@ def capture(
     path: str | os.PathLike[str], model: str, *, source: str = "", gpu: str = "", **arguments: Any
 ) -> None:
     """Write a kernel's inputs, and `out` if given, as a capture. `source` and `gpu` are free text."""
-    made = _assemble(model, arguments)
+    made = _assemble(model, arguments | _named(arguments.get("out"), model))
     origin = {key: str(text) for key, text in (("source", source), ("gpu", gpu)) if text}
     save_capture(
         Path(path),
         replace(made, outputs=typed_outputs(made, made.problem.outline(get_oracle())), origin=origin),
     )
+
+
+def _named(out: Any, model: str) -> dict[str, Any]:
+    names = get_model(model).all_outputs
+    several = isinstance(out, tuple | list) and len(out) == len(names) > 1
+    return dict(zip(names, out, strict=True)) if several else {"out": out}
 
 
 def _assemble(name: str, arguments: dict[str, Any]) -> Capture:

@@ -20,6 +20,7 @@ from zeroulp.conformance.doctor import examine
 from zeroulp.conformance.files import make_folder, write_atomically
 from zeroulp.conformance.results import Result, to_document
 from zeroulp.conformance.runner import Runner
+from zeroulp.conformance.studies import studies_for
 from zeroulp.conformance.suites import all_cases
 from zeroulp.conformance.suites.sfu import measure_tables
 from zeroulp.reports import terminal
@@ -98,6 +99,7 @@ def _show_part(
 
 def _conclude(results: list[Result], notes: list[str], out: Path | None, quiet: bool) -> Outcome:
     document, statuses = to_document(results, notes), {result.status for result in results}
+    document["studies"] = studies_for(results, get_oracle()) if out else {}
     if not quiet:
         terminal.print_summary(document)
     if out:

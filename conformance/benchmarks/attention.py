@@ -12,13 +12,16 @@ from zeroulp.device.attention_launcher import PagedCache, decode_attention
 from zeroulp.device.machine import find_gpu, import_cupy, require_hopper
 from zeroulp.simulator import lmdeploy_decode_attention
 from zeroulp.simulator.formats import bits
+from zeroulp.simulator.oracles import get_oracle
 
 BATCH, HEADS, TOKENS = 32, (32, 16), 4096
 
 
-def _attention(kv_format: Any, name: str) -> Measurement:
-    """Each sequence has its own pages and queries. They hold the same tokens, which repeat after 256."""
-    require_hopper(gpu := find_gpu())
+def problem(kv_format: Any) -> tuple[dict[str, Any], partial[Any], int]:
+    """One sequence's K and V with all the queries, a launch, and the bytes of KV that it reads.
+
+    Each sequence has its own pages and queries. They hold the same tokens, which repeat after 256.
+    """
     x: dict[str, Any]
     cupy, x = import_cupy(), ordinary("f16", kv_format, 128, (256,), HEADS)
     x = {key: np.concatenate([array] * (TOKENS // 256)) for key, array in x.items() if key[0] in "kv"}
@@ -30,27 +33,36 @@ def _attention(kv_format: Any, name: str) -> Measurement:
         cupy.zeros(q.shape, q.dtype),
     )
     ours = partial(decode_attention, cupy.asarray(q), cache, cupy.full(BATCH, TOKENS, np.int32), out=out)
+    return (
+        x | {"q": q},
+        ours,
+        BATCH * sum(array.nbytes // len(array) for array in one.values()) * TOKENS // 64,
+    )
+
+
+def _attention(kv_format: Any, name: str) -> Measurement:
+    require_hopper(gpu := find_gpu())
+    cupy, (x, ours, read) = import_cupy(), problem(kv_format)
+    q, out = x.pop("q"), ours.keywords["out"]
     source, target = cupy.ones((2, 1 << 29), np.uint8)
     seconds, copy_seconds = gpu_seconds(
         [ours, lambda: target.data.copy_from_device_async(source.data, source.size)]
     )
 
-    # As one sequence whose groups hold the queries of the whole batch.
-    grouped = q.reshape(BATCH, HEADS[1], -1, 128).swapaxes(0, 1)
-    want: Any = lmdeploy_decode_attention(
-        grouped.reshape(1, -1, 128), lengths=[TOKENS], **x, kv_format=kv_format
-    )
-    mismatches = int(
-        np.count_nonzero(bits(out.get()) != bits(want.reshape(grouped.shape).swapaxes(0, 1).reshape(q.shape)))
-    )
-    read = BATCH * sum(array.nbytes // len(array) for array in one.values()) * TOKENS // 64
+    got, counts = out.get(), []
+
+    def check(i: int) -> None:
+        want: Any = lmdeploy_decode_attention(q[i : i + 1], lengths=[TOKENS], **x, kv_format=kv_format)
+        counts.append(int(np.count_nonzero(bits(got[i]) != bits(want[0]))))
+
+    get_oracle().for_each(check, range(BATCH))
     return Measurement(
         name,
         "GB/s",
         read / seconds / 1e9,
         2 * source.size / copy_seconds / 1e9,
         "a device copy",
-        mismatches,
+        sum(counts),
         gpu.name,
     )
 

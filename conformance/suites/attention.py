@@ -10,6 +10,7 @@ import numpy as np
 from zeroulp.conformance.cases import Case, Tensors, from_model
 from zeroulp.conformance.harness import Harness
 from zeroulp.conformance.inputs import Draws, special_values
+from zeroulp.conformance.stored import DATA, Stored, stored_captures
 from zeroulp.device import attention_launcher
 from zeroulp.device.attention_launcher import (
     PagedCache,
@@ -135,6 +136,11 @@ def ordinary(
         "v": round_to(v, dtype),
         "lengths": np.array(lengths, np.int32),
     }
+    return quantised(x, kv_format)
+
+
+def quantised(original: Tensors, kv_format: Any) -> dict[str, Array]:
+    x = dict(original)
     for side in "kv" if kv_format in CODE_FORMATS else "":
         x[side], x[f"{side}_scale"], x[f"{side}_zero"] = lmdeploy_quantize_kv(x[side], kv_format=kv_format)
     return x
@@ -158,6 +164,16 @@ def very_negative(q: Array, k: Array, v: Array) -> None:
 def constant_rows(q: Array, k: Array, v: Array) -> None:
     """Rows of K and V whose values are all equal, and whose scale is therefore 0"""
     k[::2], v[::3] = k[::2, :, :1], v[::3, :, :1]
+
+
+def from_gpt2(kv_format: str) -> Tensors:
+    return quantised(Stored(DATA / "gpt2_attention.safetensors").inputs(), kv_format)
+
+
+def in_a_batch(alone: bool) -> Tensors:
+    """The last of three sequences, with its neighbours or without."""
+    x = ordinary("f16", "f16", 64, (500, 7, 200))
+    return {name: array[-200:] if name in "kv" else array[-1:] for name, array in x.items()} if alone else x
 
 
 def _launch_append(gpu: Harness, x: Tensors, *, kv_format: Any, lengths: tuple[int, ...]) -> None:
@@ -266,3 +282,23 @@ def cases() -> Iterator[Case]:
         yield case(
             f"{shape.__name__}_{kv_format}", shape.__doc__ or "", inputs, kv_format=kv_format, splits=2
         )
+    for kv_format in ("f16", *CODE_FORMATS):
+        about = "Q, K and V of two heads of GPT-2's layer 5"
+        yield case(
+            f"gpt2_{kv_format}", about, partial(from_gpt2, kv_format), heads=1, kv_format=kv_format, splits=2
+        )
+    for name, alone in (("alone", True), ("in_a_batch", False)):
+        yield case(
+            f"sequence_{name}",
+            "The same sequence, alone and beside longer and shorter ones",
+            partial(in_a_batch, alone),
+            splits=3,
+        )
+    yield from map(captured_case, stored_captures("lmdeploy_decode_attention"))
+
+
+def captured_case(stored: Stored) -> Case:
+    dtype, size = stored.format_of("q"), stored.shape_of("q")[2]
+    return stored.attach(
+        case(f"lmdeploy_{stored.name}", "", stored.inputs, dtype, size, 1, out_dtype=dtype, **stored.params)
+    )

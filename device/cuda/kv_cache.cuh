@@ -52,6 +52,10 @@ INLINE u32 pair_of(float low, float high) {
 #endif
 }
 
+// An instruction takes one immediate. Hiding the other constant keeps it in a register, instead of being
+// moved there before every use. Blocks are one thread deep.
+INLINE u32 in_register(u32 constant) { return constant * blockDim.z; }
+
 // The exact values of codes 2i and 2i + 1 of a word.
 INLINE u32 code_pair(u32 word, int i) {
   constexpr u32 ONE = BFLOAT ? 0x3F803F80 : 0x3C003C00;
@@ -60,7 +64,7 @@ INLINE u32 code_pair(u32 word, int i) {
     auto value = [&](int byte) { return add_ftz(__uint_as_float(__byte_perm(word, 0x4B000000, 0x7440 + byte)), -8388608.0f); };
     return __byte_perm(__float_as_uint(value(2 * i)), __float_as_uint(value(2 * i + 1)), 0x7632);
   } else if constexpr (FORMAT == U8) {
-    return fma_pair(__byte_perm(word, 0x64006400, 0x5150 + 0x0202 * i), ONE, 0xE400E400);  // (1024 + code) - 1024
+    return fma_pair(__byte_perm(word, in_register(0x64006400), 0x5150 + 0x0202 * i), ONE, 0xE400E400);  // 1024 off
   } else if constexpr (FORMAT == FP8) {
     // The fields move into T's, and a power of two mends the bias. The NaN code would read as 480.
     const u32 both = __byte_perm(word, 0, 0x1404 + 0x2020 * i), magnitude = both & 0x7F007F00;
@@ -71,10 +75,14 @@ INLINE u32 code_pair(u32 word, int i) {
 #endif
     const u32 nan = ((magnitude + 0x01000100) >> 15 & 0x00010001) * 0x7FFF;
     return mul_pair(both & 0x80008000 | magnitude >> (11 - FRACTION_BITS) | nan, twice(2 * BIAS - 7 << FRACTION_BITS));
+  } else if constexpr (FORMAT == FP4 && !BFLOAT) {  // each value has a low byte of zero, so one lookup gives four
+    const u32 magnitudes = __byte_perm(0x3E3C3800, in_register(0x46444240), word >> i / 2 * 16 & 0x7777);
+    const u32 signs = __byte_perm(word << 4, word, 0x5140 + i / 2 * 0x2222) & 0x80808080;
+    return __byte_perm(magnitudes | signs, 0, 0x1404 + i % 2 * 0x2020);
   } else {
     const u32 both = __byte_perm(word, word >> 4, 0x4400 + 0x1111 * i);  // each code in the low bits of its half
     constexpr u32 BASE = BFLOAT ? 0x43004300 : 0x64006400;
-    if constexpr (FORMAT == U4) return fma_pair(both & 0x000F000F | BASE, ONE, BASE | 0x80008000);
+    if constexpr (FORMAT == U4) return fma_pair(both & 0x000F000F | in_register(BASE), ONE, BASE | 0x80008000);
     return mul_pair((both & 0x00080008) << 12 | (both & 0x00070007) << (FRACTION_BITS - 1), twice(2 * BIAS - 1 << FRACTION_BITS));
   }
 }

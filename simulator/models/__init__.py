@@ -11,6 +11,7 @@ import numpy as np
 
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array
+from zeroulp.simulator.models.attention_hazards import attention_hazards, quantiser_hazards
 from zeroulp.simulator.models.convert import convert, convert_float64
 from zeroulp.simulator.models.gemm import gemm, gemm_float64
 from zeroulp.simulator.models.lmdeploy_decode_attention import (
@@ -55,6 +56,8 @@ class Model:
     outputs: tuple[str, ...] = ("out",)
     on_request: tuple[str, ...] = ()
     """Further outputs, which the parameter `partials` asks for."""
+    hazards: Callable[..., list[str]] = lambda **_: []
+    """Warnings about inputs that meet a known weakness of the kernel, from the same arguments."""
     operands: tuple[str, ...] = ("e4m3", "e5m2", "f16", "bf16")
     """The formats that `a` and `b` may have, if they are given as integer codes."""
 
@@ -144,12 +147,14 @@ MODELS = {
             lmdeploy_decode_attention,
             lmdeploy_decode_attention_float64,
             on_request=("partial_o", "partial_m", "partial_l"),
+            hazards=attention_hazards,
         ),
         Model(
             "lmdeploy.quantize_kv",
             lmdeploy_quantize_kv,
             lmdeploy_quantize_kv_float64,
             ("out", "out_scale", "out_zero"),
+            hazards=quantiser_hazards,
         ),
         Model("sfu", sfu, sfu_float64),
         Model("lmdeploy.gemm", lmdeploy_gemm, lmdeploy_gemm_float64, operands=("f16", "bf16")),

@@ -266,6 +266,8 @@ def _factor(q: Array, scale_log2: float | None) -> float:
     """By default log2(e) over the float32 √D, rounded once."""
     if scale_log2 is None:
         scale_log2 = 1.4426950408889634 / float(np.sqrt(np.float32(q.shape[2])))
+    if not scale_log2 > 0:
+        raise InputError(f"scale_log2 is {scale_log2}, but must be positive")
     return float(np.float32(scale_log2))
 
 
@@ -294,12 +296,12 @@ def _check(
             f"there are {query_heads} query heads, which must be a multiple of the {heads} KV heads"
         )
     counts = np.asarray(lengths)
-    if counts.dtype.kind not in "iu" or counts.shape != (batch,):
+    if (batch and counts.dtype.kind not in "iu") or counts.shape != (batch,):
         raise InputError(f"lengths is {type_name(counts)} {shape_text(counts)}, but must be {batch} integers")
-    if (counts < 0).any() or sum(counts.tolist()) != len(k):
-        raise InputError(
-            f"lengths add up to {sum(counts.tolist())}; they must not be negative, and add up to {len(k)}"
-        )
+    if (counts < 0).any():
+        raise InputError(f"lengths holds {counts.min()}, but no length may be negative")
+    if sum(counts.tolist()) != len(k):
+        raise InputError(f"lengths add up to {sum(counts.tolist())}, but must add up to {len(k)}, as k has")
     if window < 0:
         raise InputError(f"window is {window}, but must be a number of tokens, or 0 for none")
     if kv_format is None and (k.dtype.kind in "iu" or type_name(k) not in get_args(KvFormat)):
