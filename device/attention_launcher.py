@@ -27,7 +27,7 @@ from zeroulp.device.runtime import launch, on_stream
 from zeroulp.device.tiling import require_choice
 
 _OLDEST = {"f16": "sm_75", "bf16": PORTABLE}  # bf16 arithmetic came with sm_80
-_STAGES = {"f16": 3, "bf16": 3, "u8": 3, "u4": 3, "e4m3": 3, "e2m1": 3}
+_STAGES = {"f16": 3, "bf16": 3, "u8": 3, "u4": 3, "e4m3": 2, "e2m1": 4}
 _HALVES = ("float16", "bfloat16")
 _FORMATS = {
     "f16": ("SAME", 16),
