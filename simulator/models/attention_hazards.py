@@ -41,8 +41,10 @@ def attention_hazards(
 
 
 def quantiser_hazards(x: Array, *, kv_format: Any, **_: Any) -> list[str]:
+    if type_name(x) != "f16":
+        return []
     codes, scale, _zero = lmdeploy_quantize_kv(x, kv_format=kv_format)
-    return _collapsed("x", codes, scale) if type_name(x) == "f16" else []
+    return _collapsed("x", codes, scale)
 
 
 def _collapsed(name: str, codes: Array, scale: Array) -> list[str]:
