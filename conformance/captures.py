@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from zeroulp.conformance.compare import compare, problem_error
+from zeroulp.conformance.diagnosis import diagnose
 from zeroulp.conformance.files import write_atomically
 from zeroulp.conformance.results import Result
 from zeroulp.conformance.tensor_files import open_tensors, serialise
@@ -132,7 +133,8 @@ def check_capture(name: str, capture: Capture, oracle: Oracle) -> Result:
             f"{name} was not given, so it is not checked" for name in problem.model.outputs if name not in got
         ],
     )
-    return replace(compare(known, got, want), float64_error=problem_error(problem, got["out"]))
+    result = diagnose(compare(known, got, want), got, want, problem, oracle)
+    return replace(result, float64_error=problem_error(problem, got["out"]))
 
 
 def find_captures(paths: Iterable[Path]) -> list[Path]:

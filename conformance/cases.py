@@ -12,7 +12,8 @@ from zeroulp.conformance.results import Result
 from zeroulp.device.compiler import Kernel
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array
-from zeroulp.simulator.models import get_model
+from zeroulp.simulator.layouts import Layout
+from zeroulp.simulator.models import Problem, get_model
 from zeroulp.simulator.oracles import Oracle
 
 Tensors = Mapping[str, Array]
@@ -38,6 +39,10 @@ class Case:
     """Outputs that someone else's kernel gave for these inputs. Ours must equal those too."""
     exhaustive: Callable[[Oracle], Iterable[Result]] | None = None
     """Further comparisons, too large to record, that a live run adds."""
+    problem: Callable[[Tensors], Problem] | None = None
+    """The inputs as a problem of a named model, whose outputs the case's include."""
+    tile: Layout | None = None
+    """Who holds which element of a tile of the output."""
 
 
 def from_model(name: str, **params: Any) -> dict[str, Any]:
@@ -47,6 +52,7 @@ def from_model(name: str, **params: Any) -> dict[str, Any]:
     return {
         "model": name,
         "params": params,
+        "problem": lambda inputs: model.bind(inputs, params),
         "predict": lambda inputs, oracle: model.bind(inputs, params).predict(oracle),
         "float64": (lambda inputs: float64(**inputs, **params)) if float64 else None,
     }

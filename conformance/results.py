@@ -21,6 +21,8 @@ class Difference:
     """Steps of the output's format between the two. None beside a NaN, and 0 between +0 and -0."""
     got_bits: str
     want_bits: str
+    where: str = ""
+    """Who computed it: the tile, warp, lane and register, or the sequence and head."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,8 @@ class MismatchMap:
     shape: list[int]
     cell: list[int]
     cells: list[list[int]]
+    tile: list[int] | None = None
+    """The rows and columns of a tile of the kernel, where it has tiles."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +65,8 @@ class Cause:
     kind: str
     text: str
     proved: bool
+    legal: bool = False
+    """A choice that correct kernels make differently, and so no bug."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +79,8 @@ class Result:
     mismatches: int = 0
     first: list[Difference] = field(default_factory=list)
     causes: list[Cause] = field(default_factory=list)
+    place: list[str] = field(default_factory=list)
+    """The pattern of the mismatches, in words."""
     message: str = ""
     """Why there is no verdict: for the statuses stale, not run and error."""
     about: str = ""

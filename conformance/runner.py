@@ -7,6 +7,7 @@ from pathlib import Path
 from zeroulp.conformance.cases import Case
 from zeroulp.conformance.compare import FIRST_COUNT, compare, error_profile
 from zeroulp.conformance.devices import SHIPPED_RECORDINGS, Device, LiveGpu, NoObservation, Recordings
+from zeroulp.conformance.diagnosis import diagnose
 from zeroulp.conformance.files import make_folder
 from zeroulp.conformance.results import Result
 from zeroulp.device.errors import DeviceUnavailable
@@ -81,6 +82,8 @@ def run_case(case: Case, device: Device, oracle: Oracle) -> Result:
     for name, captured in (case.captured() if case.captured else {}).items():
         got[f"{name} against the capture"], want[f"{name} against the capture"] = got[name], captured
     result = compare(replace(result, oracle=oracle.name, origin=seen.origin, causes=seen.faults), got, want)
+    problem = case.problem(inputs) if case.problem else None
+    result = diagnose(result, got, want, problem, oracle, case.tile)
     if case.exhaustive and device.source == "gpu":
         result = _with_parts(result, case.exhaustive(oracle))
     elif case.exhaustive:

@@ -7,7 +7,7 @@ from itertools import permutations
 
 import pytest
 
-from zeroulp import semaphore_command
+from zeroulp.commands import semaphore as semaphore_command
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.interleavings import explore, lock_order, sample
 from zeroulp.simulator.semaphore import FAULTS, Protocol, ordered_sum, partial_sums, with_fault

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 from enum import StrEnum
+from importlib import import_module
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
@@ -115,6 +116,43 @@ def check(
 
 
 @app.command()
+def trace(
+    file: Annotated[Path, typer.Argument(help="A capture.", readable=False)],
+    at: Annotated[str, typer.Option(metavar="I,J", help="The index of one output.")],
+    model: ModelName = None,
+    settings: Settings = None,
+    as_json: Json = False,
+) -> None:
+    """Show how one output came about, step by step."""
+    _dispatch("trace", as_json, file, at, model, settings or [])
+
+
+@app.command()
+def report(
+    results: Annotated[Path, typer.Argument(help="A results.json, or its folder.", readable=False)],
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="By default, beside the results.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Draw the report again from results.json."""
+    _dispatch("report", as_json, results, out)
+
+
+@app.command()
+def faults(
+    keyword: Keyword = None,
+    device: Annotated[DeviceChoice, typer.Option(help="auto runs live where it can.")] = DeviceChoice.auto,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Where to draw the matrix.")] = Path(
+        "zeroulp-report"
+    ),
+    recordings: RecordingsDir = None,
+    record: Annotated[bool, typer.Option("--record", help="Run on the GPU, and store recordings.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Plant each known fault in our kernels, and show which checks catch it."""
+    _dispatch("faults", as_json, keyword, device.value, out, recordings, record)
+
+
+@app.command()
 def models(as_json: Json = False) -> None:
     """List the models and their parameters."""
     _dispatch("models", as_json)
@@ -164,7 +202,8 @@ def _dispatch(command: str, as_json: bool, *arguments: Any) -> NoReturn:
     from zeroulp.simulator.errors import InputError
 
     try:
-        code, document = getattr(commands, command)(*arguments, quiet=as_json)
+        work = getattr(import_module(f"zeroulp.commands.{command}"), command)
+        code, document = work(*arguments, quiet=as_json)
     except Exception as error:  # left alone, it would exit with 1, which means that bits differ
         code, message = 2 if isinstance(error, InputError | LaunchError) else 3, str(error)
         if isinstance(error, MemoryError):

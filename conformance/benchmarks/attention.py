@@ -12,7 +12,6 @@ from zeroulp.device.attention_launcher import PagedCache, decode_attention
 from zeroulp.device.machine import find_gpu, import_cupy, require_hopper
 from zeroulp.simulator import lmdeploy_decode_attention
 from zeroulp.simulator.formats import bits
-from zeroulp.simulator.oracles import get_oracle
 
 BATCH, HEADS, TOKENS = 32, (32, 16), 4096
 
@@ -44,25 +43,28 @@ def _attention(kv_format: Any, name: str) -> Measurement:
     require_hopper(gpu := find_gpu())
     cupy, (x, ours, read) = import_cupy(), problem(kv_format)
     q, out = x.pop("q"), ours.keywords["out"]
-    source, target = cupy.ones((2, 1 << 29), np.uint8)
-    seconds, copy_seconds = gpu_seconds(
-        [ours, lambda: target.data.copy_from_device_async(source.data, source.size)]
+    source, target = cupy.ones((2, 1 << 26), np.complex128)  # 16 bytes a thread
+    # In a graph a memcpy is slower than a kernel that copies, and the peer is the faster of the two.
+    seconds, *copy_seconds = gpu_seconds(
+        [
+            ours,
+            lambda: target.data.copy_from_device_async(source.data, source.nbytes),
+            partial(cupy.ElementwiseKernel("T x", "T y", "y = x", "copy"), source, target),
+        ]
     )
 
-    got, counts = out.get(), []
+    def as_one_sequence(by_sequence: Any) -> Any:
+        """The sequences hold the same tokens, so their heads can share one pass of the oracle."""
+        return by_sequence.reshape(BATCH, HEADS[1], -1).swapaxes(0, 1).reshape(1, -1, q.shape[-1])
 
-    def check(i: int) -> None:
-        want: Any = lmdeploy_decode_attention(q[i : i + 1], lengths=[TOKENS], **x, kv_format=kv_format)
-        counts.append(int(np.count_nonzero(bits(got[i]) != bits(want[0]))))
-
-    get_oracle().for_each(check, range(BATCH))
+    want: Any = lmdeploy_decode_attention(as_one_sequence(q), lengths=[TOKENS], **x, kv_format=kv_format)
     return Measurement(
         name,
         "GB/s",
         read / seconds / 1e9,
-        2 * source.size / copy_seconds / 1e9,
+        2 * source.nbytes / min(copy_seconds) / 1e9,
         "a device copy",
-        sum(counts),
+        int(np.count_nonzero(bits(as_one_sequence(out.get())) != bits(want))),
         gpu.name,
     )
 

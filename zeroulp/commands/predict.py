@@ -1,0 +1,71 @@
+"""`zeroulp predict`: the oracle's outputs for a capture's inputs."""
+
+import os
+import re
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from zeroulp.commands import Outcome
+from zeroulp.commands.settings import parse_settings
+from zeroulp.conformance.captures import Capture, load_capture, save_capture
+from zeroulp.reports import terminal
+from zeroulp.reports.text import printable
+from zeroulp.simulator.errors import InputError
+from zeroulp.simulator.formats import Array, type_name
+from zeroulp.simulator.oracles import get_oracle
+
+
+def predict(
+    file: Path,
+    out: Path,
+    model: str | None,
+    settings: list[str],
+    rows: str | None,
+    cols: str | None,
+    oracle: str,
+    *,
+    quiet: bool,
+) -> Outcome:
+    overrides, form = parse_settings(model, settings), get_oracle(oracle)
+    if os.path.exists(out) and os.path.exists(file) and out.samefile(file):
+        raise InputError(f"{out} is the input file, whose tensors would be lost; give -o another name")
+    try:
+        capture = load_capture(file, model, overrides)
+        problem, chosen = capture.problem, [None, None]
+        if rows is not None or cols is not None:
+            shape = (0, 0, *problem.outline(form)["out"][0])[-2:]
+            chosen = [_parse_indices("rows", rows, shape[0]), _parse_indices("cols", cols, shape[1])]
+        with terminal.progress() as show:
+            outputs = problem.predict(replace(form, on_progress=partial(show, str(file))), *chosen)
+    except InputError as error:
+        raise InputError(f"{file}: {error}") from None
+    save_capture(out, Capture(replace(problem, inputs={}), outputs, {"source": "predicted by zeroulp"}))
+    listing = {name: {"dtype": type_name(x), "shape": list(x.shape)} for name, x in outputs.items()}
+    if not quiet:
+        tensors = ", ".join(f"{name} {entry['dtype']} {entry['shape']}" for name, entry in listing.items())
+        print(*map(printable, [f"Wrote {out}: {tensors}", *capture.notes]), sep="\n")
+    return 0, {
+        "file": str(out),
+        "model": problem.model.name,
+        "oracle": form.name,
+        "outputs": listing,
+        "notes": capture.notes,
+    }
+
+
+def _parse_indices(name: str, text: str | None, size: int) -> Any:
+    if text is None:
+        return None
+    parts: list[Array] = []
+    for part in text.replace(" ", "").split(","):
+        if not re.fullmatch(r"-?\d{1,18}|(-?\d{1,18})?:(-?\d{1,18})?", part):
+            raise InputError(f"--{name} {text!r:.60} must list indices and ranges, e.g. 0:8,100")
+        bounds = [int(bound) if bound else None for bound in part.split(":")]
+        parts.append(np.arange(size)[slice(*bounds)] if ":" in part else np.array(bounds))
+    if size and not sum(map(len, parts)):
+        raise InputError(f"--{name} {text} chooses none of the {size} {name}")
+    return np.concatenate(parts)
