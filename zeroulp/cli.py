@@ -141,7 +141,7 @@ def report(
 def faults(
     keyword: Keyword = None,
     device: Annotated[DeviceChoice, typer.Option(help="auto runs live where it can.")] = DeviceChoice.auto,
-    out: Annotated[Path, typer.Option(metavar="DIR", help="Where to draw the matrix.")] = Path(
+    out: Annotated[Path, typer.Option(metavar="DIR", help="For the matrix.")] = Path(
         "zeroulp-report"
     ),
     recordings: RecordingsDir = None,

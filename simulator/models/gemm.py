@@ -23,7 +23,8 @@ from zeroulp.simulator.models.parameters import checked
 from zeroulp.simulator.oracles import Oracle, get_oracle
 
 OutDtype = Literal["f32", "f16", "bf16", "e4m3", "e5m2"]
-Scaling = Literal["tensor", "row", "block"]
+Scaling = Literal["tensor", "row", "block", "row_block"]
+BY_BLOCK = ("block", "row_block")
 
 
 @checked
@@ -54,9 +55,9 @@ def gemm(
     m, n, k = product_shape(a, b)
     core, form = tensor_core(a, b, arch), get_oracle(oracle)
     scaling, u, v = _scales(scale_a, scale_b, m, n, k, scaling)
-    if scaling == "block":
+    if scaling in BY_BLOCK:
         promote_every = SCALE_BLOCK if promote_every is None else promote_every
-    splits = _cut(k, promote_every, split_length, core.products, scaling == "block")
+    splits = _cut(k, promote_every, split_length, core.products, scaling in BY_BLOCK)
     row_index, col_index = select("rows", rows, m), select("cols", cols, n)
     out = new_output(len(row_index), len(col_index), out_dtype)
 
@@ -74,7 +75,7 @@ def gemm(
 
         def promote(total: Array | None, part: slice) -> Array:
             chain = form.chain(a_rows[:, part], b_rows[:, part], None, core)
-            if scaling != "block":
+            if scaling not in BY_BLOCK:
                 return chain if total is None else form.add(total, chain, ftz=ftz)
             x, y = factors(chain, part.start // SCALE_BLOCK)
             start = 0.0 if total is None else total
@@ -114,7 +115,7 @@ def gemm_float64(
     m, n, k = product_shape(a, b)
     scaling, u, v = _scales(scale_a, scale_b, m, n, k, scaling)
     i, j = select("rows", rows, m), select("cols", cols, n)
-    block = np.arange(k) // SCALE_BLOCK if scaling == "block" else [0]
+    block = np.arange(k) // SCALE_BLOCK if scaling in BY_BLOCK else [0]
     with np.errstate(all="ignore"):
         return np.asarray((widen(a[i]) * u[i][:, block]) @ (widen(b[j]) * v[j][:, block]).T)
 
@@ -127,6 +128,8 @@ def scaling_mode(scale_a: Array, scale_b: Array, m: int, n: int, k: int, asked: 
         "tensor": scale_a.size == scale_b.size == 1,
         "row": of_a in ((m, 1), (m,)) and of_b in ((n, 1), (n,)),
         "block": of_a == (m, blocks) and of_b == (ceil_div(n, SCALE_BLOCK), blocks),
+        # With one block of K or one column, these shapes mean row or block scales.
+        "row_block": (of_a, of_b) == ((m, blocks), (n, blocks)) and (asked is not None or min(blocks, n) > 1),
     }
     modes = [mode for mode, fit in fits.items() if fit and asked in (None, mode)]
     if len(modes) > 1 and "tensor" in modes:  # single values: a scale for a tensor has no second axis
@@ -140,6 +143,7 @@ def scaling_mode(scale_a: Array, scale_b: Array, m: int, n: int, k: int, asked: 
         "tensor": "[1] and [1]",
         "row": f"[{m}, 1] and [{n}, 1]",
         "block": f"[{m}, {blocks}] and [{ceil_div(n, SCALE_BLOCK)}, {blocks}]",
+        "row_block": f"[{m}, {blocks}] and [{n}, {blocks}]",
     }
     choices = ", or ".join(f"{shapes} ({mode})" for mode, shapes in wanted.items() if asked in (None, mode))
     raise InputError(f"{given}, but for M, N, K = {m}, {n}, {k} they must be {choices}")
@@ -156,8 +160,8 @@ def _scales(
         raise InputError("scaling needs both scale_a and scale_b; give ones for a side that has none")
     u, v = as_float32("scale_a", scale_a), as_float32("scale_b", scale_b)
     mode = scaling_mode(u, v, m, n, k, asked)
-    if mode == "block":
-        return mode, u, v[np.arange(n) // SCALE_BLOCK]
+    if mode in BY_BLOCK:
+        return mode, u, v[np.arange(n) // SCALE_BLOCK] if mode == "block" else v
     return mode, np.broadcast_to(u.reshape(-1, 1), (m, 1)), np.broadcast_to(v.reshape(-1, 1), (n, 1))
 
 

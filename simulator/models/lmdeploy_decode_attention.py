@@ -1,6 +1,6 @@
 """LMDeploy's SIMT decode attention: one query token for each sequence, over a 16-bit or quantised cache."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, get_args
 
@@ -16,6 +16,7 @@ from zeroulp.simulator.models.parameters import checked
 from zeroulp.simulator.oracles import Oracle, get_oracle
 from zeroulp.simulator.softmax import (
     SoftmaxState,
+    SoftmaxStep,
     merge_splits,
     merge_streams,
     online_softmax,
@@ -95,7 +96,7 @@ class _Sequence:
 
 
 @dataclass(frozen=True)
-class _Block:
+class Block:
     """What one thread block does, for all the heads of a sequence at once."""
 
     k: _Cache
@@ -104,6 +105,21 @@ class _Block:
     scale_log2: float
     fused_sum: bool
     form: Oracle
+    first_maximum: float = -np.inf
+
+    def step(self, maximum: Array, total: Array, scores: Array) -> SoftmaxStep:
+        return online_softmax(
+            maximum, total, scores, self.scale_log2, fused_sum=self.fused_sum, oracle=self.form
+        )
+
+    def mask(self, scores: Array) -> Array:
+        return self.form.add(scores, -np.inf, ftz=True)
+
+    def numerator_weights(self, weights: Array) -> Array:
+        return self.form.fma16(weights, 1.0, -0.0, self.fmt)
+
+    def join(self, streams: SoftmaxState) -> SoftmaxState:
+        return merge_streams(streams, self.scale_log2, oracle=self.form)
 
     def multiply_add(self, x: Array, y: Array, total: Array) -> Array:
         """A quantised cache rounds each product to 16 bits."""
@@ -137,7 +153,7 @@ class _Block:
             )
             scores = self.scores(sequence.q, self.k.read(stored, len(position), self.form))
             masked = (position < sequence.visible.start) | (position >= sequence.visible.stop)
-            scores[masked] = self.form.add(scores[masked], -np.inf, ftz=True)
+            scores[masked] = self.mask(scores[masked])
             values = self.v.read(stored, len(position), self.form)
             for first in range(len(position) - TILE_TOKENS, -1, -TILE_TOKENS):
                 yield scores[first + token], values[first + token]
@@ -146,15 +162,13 @@ class _Block:
         """16 streams, one for each row of each warp, that exchange nothing until they are merged."""
         form, (group, heads, size) = self.form, sequence.q.shape
         maximum, total = (
-            np.full((4, 4, group, heads), -np.inf, np.float32),
+            np.full((4, 4, group, heads), self.first_maximum, np.float32),
             np.zeros((4, 4, group, heads), np.float32),
         )
         outputs = np.zeros((group, 16 * heads, size), np.float32)
         for scores, values in self.tiles(sequence, tiles):
-            maximum, total, rescale, weights = online_softmax(
-                maximum, total, scores, self.scale_log2, fused_sum=self.fused_sum, oracle=form
-            )
-            weights = form.fma16(weights, 1.0, -0.0, self.fmt)  # only the numerator sees them rounded
+            maximum, total, rescale, weights = self.step(maximum, total, scores)
+            weights = self.numerator_weights(weights)
             rows = values.reshape(4, -1, size)
             for member in range(group):
                 p = weights[..., member, :].reshape(4, -1, 1)
@@ -168,7 +182,7 @@ class _Block:
                     output = self.multiply_add(p[step], rows[step], output)
                 outputs[member] = output
         by_stream = outputs.reshape(group, 4, 4, heads, size).transpose(1, 2, 0, 3, 4)
-        return merge_streams(SoftmaxState(by_stream, maximum, total), self.scale_log2, oracle=form)
+        return self.join(SoftmaxState(by_stream, maximum, total))
 
     def finish(self, parts: list[SoftmaxState], splits: int) -> Array:
         if len(parts) == 1:
@@ -210,10 +224,39 @@ def lmdeploy_decode_attention(
     With `partials` it also gives each split's float32 O, M and L. Unused slots, and all those of a
     sequence with one part, are 0. A sequence of length 0 gives zeros.
     """
+    options: Any = {"kv_format": kv_format, "scale_log2": scale_log2, "splits": splits, "window": window}
+    options |= {"fused_sum": fused_sum, "partials": partials, "out_dtype": out_dtype, "oracle": oracle}
+    return decode(Block, q, k, v, lengths, k_scale, k_zero, v_scale, v_zero, **options)
+
+
+def decode(
+    block_class: Callable[..., Block],
+    q: Array,
+    k: Array,
+    v: Array,
+    lengths: ArrayLike,
+    k_scale: Array | None = None,
+    k_zero: Array | None = None,
+    v_scale: Array | None = None,
+    v_zero: Array | None = None,
+    *,
+    kv_format: str | None = None,
+    scale_log2: float | None = None,
+    splits: int = 1,
+    window: int = 0,
+    fused_sum: bool = True,
+    partials: bool = False,
+    out_dtype: str | None = None,
+    arch: str = "hopper",
+    oracle: str | Oracle = "auto",
+) -> Array | Attention:
+    """The model, with `Block` or a subclass of it that watches or alters some of its steps."""
     sequences, keys, values = _check(q, k, v, lengths, k_scale, k_zero, v_scale, v_zero, kv_format, window)
     if not 1 <= splits <= MAX_SPLITS:
         raise InputError(f"splits is {splits}, but must be 1 to {MAX_SPLITS}")
-    block = _Block(keys, values, get_format(q.dtype), _factor(q, scale_log2), fused_sum, get_oracle(oracle))
+    block = block_class(
+        keys, values, get_format(q.dtype), score_factor(q, scale_log2), fused_sum, get_oracle(oracle)
+    )
     out = np.zeros(q.shape, np.float32)
     slots = (*q.shape[:2], splits if partials else 0)
     kept = SoftmaxState(np.zeros((*slots, q.shape[2]), np.float32), *np.zeros((2, *slots), np.float32))
@@ -221,7 +264,7 @@ def lmdeploy_decode_attention(
     def by_query_head(x: Array) -> Array:
         return x.swapaxes(0, 1).reshape(-1, *x.shape[2:])
 
-    def decode(which: int) -> None:
+    def one_sequence(which: int) -> None:
         parts = [block.attend(sequences[which], tiles) for tiles in sequences[which].parts(splits)]
         if parts:
             out[which] = by_query_head(block.finish(parts, splits))
@@ -229,7 +272,7 @@ def lmdeploy_decode_attention(
             for whole, x in zip(kept, part, strict=True):
                 whole[which, :, slot] = by_query_head(x)
 
-    block.form.for_each(decode, range(len(sequences)))
+    block.form.for_each(one_sequence, range(len(sequences)))
     out = narrow(out, out_dtype or type_name(q))
     return Attention(out, *kept) if partials else out
 
@@ -256,13 +299,13 @@ def lmdeploy_decode_attention_float64(
             tokens = slice(sequence.start + sequence.visible.start, sequence.start + sequence.visible.stop)
             with np.errstate(all="ignore"):
                 scores = widen(sequence.q).swapaxes(0, 1) @ keys.float64(tokens).transpose(1, 2, 0)
-                weights = np.exp2((scores - scores.max(axis=-1, keepdims=True)) * _factor(q, scale_log2))
+                weights = np.exp2((scores - scores.max(axis=-1, keepdims=True)) * score_factor(q, scale_log2))
                 weights /= weights.sum(axis=-1, keepdims=True)
                 result[:] = (weights @ values.float64(tokens).swapaxes(0, 1)).reshape(result.shape)
     return out
 
 
-def _factor(q: Array, scale_log2: float | None) -> float:
+def score_factor(q: Array, scale_log2: float | None) -> float:
     """By default log2(e) over the float32 √D, rounded once."""
     if scale_log2 is None:
         scale_log2 = 1.4426950408889634 / float(np.sqrt(np.float32(q.shape[2])))

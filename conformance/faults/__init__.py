@@ -1,0 +1,1 @@
+"""Faults planted in our own CUDA source, and the checks that catch them."""
