@@ -12,7 +12,7 @@ from rich.text import Text
 from zeroulp.reports.text import Entry, count, describe, printable, provenance, verdict
 
 _STYLES = {"exact": "green", "differs": "bold red"}
-_DETAIL_LINES = 6
+_VALUES_SHOWN = 4
 
 
 def _print(*parts: str | tuple[str, str]) -> None:
@@ -39,13 +39,8 @@ def print_result(result: Entry) -> None:
     status = result["status"]
     size = f"  ({count(result['elements'], 'element')})" if status == "exact" else ""
     _print((f"{status:8}", _STYLES.get(status, "yellow")), printable(result["name"]) + size)
-    details = [] if status == "exact" else describe(result)
-    causes = details[len(details) - len(result["causes"]) :]
-    for line in [
-        *details[: len(details) - len(causes)][:_DETAIL_LINES],
-        *causes,
-        *map(printable, result["notes"]),
-    ]:
+    details = [] if status == "exact" else describe(result, _VALUES_SHOWN)
+    for line in [*details, *map(printable, result["notes"])]:
         _print(f"          {line}")
 
 

@@ -53,35 +53,35 @@ def provenance(results: Sequence[Entry]) -> list[str]:
     ]
 
 
-def describe(result: Entry) -> list[str]:
-    """The lines that say what is wrong with a result."""
+def findings(result: Entry) -> list[tuple[str, str]]:
+    """The place and the causes, each as a label and a sentence."""
+
+    def label(cause: Entry) -> str:
+        return "hint" if not cause["proved"] else "legal difference" if cause["legal"] else "cause"
+
+    places = [("place", sentence) for sentence in result["place"]]
+    return places + [(label(cause), cause["text"]) for cause in result["causes"]]
+
+
+def describe(result: Entry, values: int | None = None) -> list[str]:
+    """The lines that say what is wrong with a result, with at most so many of its differing values."""
     if result["message"]:
         return [printable(result["message"])]
     params = ", ".join(f"{name}={value}" for name, value in result["params"].items())
     lines = [
         f"{result['mismatches']:,} of {count(result['elements'], 'element')} differ from "
-        f"{result['model']}{f' ({params})' if params else ''}"
+        f"{result['model']}{f' ({params})' if params else ''}",
+        *(f"{label}: {sentence}" for label, sentence in findings(result)),
     ]
     for tensor in result["tensors"]:
         if tensor["mismatches"] > 1:
             distances = ", ".join(f"{label}: {n:,}" for label, n in tensor["ulp_histogram"].items() if n)
-            lines.append(f"{tensor['tensor']}: {_extent(tensor)}; by distance in ULPs, {distances}")
-    for first in result["first"]:
+            lines.append(f"{tensor['tensor']}: {tensor['mismatches']:,} differ; by ULPs, {distances}")
+    for first in result["first"][:values]:
         distance = "" if first["ulps"] is None else f", {count(first['ulps'], 'ULP')} apart"
         lines.append(
             f"{first['tensor']}{first['index']}: got {first['got']} ({first['got_bits']}), "
             f"want {first['want']} ({first['want_bits']}){distance}"
+            + (f"; {first['where']}" if first["where"] else "")
         )
-    lines += [f"{'cause' if cause['proved'] else 'hint'}: {cause['text']}" for cause in result["causes"]]
     return [printable(line) for line in lines]
-
-
-def _extent(tensor: Entry) -> str:
-    where = tensor["map"]
-    if len(tensor["shape"]) != 2:
-        return f"{tensor['mismatches']:,} differ"
-    spans = []
-    for axis, noun in enumerate(("rows", "columns")):
-        hit, size = [cell[axis] for cell in where["cells"]], where["cell"][axis]
-        spans.append(f"{noun} {min(hit) * size} to {min((max(hit) + 1) * size, where['shape'][axis]) - 1}")
-    return f"all within {' and '.join(spans)}"
