@@ -123,7 +123,8 @@ def _lmdeploy_fp8(problem: Problem, got: Array, fmt: str, original: Tensors) -> 
 def _transformer_engine(problem: Problem, got: Array, fmt: str, original: Tensors) -> object:
     """Our tensor-core model stands in for the GPU that its reference calls. NaN counts as zero."""
     blocks = gemm(**problem.inputs, scaling="block", scale_order="a_first")  # type: ignore[arg-type]
-    return np.array_equal(*(np.where(np.isnan(x), 0, x) for x in (got, _rounded(blocks, fmt))))
+    got, want = (np.where(np.isnan(x), 0, x) for x in (got, _rounded(blocks, fmt)))
+    return np.array_equal(got, want)
 
 
 def _torch_defaults(problem: Problem, got: Array, fmt: str, original: Tensors) -> object:
