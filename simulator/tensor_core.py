@@ -17,18 +17,25 @@ def step(a: Array, b: Array, c: Array, core: TensorCore) -> Array:
     zero again. Subnormals are kept, a zero result is +0, 2^128 and above become infinity, and a NaN operand,
     0·∞ or ∞ − ∞ give 0x7fffffff. Measured on H100 by the `instructions` suite.
     """
+    total, _ = aligned_sum(a, b, c, core)
+    with np.errstate(all="ignore"):
+        last_place = np.ldexp(1.0, exponents(total, F32) - core.kept_bits)
+        result = (np.trunc(total / last_place) * last_place + 0.0).astype(np.float32)
+    return np.where(np.isnan(result), NAN, result)
+
+
+def aligned_sum(a: Array, b: Array, c: Array, core: TensorCore) -> tuple[Array, Array]:
+    """A step's float64 sum before its last cut, and the exponent to which its terms were aligned."""
     (a_values, a_exponents), (b_values, b_exponents) = _split(a), _split(b)
     c_value, c_exponent = _split(c)
     with np.errstate(all="ignore"):
         largest = np.maximum((a_exponents + b_exponents).max(axis=-1), c_exponent)
-        quantum = np.ldexp(1.0, np.maximum(largest, core.floor_exponent) - core.aligned_bits)
+        exponent = np.maximum(largest, core.floor_exponent)
+        quantum = np.ldexp(1.0, exponent - core.aligned_bits)
         terms = a_values * b_values
         terms *= (1 / quantum)[..., None]
         # Exact in any order: every addend is a small integer. Infinities and NaN pass through as in IEEE.
-        total = (np.trunc(terms, out=terms).sum(axis=-1) + np.trunc(c_value / quantum)) * quantum
-        last_place = np.ldexp(1.0, exponents(total, F32) - core.kept_bits)
-        result = (np.trunc(total / last_place) * last_place + 0.0).astype(np.float32)
-    return np.where(np.isnan(result), NAN, result)
+        return (np.trunc(terms, out=terms).sum(axis=-1) + np.trunc(c_value / quantum)) * quantum, exponent
 
 
 def chain(a: Array, b: Array, c: Array | None, core: TensorCore) -> Array:

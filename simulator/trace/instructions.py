@@ -1,0 +1,130 @@
+"""An oracle whose instructions are the definitions, and write down what they do."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from zeroulp.simulator import float32, half, special_functions, tensor_core
+from zeroulp.simulator.architectures import TensorCore
+from zeroulp.simulator.formats import F32, Array, Format, exponents, widen
+from zeroulp.simulator.oracles import Oracle, get_oracle
+
+Index = tuple[int, ...]
+Step = dict[str, Any]
+"""It has an `op`. docs/trace.md lists the other keys."""
+
+
+@dataclass
+class Log:
+    k_order: Array = field(default_factory=lambda: np.arange(0))
+    lanes: tuple[str, ...] = ()
+    """Names for the elements of an instruction that works on several at once."""
+    within: Index | None = None
+    """The only element to follow, if there is one. An axis of length 1 is shared by all."""
+    named: Mapping[str, Array] = field(default_factory=dict)
+    """Inputs whose names to give to the operands that come from them."""
+    tile: int = 0
+    """Which of the model's tiles to follow: it has one for each batch."""
+    steps: list[Step] = field(default_factory=list)
+    _results: set[float] = field(default_factory=set)
+    _tiles_done: int = 0
+    _k_done: int = 0
+
+    def oracle(self) -> Oracle:
+        logged: Any = {"chain": self._chain, "fma": self._fma, "fma16": self._fma16, "sfu": self._sfu}
+        return replace(get_oracle("numpy"), **logged, on_progress=self._end_tile)
+
+    def add(self, op: str, value: float, **details: Any) -> None:
+        self.steps.append({"op": op, **details, "value": value})
+        self._results.add(value)
+
+    def _end_tile(self, _fraction: float) -> None:
+        self._tiles_done += 1
+
+    def _lane(self, lane: int, count: int) -> dict[str, str]:
+        return {"lane": self.lanes[lane]} if count == len(self.lanes) else {}
+
+    def _chain(self, a: Array, b: Array, c: Array | None, core: TensorCore) -> Array:
+        if self._tiles_done != self.tile:
+            return tensor_core.chain(a, b, c, core)
+        total = np.zeros((len(a), len(b)), np.float32) if c is None else c.copy()
+        ks, self._k_done = self.k_order[self._k_done :][: a.shape[1]], self._k_done + a.shape[1]
+        for lane, (i, j) in enumerate(np.ndindex(total.shape)):
+            for k in range(0, a.shape[1], core.products):
+                part = slice(k, k + core.products)
+                operands = a[i, part], b[j, part], np.array(total[i, j]), core
+                total[i, j] = tensor_core.step(*operands)
+                value, span = total[i, j].item(), [int(ks[k]), int(ks[part][-1])]
+                details = self._lane(lane, total.size) | _losses(*operands, value)
+                self.add("mma", value, k=span, starts_chain=k == 0, **details)
+        return total
+
+    def _fma(self, a: ArrayLike, b: ArrayLike, c: ArrayLike, *, ftz: bool = False) -> Array:
+        return self._arithmetic(float32.fma(a, b, c, ftz=ftz), a, b, c, format="f32", ftz=ftz)
+
+    def _fma16(self, a: ArrayLike, b: ArrayLike, c: ArrayLike, fmt: Format) -> Array:
+        return self._arithmetic(half.fma16(a, b, c, fmt), a, b, c, format=fmt.name, ftz=False)
+
+    def _sfu(self, op: special_functions.Op, x: Array) -> Array:
+        return self._elementwise(op, special_functions.evaluate(op, x), [x])
+
+    def _arithmetic(self, result: Array, a: ArrayLike, b: ArrayLike, c: ArrayLike, **details: Any) -> Array:
+        """Models spell a product as an fma with the literal -0, and a sum as one with the literal 1."""
+        if type(c) is float and str(c) == "-0.0":
+            return self._elementwise("mul", result, [a, b], **details)
+        if type(b) is float and b == 1:
+            return self._elementwise("add", result, [a, c], **details)
+        return self._elementwise("fma", result, [a, b, c], **details)
+
+    def _elementwise(self, op: str, result: Array, operands: list[ArrayLike], **details: Any) -> Array:
+        if self._tiles_done != self.tile:
+            return result
+        arrays = [np.broadcast_to(np.asarray(x, np.float32), result.shape) for x in operands]
+        if self.within is None:
+            places = list(np.ndindex(result.shape))
+        else:
+            places = [tuple(min(i, size - 1) for i, size in zip(self.within, result.shape, strict=False))]
+        for lane, at in enumerate(places):
+            values = [x[at].item() for x in arrays]
+            names = [self._name(value) for value in values]
+            self.add(
+                op,
+                result[at].item(),
+                operands=values,
+                names=names,
+                **details,
+                **self._lane(lane, len(places)),
+            )
+        return result
+
+    def _name(self, value: float) -> str | None:
+        """None unless there is just one place that the value can have come from."""
+        if value == 0 or value in self._results:
+            return None
+        sources = [name for name, x in self.named.items() if (np.asarray(x, np.float32) == value).any()]
+        return sources[0] if len(sources) == 1 else None
+
+
+def _losses(a: Array, b: Array, c: Array, core: TensorCore, result: float) -> dict[str, Any]:
+    """What a step cut off its terms, and off their sum. Nothing, if any of them is not finite."""
+    total, exponent = tensor_core.aligned_sum(a, b, c, core)
+    if not math.isfinite(result):
+        return {}
+    terms = [*(widen(a) * widen(b)).tolist(), c.item()]
+    cuts = [_bits_below(term, int(exponent) - core.aligned_bits) for term in terms]
+    return {
+        "exponent": int(exponent),
+        "terms_cut": sum(cut > 0 for cut in cuts),
+        "term_bits_lost": max(cuts),
+        "sum_bits_lost": _bits_below(float(total), int(exponents(total, F32)) - core.kept_bits),
+        "lost": math.fsum([*terms, -result]),
+    }
+
+
+def _bits_below(x: float, place: int) -> int:
+    """How many places the lowest set bit of x lies below 2^place."""
+    return math.ldexp(x, -place).as_integer_ratio()[1].bit_length() - 1
