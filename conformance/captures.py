@@ -2,15 +2,17 @@
 
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from zeroulp.conformance.compare import compare, problem_error
+from zeroulp.conformance.accuracy import error_budget, error_profile
+from zeroulp.conformance.compare import compare
 from zeroulp.conformance.diagnosis import diagnose
 from zeroulp.conformance.files import write_atomically
 from zeroulp.conformance.results import Result
+from zeroulp.conformance.samples import sample_of
 from zeroulp.conformance.tensor_files import open_tensors, serialise
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, find_format, type_name
@@ -19,6 +21,7 @@ from zeroulp.simulator.models.matrices import shape_text, view_codes
 from zeroulp.simulator.oracles import Oracle
 
 VERSION_KEY, VERSION = "zeroulp_format", "1"  # a file without the key is version 1
+_ORIGINALS = {f"{name}_original": name for name in "abkv"}
 
 
 @dataclass(frozen=True)
@@ -26,14 +29,18 @@ class Capture:
     problem: Problem
     outputs: Mapping[str, Array]
     origin: Mapping[str, str] = field(default_factory=dict)
-    unused: tuple[str, ...] = ()
+    notes: list[str] = field(default_factory=list)
+    originals: Mapping[str, Array] = field(default_factory=dict)
+    """Operands before their quantisation, under the operands' names. No verdict depends on them."""
 
     @property
-    def notes(self) -> list[str]:
-        if not self.unused:
-            return []
-        names = ", ".join(self.unused[:8]) + (f" and {len(self.unused) - 8} more" if self.unused[8:] else "")
-        return [f"not used, since {self.problem.model.name} has no such tensor: {names}"]
+    def tensors(self) -> dict[str, Array]:
+        originals = {key: self.originals[name] for key, name in _ORIGINALS.items() if name in self.originals}
+        return {**self.problem.inputs, **originals, **self.outputs}
+
+
+def original_names(model: Model) -> list[str]:
+    return [key for key, name in _ORIGINALS.items() if name in model.inputs]
 
 
 def assemble(model: Model, tensors: Mapping[str, Array], params: Mapping[str, Any]) -> Capture:
@@ -51,6 +58,23 @@ def assemble(model: Model, tensors: Mapping[str, Array], params: Mapping[str, An
             )
         params["out_dtype"] = fmt.name
     return Capture(model.bind(tensors, params), outputs)
+
+
+def with_originals(capture: Capture, tensors: Mapping[str, Array], b_layout: str | None) -> Capture:
+    """With the originals among the tensors that it was assembled from. Each is laid out like its operand."""
+    originals = {}
+    for key in original_names(capture.problem.model):
+        if (x := tensors.get(key)) is None:
+            continue
+        name = _ORIGINALS[key]
+        if x.shape != tensors[name].shape or type_name(x) not in ("f16", "bf16", "f32", "float64"):
+            raise InputError(
+                f"{key} is {type_name(x)} {shape_text(x)}, but must be f16, bf16, f32 or float64 "
+                f"{shape_text(tensors[name])}: the values that {name} was quantised from"
+            )
+        transposed = name == "b" and (b_layout == "kn" or x.shape != capture.problem.inputs[name].shape)
+        originals[name] = x.swapaxes(-1, -2) if transposed and x.ndim > 1 else x
+    return replace(capture, originals=originals)
 
 
 def load_capture(
@@ -71,9 +95,19 @@ def load_capture(
         params = {"b_layout": "nk", **params}
     named = [name for name in file.entries if name in model.inputs or name in model.all_outputs]
     model.require_inputs(file.entries)
-    capture = assemble(model, {name: file.read(name) for name in named}, {**params, **(overrides or {})})
+    tensors, params = {name: file.read(name) for name in named}, {**params, **(overrides or {})}
+    capture, notes = assemble(model, tensors, params), []
+    originals = [name for name in original_names(model) if name in file.entries]
+    try:
+        tensors |= {name: file.read(name) for name in originals}
+        capture = with_originals(capture, tensors, params.get("b_layout"))
+    except InputError as error:  # the bits can be checked without them
+        notes.append(f"the originals are not used: {error}")
+    if unused := sorted(file.entries.keys() - {*named, *originals}):
+        names = ", ".join(unused[:8]) + (f" and {len(unused) - 8} more" if unused[8:] else "")
+        notes.append(f"not used, since {model.name} has no such tensor: {names}")
     origin = {key: file.metadata[key] for key in ("source", "gpu") if file.metadata.get(key)}
-    return replace(capture, origin=origin, unused=tuple(sorted(set(file.entries) - set(named))))
+    return replace(capture, origin=origin, notes=notes)
 
 
 def _stored_params(text: str | None) -> dict[str, Any]:
@@ -88,10 +122,14 @@ def _stored_params(text: str | None) -> dict[str, Any]:
     return params
 
 
-def save_capture(path: Path, capture: Capture) -> None:
+def capture_bytes(capture: Capture) -> bytes:
     problem = capture.problem
     metadata = {VERSION_KEY: VERSION, "model": problem.model.name, "params": json.dumps(problem.params)}
-    write_atomically(path, serialise({**problem.inputs, **capture.outputs}, {**capture.origin, **metadata}))
+    return serialise(capture.tensors, {**capture.origin, **metadata})
+
+
+def save_capture(path: Path, capture: Capture) -> None:
+    write_atomically(path, capture_bytes(capture))
 
 
 def typed_outputs(capture: Capture, outline: Outline) -> dict[str, Array]:
@@ -108,7 +146,8 @@ def typed_outputs(capture: Capture, outline: Outline) -> dict[str, Array]:
     return outputs
 
 
-def check_capture(name: str, capture: Capture, oracle: Oracle) -> Result:
+def check_capture(name: str, capture: Capture, oracle: Oracle, *, measure_exact: bool = True) -> Result:
+    """Without `measure_exact`, only a result that differs gets its errors against float64."""
     if "out" not in capture.outputs:
         raise InputError(
             "it has no tensor named out, so there is nothing to compare; add the kernel's output"
@@ -134,16 +173,27 @@ def check_capture(name: str, capture: Capture, oracle: Oracle) -> Result:
         ],
     )
     result = diagnose(compare(known, got, want), got, want, problem, oracle)
-    return replace(result, float64_error=problem_error(problem, got["out"]))
+    if problem.model.float64 is None or (result.status == "exact" and not measure_exact):
+        return result
+    sample = sample_of(problem, capture.originals, want["out"].shape)
+    return replace(
+        result,
+        float64_error=error_profile("out", got["out"][sample.index], sample.float64()),
+        error_budget=error_budget(sample, got["out"], want["out"], oracle),
+    )
 
 
-def find_captures(paths: Iterable[Path]) -> list[Path]:
-    """The files named, and the .safetensors files at any depth in the folders named."""
+def find_captures(paths: Iterable[Path], is_copy: Callable[[Path], bool]) -> tuple[list[Path], int]:
+    """The files named, and the .safetensors files at any depth in the folders named.
+
+    A folder's copies are left out, unless it holds nothing else. The number says how many.
+    """
 
     def refuse(error: OSError) -> None:
         raise InputError(f"{error.filename}: cannot be read: {error.strerror}")
 
     found: list[Path] = []
+    walked: set[str] = set()
     for path in paths:
         if not os.path.isdir(path):
             found.append(path)
@@ -158,8 +208,9 @@ def find_captures(paths: Iterable[Path]) -> list[Path]:
             raise InputError(
                 f"{path}: no .safetensors file is in this folder, so there is nothing to compare"
             )
-        found += sorted(inside)
+        found += sorted([file for file in inside if not is_copy(file)] or inside)
+        walked.update(map(os.path.realpath, inside))
     first_names: dict[str, Path] = {}
     for path in found:
         first_names.setdefault(os.path.realpath(path), path)
-    return list(first_names.values())
+    return list(first_names.values()), len(walked - first_names.keys())

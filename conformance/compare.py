@@ -1,4 +1,4 @@
-"""Comparison, bit by bit, and the measurements that a report draws."""
+"""Comparison, bit by bit."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -6,18 +6,24 @@ from dataclasses import replace
 
 import numpy as np
 
-from zeroulp.conformance.results import Comparison, Difference, ErrorProfile, MismatchMap, Result
+from zeroulp.conformance.results import Comparison, Difference, MismatchMap, Result
 from zeroulp.simulator.errors import InputError
-from zeroulp.simulator.formats import Array, bits, exponents, find_format, type_name, widen
-from zeroulp.simulator.models import Problem
+from zeroulp.simulator.formats import Array, bits, find_format, type_name, widen
 from zeroulp.simulator.models.matrices import shape_text
 
 FIRST_COUNT = 10
 _CHUNK_ELEMENTS = 1 << 18
 _MAP_CELLS = 128  # along each axis, at most
-_SAMPLE_SIDE = 256
-_ERROR_BINS = (-8, 24)
-_ULP_LABELS = ["±0", "1", "2", *(f"{2**e + 1}–{2 ** (e + 1)}" for e in range(1, 8)), ">256", "NaN"]
+_ULP_LABELS = ["1", "2", *(f"{2**e + 1}–{2 ** (e + 1)}" for e in range(1, 8)), ">256"]
+_SPECIAL_LABELS = {
+    "zero_sign": "±0",
+    "unexpected_infinity": "∞",
+    "missing_infinity": "∞",
+    "infinity_sign": "∞",
+    "unexpected_nan": "NaN",
+    "missing_nan": "NaN",
+    "nan_bits": "NaN",
+}
 
 
 def compare(result: Result, got: Mapping[str, Array], want: Mapping[str, Array]) -> Result:
@@ -49,8 +55,9 @@ def compare(result: Result, got: Mapping[str, Array], want: Mapping[str, Array])
 def _compare_tensor(name: str, got: Array, want: Array) -> tuple[Comparison, list[Difference]]:
     width = max(got.shape[-1] if got.ndim > 1 else min(got.size, 256), 1)
     shape = [-(-got.size // width), width]
-    cell = [max(-(-size // _MAP_CELLS), 1) for size in shape]
-    grid, classes = np.zeros(_MAP_CELLS**2, np.int64), np.zeros(len(_ULP_LABELS), np.int64)
+    # Powers of two, so that cells do not straddle the edges of most tiles.
+    cell = [1 << (max(size - 1, 0) // _MAP_CELLS).bit_length() for size in shape]
+    grid, classes = np.zeros(_MAP_CELLS**2, np.int64), Counter[str]()
     flat_got, flat_want = got.reshape(-1), want.reshape(-1)
     first: list[Difference] = []
     for start in range(0, got.size, _CHUNK_ELEMENTS):
@@ -59,8 +66,7 @@ def _compare_tensor(name: str, got: Array, want: Array) -> tuple[Comparison, lis
         if not at.size:
             continue
         ulps = ulp_distance(flat_got[at], flat_want[at])
-        label = np.where(ulps < 0, len(_ULP_LABELS) - 1, np.searchsorted([0, *2 ** np.arange(9)], ulps))
-        classes += np.bincount(label, minlength=len(classes))
+        classes.update(_classify(flat_got[at], flat_want[at], ulps))
         grid += np.bincount(at // width // cell[0] * _MAP_CELLS + at % width // cell[1], minlength=len(grid))
         for i, distance in zip(at[: FIRST_COUNT - len(first)], ulps.tolist(), strict=False):
             index = [int(x) for x in np.unravel_index(i, got.shape)]
@@ -68,11 +74,32 @@ def _compare_tensor(name: str, got: Array, want: Array) -> tuple[Comparison, lis
             steps = None if distance < 0 else distance
             first.append(Difference(name, index, got_value, want_value, steps, got_bits, want_bits))
     cells = [[*divmod(i, _MAP_CELLS), int(grid[i])] for i in np.flatnonzero(grid).tolist()]
-    histogram = dict(zip(_ULP_LABELS, classes.tolist(), strict=True)) if cells else {}
-    where = MismatchMap(shape, cell, cells) if cells else None
-    return Comparison(
-        name, type_name(got), list(got.shape), got.size, int(grid.sum()), histogram, where
-    ), first
+    comparison = Comparison(name, type_name(got), list(got.shape), got.size, int(grid.sum()), {}, None)
+    if not cells:
+        return comparison, first
+    histogram = {label: classes[label] for label in _ULP_LABELS}
+    for kind, label in _SPECIAL_LABELS.items():
+        histogram[label] = histogram.get(label, 0) + classes[kind]
+    special = {kind: classes[kind] for kind in _SPECIAL_LABELS}
+    where = MismatchMap(shape, cell, cells)
+    return replace(comparison, ulp_histogram=histogram, map=where, special=special), first
+
+
+def _classify(got: Array, want: Array, ulps: Array) -> dict[str, int]:
+    """Counts of differing elements, each under one kind of special value or one range of ULPs."""
+    x, y = (widen(side) if find_format(side.dtype) else side for side in (got, want))
+    kinds = {  # the first that applies
+        "nan_bits": np.isnan(x) & np.isnan(y),
+        "unexpected_nan": np.isnan(x),
+        "missing_nan": np.isnan(y),
+        "infinity_sign": np.isinf(x) & np.isinf(y),
+        "unexpected_infinity": np.isinf(x),
+        "missing_infinity": np.isinf(y),
+        "zero_sign": (x == 0) & (y == 0),
+    }
+    by_distance = len(kinds) + np.searchsorted(2 ** np.arange(len(_ULP_LABELS) - 1), ulps)
+    counts = np.bincount(np.select(list(kinds.values()), list(range(len(kinds))), by_distance))
+    return dict(zip([*kinds, *_ULP_LABELS], counts.tolist(), strict=False))
 
 
 def ulp_distance(x: Array, y: Array) -> Array:
@@ -92,35 +119,3 @@ def _spell(flat: Array, i: int) -> tuple[float | str, str]:
     element = flat[i : i + 1]
     value = element.item() if element.dtype.kind in "iu" else widen(element).item()
     return value if np.isfinite(value) else str(value), f"0x{bits(element).item():0{2 * flat.itemsize}x}"
-
-
-def problem_error(problem: Problem, got: Array) -> ErrorProfile | None:
-    """The error of a model's first output, on evenly spaced rows and columns where it is large."""
-    if problem.model.float64 is None:
-        return None
-    if not problem.model.takes("rows"):
-        return error_profile("out", got, problem.model.float64(**problem.inputs, **problem.params))
-    rows, cols = (np.linspace(0, size - 1, min(size, _SAMPLE_SIDE)).astype(int) for size in got.shape[-2:])
-    exact = problem.model.float64(**problem.inputs, **problem.params, rows=rows, cols=cols)
-    return error_profile("out", got[..., rows[:, None], cols], exact)
-
-
-def error_profile(name: str, got: Array, exact: Array) -> ErrorProfile | None:
-    if (fmt := find_format(got.dtype)) is None:
-        return None
-    stride = -(-got.size // _SAMPLE_SIDE**2)
-    values, exact = widen(got.reshape(-1)[::stride]), exact.reshape(-1)[::stride]
-    finite = np.isfinite(values) & np.isfinite(exact)
-    exact, error = exact[finite], np.abs(values[finite] - exact[finite])
-    with np.errstate(all="ignore"):
-        relative = float(np.linalg.norm(error) / np.linalg.norm(exact))
-    log_ulps = np.frexp(error)[1] - 1 - (exponents(exact, fmt) - fmt.fraction_bits)
-    counts = Counter(np.clip(log_ulps[error > 0], *_ERROR_BINS).tolist())
-    return ErrorProfile(
-        name,
-        sampled=values.size,
-        not_finite=int((~finite).sum()),
-        equal=int((error == 0).sum()),
-        relative_rms=relative if np.isfinite(relative) else None,
-        histogram={str(e): counts[e] for e in sorted(counts)},
-    )

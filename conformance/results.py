@@ -45,6 +45,8 @@ class Comparison:
     mismatches: int
     ulp_histogram: dict[str, int]
     map: MismatchMap | None
+    special: dict[str, int] = field(default_factory=dict)
+    """The mismatches that have no distance: NaN, infinity and the sign of zero, each counted by kind."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,23 @@ class ErrorProfile:
     relative_rms: float | None
     histogram: dict[str, int]
     """Under key e, the count of errors from 2^e up to 2^(e+1) ULPs. The end bins take all beyond them."""
+
+
+@dataclass(frozen=True)
+class ErrorBudget:
+    """The error of `out` by its source. Each part is an RMS, relative to the RMS of the output."""
+
+    sampled: int
+    quantisation: float | None
+    """Float64 on the codes against float64 on the original values. None where nothing is quantised."""
+    estimated: bool
+    """The originals were not given, so `quantisation` comes from the formats' step sizes."""
+    accumulation: float
+    """The model's float32 result against float64 on the same codes."""
+    output_rounding: float
+    """The model's output against its float32 result."""
+    excess: float | None
+    """The kernel's output against the model's, over all finite elements."""
 
 
 @dataclass(frozen=True)
@@ -90,7 +109,46 @@ class Result:
     notes: list[str] = field(default_factory=list)
     tensors: list[Comparison] = field(default_factory=list)
     float64_error: ErrorProfile | None = None
+    error_budget: ErrorBudget | None = None
+    command: str = ""
+    """The shell command that repeats a failure."""
+    capture: str = ""
+    """Where a failure is saved, relative to the report's folder."""
 
 
-def to_document(results: Iterable[Result], notes: Iterable[str] = ()) -> dict[str, Any]:
-    return {"format": FORMAT, "notes": list(notes), "results": [asdict(result) for result in results]}
+@dataclass(frozen=True)
+class CacheError:
+    kv_format: str
+    lengths: list[int]
+    quantisation: list[float]
+    arithmetic: list[float]
+
+
+@dataclass(frozen=True)
+class Curve:
+    """The relative RMS error at each K, for one value of a parameter."""
+
+    value: int | None
+    k: list[int]
+    error: list[float]
+
+
+@dataclass(frozen=True)
+class Studies:
+    attention_error: list[CacheError] = field(default_factory=list)
+    promotion_error: list[Curve] = field(default_factory=list)
+    split_error: list[Curve] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Document:
+    format: int = FORMAT
+    notes: list[str] = field(default_factory=list)
+    results: list[Result]
+    studies: Studies = field(default_factory=Studies)
+
+
+def to_document(
+    results: Iterable[Result], notes: Iterable[str] = (), studies: Studies | None = None
+) -> dict[str, Any]:
+    return asdict(Document(notes=list(notes), results=list(results), studies=studies or Studies()))

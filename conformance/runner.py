@@ -1,18 +1,24 @@
 """Running cases: pick a device, observe, predict, compare."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 
+from zeroulp.conformance.accuracy import error_budget, error_profile
+from zeroulp.conformance.captures import Capture
 from zeroulp.conformance.cases import Case
-from zeroulp.conformance.compare import FIRST_COUNT, compare, error_profile
+from zeroulp.conformance.compare import FIRST_COUNT, compare
 from zeroulp.conformance.devices import SHIPPED_RECORDINGS, Device, LiveGpu, NoObservation, Recordings
 from zeroulp.conformance.diagnosis import diagnose
 from zeroulp.conformance.files import make_folder
 from zeroulp.conformance.results import Result
+from zeroulp.conformance.samples import sample_of
 from zeroulp.device.errors import DeviceUnavailable
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.oracles import Oracle
+
+Keep = Callable[[Result, Capture], Result]
+"""Saves a failure's capture, and gives the result with where it went."""
 
 
 class Runner:
@@ -49,8 +55,8 @@ class Runner:
             return self.recordings
         return self._live
 
-    def run(self, case: Case) -> Result:
-        return run_case(case, self._device(), self._oracle)
+    def run(self, case: Case, keep: Keep | None = None) -> Result:
+        return run_case(case, self._device(), self._oracle, keep)
 
 
 def _with_parts(result: Result, parts: Iterable[Result]) -> Result:
@@ -67,7 +73,7 @@ def _with_parts(result: Result, parts: Iterable[Result]) -> Result:
     return result
 
 
-def run_case(case: Case, device: Device, oracle: Oracle) -> Result:
+def run_case(case: Case, device: Device, oracle: Oracle, keep: Keep | None = None) -> Result:
     result = Result(case.name, case.model, "error", device.source, about=case.about, params=dict(case.params))
     inputs = case.inputs()
     try:
@@ -88,6 +94,14 @@ def run_case(case: Case, device: Device, oracle: Oracle) -> Result:
         result = _with_parts(result, case.exhaustive(oracle))
     elif case.exhaustive:
         result = replace(result, notes=["A recording holds a sample. Only a live run covers every input."])
-    if case.float64 is None:
+    if case.float64:
+        result = replace(result, float64_error=error_profile(first, got[first], case.float64(inputs)))
+    if problem is None:
         return result
-    return replace(result, float64_error=error_profile(first, got[first], case.float64(inputs)))
+    sample = sample_of(problem, {}, want["out"].shape)
+    result = replace(result, error_budget=error_budget(sample, got["out"], want["out"], oracle))
+    outputs = {name: got[name] for name in problem.model.all_outputs if name in got}
+    if keep and any(tensor.mismatches for tensor in result.tensors if tensor.tensor in outputs):
+        origin = {"source": f"zeroulp's case {case.name}", "gpu": seen.origin.get("gpu", "")}
+        return keep(result, Capture(problem, outputs, origin))
+    return result

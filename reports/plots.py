@@ -1,16 +1,26 @@
-"""The pictures of a result, each as PNG bytes."""
+"""The pictures of a result, each as PNG bytes. No name from a user's file is drawn in them."""
 
 import io
 from collections.abc import Mapping
+from itertools import cycle
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
+from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
+from zeroulp.reports.text import printable
+
 _BLUE, _ORANGE, _GREY = "#0072b2", "#d55e00", "#666666"  # told apart under every common colour blindness
+_SERIES = list(zip(("#000000", _BLUE, "#56b4e9", _ORANGE, "#e69f00"), "osD^v", strict=True))
 _LOWEST_BIN, _HIGHEST_BIN = -8, 24
+_SPECIAL_LABELS = ("±0", "∞", "NaN")
+_BESIDE: dict[str, Any] = {"fontsize": 8, "frameon": False, "loc": "upper left", "bbox_to_anchor": (1, 1)}
+_MOST_RINGS = 32
+_MOST_TILE_LINES = 64  # along each axis
 
 
 def _canvas(
@@ -30,6 +40,11 @@ def _canvas(
     axes.xaxis.label.set_fontsize(8)
     axes.yaxis.label.set_fontsize(8)
     return axes
+
+
+def _literal(label: object) -> str:
+    """A label from results.json, which matplotlib must not read as mathematics."""
+    return printable(label)[:24].replace("$", r"\$")
 
 
 def _png(axes: Axes) -> bytes:
@@ -59,47 +74,130 @@ def float64_error(profile: Mapping[str, Any]) -> bytes:
     return _png(axes)
 
 
-def mismatch_map(where: Mapping[str, Any]) -> bytes:
-    (rows, columns), (height, width) = where["shape"], where["cell"]
-    hit = np.array(where["cells"])
-    grid = np.zeros((-(-rows // height), -(-columns // width)))
-    grid[hit[:, 0], hit[:, 1]] = 1
-    axes = _canvas(3.6, 3.0, left=0.6)
-    colours = np.where(grid[..., None] > 0, (0.84, 0.37, 0.0), (0.94, 0.94, 0.94))
-    extent = (-0.5, grid.shape[1] * width - 0.5, grid.shape[0] * height - 0.5, -0.5)
-    axes.imshow(colours, extent=extent, aspect="auto", interpolation="nearest")
-    if len(hit) <= 32:  # a lone cell is a few pixels, and easy to miss
-        centres = (hit[:, 1] + 0.5) * width - 0.5, (hit[:, 0] + 0.5) * height - 0.5
-        axes.scatter(*centres, s=70, facecolors="none", edgecolors=_ORANGE, clip_on=False)
-    axes.set(xlim=(-0.5, columns - 0.5), ylim=(rows - 0.5, -0.5), xlabel="column", ylabel="row")
-    for axis in (axes.xaxis, axes.yaxis):
-        axis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
+def error_budget(budget: Mapping[str, Any]) -> bytes:
+    parts = {
+        "quantisation": (budget["quantisation"], _GREY),
+        "accumulation": (budget["accumulation"], _BLUE),
+        "output rounding": (budget["output_rounding"], _BLUE),
+        **({"kernel's excess": (budget["excess"], _ORANGE)} if budget["excess"] else {}),
+    }
+    # The bars are drawn as exponents, since a logarithmic axis takes several times as long.
+    exponents = [np.log10(value) for value, _ in parts.values() if value]
+    low, high = int(np.floor(min([-8, *exponents]) - 0.5)), max([-1, *exponents])
+    axes = _canvas(3.6, 1.3, left=1.05)
+    axes.spines[["top", "right"]].set_visible(False)
+    for row, (name, (value, colour)) in enumerate(parts.items()):
+        estimate = bool(value) and name == "quantisation" and budget["estimated"]
+        end = np.log10(value) if value else low
+        style: Any = {"fill": False, "hatch": "////"} if estimate else {}
+        axes.barh(row, end - low, 0.7, left=low, color=colour, edgecolor=colour, linewidth=0.5, **style)
+        label = "none" if not value else f"≈{value:.0e} (estimate)" if estimate else f"{value:.1e}"
+        axes.annotate(label, (end, row), (3, 0), textcoords="offset points", va="center", fontsize=8)
+    ticks = range(int(high), low - 1, -max(int(high - low) // 2, 1))
+    axes.set_xticks(ticks, [f"1e{exponent}" for exponent in ticks])
+    axes.set_yticks(range(len(parts)), list(parts))
+    axes.set(xlim=(low, high + (high - low) * 0.75), ylim=(len(parts) - 0.4, -0.6))
+    axes.set_xlabel("relative RMS error")
     return _png(axes)
+
+
+def mismatch_map(where: Mapping[str, Any]) -> bytes:
+    """A cell has its full colour if one element in it differs, and a ring if it stands alone."""
+    (rows, columns), (height, width) = where["shape"], where["cell"]
+    heights, widths = (
+        np.diff([*range(0, size, step), size]).astype(float)
+        for size, step in ((rows, height), (columns, width))
+    )
+    hit, counts = np.array(where["cells"]), np.zeros((len(heights), len(widths)))
+    counts[hit[:, 0], hit[:, 1]] = hit[:, 2]
+    shade = (counts > 0).astype(int) + (2 * counts > np.outer(heights, widths))
+    palette = np.array([to_rgb(colour) for colour in ("#f5f5f5", _BLUE, _ORANGE)])
+
+    axes = _canvas(3.6, 3.4, left=0.6, top=0.3)
+    extent = (-0.5, len(widths) * width - 0.5, len(heights) * height - 0.5, -0.5)
+    axes.imshow(palette[shade], extent=extent, aspect="auto", interpolation="nearest", zorder=1)
+    axes.spines[:].set_position(("outward", 2))  # or they would cover the cells at the edges
+    around = np.lib.stride_tricks.sliding_window_view(np.pad(shade > 0, 2), (5, 5)).sum(axis=(2, 3))
+    i, j = np.nonzero((shade > 0) & (around <= 2))
+    if len(i) <= _MOST_RINGS:
+        centres = j * float(width) + widths[j] / 2 - 0.5, i * float(height) + heights[i] / 2 - 0.5
+        axes.scatter(*centres, s=110, facecolors="none", edgecolors="black", clip_on=False, zorder=3)
+    if where["tile"]:
+        _tile_lines(axes, where["shape"], where["tile"])
+    else:
+        axes.set(xlabel="column", ylabel="row")
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
+    axes.set(xlim=(-0.5, columns - 0.5), ylim=(rows - 0.5, -0.5))
+    keys = {"some of a cell differs": _BLUE, "most of it": _ORANGE}
+    keys = keys if height * width > 1 else {"differs": _ORANGE}
+    handles = [Patch(color=colour, label=label) for label, colour in keys.items()]
+    place: Any = {"loc": "lower left", "bbox_to_anchor": (0, 1.01), "borderaxespad": 0, "ncols": 2}
+    axes.legend(handles=handles, fontsize=8, frameon=False, handlelength=0.8, **place)
+    return _png(axes)
+
+
+def _tile_lines(axes: Axes, shape: list[int], tile: list[int]) -> None:
+    for axis, draw, noun, size, length in zip(
+        (axes.yaxis, axes.xaxis), (axes.axhline, axes.axvline), ("row", "column"), shape, tile, strict=True
+    ):
+        tiles = -(-size // (length * _MOST_TILE_LINES))
+        edges = range(0, size, length * tiles)
+        for edge in edges[1:]:
+            draw(edge - 0.5, color="black", alpha=0.3, linewidth=0.5, zorder=2)
+        axis.set_ticks([*edges[:: -(-len(edges) // 4)], *([size - 1] if len(edges) == 1 else [])])
+        every = f"a line every {tiles} tiles" if tiles > 1 else "tiles"
+        axis.set_label_text(f"{noun} ({every} of {length})")
 
 
 def ulp_histogram(histogram: Mapping[str, int]) -> bytes:
-    axes = _canvas(3.6, 3.0, left=0.75)
+    axes, counts = _canvas(3.6, 3.4, left=0.75), [float(count) for count in histogram.values()]
     axes.spines[["top", "right"]].set_visible(False)
-    bars = axes.barh(list(histogram), list(histogram.values()), color=_ORANGE)
-    axes.bar_label(
-        bars, [f"{count:,}" if count else "" for count in histogram.values()], fontsize=8, padding=2
-    )
+    apart = np.isin(list(histogram), _SPECIAL_LABELS)
+    rows = np.arange(len(counts)) + np.cumsum(np.diff(apart, prepend=apart[:1])) * 0.6
+    bars = axes.barh(rows, counts, color=np.where(apart, _GREY, _ORANGE).tolist())
+    axes.bar_label(bars, [f"{count:,.0f}" if count else "" for count in counts], fontsize=8, padding=2)
+    axes.set_yticks(rows, [_literal(label) for label in histogram])
     axes.invert_yaxis()
-    axes.set(
-        xlim=(0, max(histogram.values()) * 1.3), xlabel="differing elements", ylabel="ULPs from the oracle"
-    )
-    axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
+    axes.set(xlim=(0, max([1, *counts]) * 1.35), xlabel="differing elements", ylabel="ULPs from the oracle")
+    axes.xaxis.set_major_locator(MaxNLocator(3, integer=True))
+    axes.xaxis.set_major_formatter("{x:,.0f}")
     return _png(axes)
+
+
+def promotion_error(curves: list[Mapping[str, Any]]) -> bytes:
+    return _error_against_k(curves, "e4m3 by promotion interval, from the oracle", "promote\nevery")
+
+
+def split_error(curves: list[Mapping[str, Any]]) -> bytes:
+    return _error_against_k(curves, "f16 by split count, from the oracle", "splits")
+
+
+def _error_against_k(curves: list[Mapping[str, Any]], title: str, parameter: str) -> bytes:
+    axes = _canvas(3.9, 3.0, left=0.62, top=0.3, right=0.85)
+    for curve, (colour, marker) in zip(curves, cycle(_SERIES)):
+        label = str(curve["value"] or "never")
+        axes.loglog(curve["k"], curve["error"], color=colour, marker=marker, ms=4, lw=1.2, label=label)
+    _finish_study(axes, curves[0]["k"], "K")
+    axes.set_title(title, fontsize=9, loc="left")
+    axes.legend(title=parameter, title_fontsize=8, **_BESIDE)
+    return _png(axes)
+
+
+def _finish_study(axes: Axes, ticks: list[int], xlabel: str) -> None:
+    axes.set_xticks(ticks, map(str, ticks))
+    axes.tick_params(axis="x", which="minor", bottom=False, labelbottom=False)
+    axes.set(xlabel=xlabel, ylabel="relative RMS error against float64")
+    axes.grid(color="#e5e5e5")
 
 
 def attention_error(rows: list[Mapping[str, Any]]) -> bytes:
     """Solid lines are what quantisation costs, and dashed ones what the arithmetic costs."""
-    axes = _canvas(6.4, 3.4, left=0.7, top=0.15, right=1.75)
-    styles = zip(("#000000", _BLUE, "#56b4e9", _ORANGE, "#e69f00"), "osD^v", strict=True)
-    for row, (colour, marker) in zip(rows, styles, strict=True):
+    axes = _canvas(6.4, 3.4, left=0.7, top=0.3, right=1.75)
+    for row, (colour, marker) in zip(rows, cycle(_SERIES)):
         for part, line in (("quantisation", "-"), ("arithmetic", "--")):
             if any(row[part]):  # a 16-bit cache is not quantised
-                label, face = f"{row['kv_format']}: {part}", colour if line == "-" else "white"
+                label, face = f"{_literal(row['kv_format'])}: {part}", colour if line == "-" else "white"
                 axes.loglog(
                     row["lengths"],
                     row[part],
@@ -111,9 +209,7 @@ def attention_error(rows: list[Mapping[str, Any]]) -> bytes:
                     lw=1.2,
                     label=label,
                 )
-    axes.set_xticks(rows[0]["lengths"], map(str, rows[0]["lengths"]))
-    axes.tick_params(axis="x", which="minor", bottom=False)
-    axes.set(xlabel="tokens", ylabel="relative RMS error against float64")
-    axes.grid(color="#e5e5e5")
-    axes.legend(fontsize=8, frameon=False, loc="upper left", bbox_to_anchor=(1, 1), handlelength=3)
+    _finish_study(axes, rows[0]["lengths"], "tokens")
+    axes.set_title("Attention by cache format, from the oracle", fontsize=9, loc="left")
+    axes.legend(handlelength=3, **_BESIDE)
     return _png(axes)

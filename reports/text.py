@@ -1,5 +1,8 @@
 """Results in words, for the terminal, the page and failed assertions alike."""
 
+import os
+import shlex
+import string
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,6 +11,15 @@ Entry = Mapping[str, Any]
 """One result, as results.json holds it."""
 
 _UNFINISHED = {"stale": "stale", "not run": "not run", "error": "in error"}
+_SPECIAL = {
+    "unexpected_nan": "NaN where none is due",
+    "missing_nan": "no NaN where one is due",
+    "nan_bits": "NaN with other bits",
+    "unexpected_infinity": "infinite where a finite value is due",
+    "missing_infinity": "finite where infinity is due",
+    "infinity_sign": "infinity of the wrong sign",
+    "zero_sign": "zero of the wrong sign",
+}
 
 
 def printable(text: object) -> str:
@@ -66,7 +78,7 @@ def findings(result: Entry) -> list[tuple[str, str]]:
 def describe(result: Entry, values: int | None = None) -> list[str]:
     """The lines that say what is wrong with a result, with at most so many of its differing values."""
     if result["message"]:
-        return [printable(result["message"])]
+        return [printable(line) for line in (result["message"], *_repeat(result))]
     params = ", ".join(f"{name}={value}" for name, value in result["params"].items())
     lines = [
         f"{result['mismatches']:,} of {count(result['elements'], 'element')} differ from "
@@ -77,6 +89,8 @@ def describe(result: Entry, values: int | None = None) -> list[str]:
         if tensor["mismatches"] > 1:
             distances = ", ".join(f"{label}: {n:,}" for label, n in tensor["ulp_histogram"].items() if n)
             lines.append(f"{tensor['tensor']}: {tensor['mismatches']:,} differ; by ULPs, {distances}")
+        if kinds := special_values(tensor):
+            lines.append(f"{tensor['tensor']}: {kinds}")
     for first in result["first"][:values]:
         distance = "" if first["ulps"] is None else f", {count(first['ulps'], 'ULP')} apart"
         lines.append(
@@ -84,4 +98,26 @@ def describe(result: Entry, values: int | None = None) -> list[str]:
             f"want {first['want']} ({first['want_bits']}){distance}"
             + (f"; {first['where']}" if first["where"] else "")
         )
-    return [printable(line) for line in lines]
+    return [printable(line) for line in lines + _repeat(result)]
+
+
+def _repeat(result: Entry) -> list[str]:
+    labelled = {"repeat": result["command"], "saved in the report's folder": result["capture"]}
+    return [f"{label}: {value}" for label, value in labelled.items() if value]
+
+
+def special_values(tensor: Entry) -> str:
+    counts = ((words, tensor["special"].get(kind)) for kind, words in _SPECIAL.items())
+    return "; ".join(f"{words}: {number:,}" for words, number in counts if number)
+
+
+def shell_command(*words: object) -> str:
+    """A line for a shell. Control characters are spelled out, in the $'…' form."""
+
+    def quote(word: str) -> str:
+        if word.isprintable():
+            return shlex.quote(word)
+        plain = (string.ascii_letters + string.digits + "/._-").encode()
+        return "$'" + "".join(chr(b) if b in plain else f"\\{b:03o}" for b in os.fsencode(word)) + "'"
+
+    return " ".join(quote(str(word)) for word in words)

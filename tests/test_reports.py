@@ -1,16 +1,32 @@
+import html
+import io
+import json
+import os
 import re
+import shlex
+import shutil
+import subprocess
+from dataclasses import asdict, replace
 from html.parser import HTMLParser
 from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
+import pytest
+from matplotlib.image import imread
 
 import zeroulp
-from zeroulp.conformance.compare import compare, error_profile
-from zeroulp.conformance.results import Result
+from zeroulp.conformance.compare import compare
+from zeroulp.conformance.devices import Recordings
+from zeroulp.conformance.results import Cause, Result
+from zeroulp.conformance.suites import all_cases
+from zeroulp.reports import folder, plots
+from zeroulp.reports.text import describe, shell_command
 from zeroulp.simulator.formats import bits
 
 MODEL = "lmdeploy.gemm_fp8"
+HOSTILE = r"""<script>top.ran=1</script><img src=x onerror="top.ran=1"> $\bad{$ '""" + "w" * 200
+CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 
 
 class Page(HTMLParser):
@@ -26,28 +42,45 @@ class Page(HTMLParser):
         self.text += data
 
 
+def failing(path="c.safetensors", **options):
+    """Writes a small capture with one wrong element."""
+    x = np.linspace(1, 2, 12, dtype=np.float32).reshape(3, 4)
+    out = zeroulp.predict("convert", x=x, out_dtype="bf16")
+    bits(out)[1, 2] += 1
+    zeroulp.capture(path, "convert", x=x, out=out, **options)
+    return path
+
+
+def files(path):
+    return {file.relative_to(path).as_posix() for file in Path(path).rglob("[!.]*") if file.is_file()}
+
+
+def compared(got, want):
+    return compare(Result("", "", "error", "capture"), {"out": got}, {"out": want})
+
+
 def test_a_failing_page_stands_alone_and_keeps_users_text_as_text(cli, fp8):
     out, text = zeroulp.predict(MODEL, **fp8), "<script>alert(1)</script> [red]\x1b[2J\0"
     bits(out)[2, 7] = 0x7FC0
-    zeroulp.capture("<b>&.safetensors", MODEL, **fp8, out=out, source=text, gpu=text)
+    zeroulp.capture("<u>&.safetensors", MODEL, **fp8, out=out, source=text, gpu=text)
     done, page = cli("check", ".", "--out", "report"), Page("report/index.html")
     assert r"[red]\x1b[2J" in done.out
     assert "<script>alert(1)</script>" in page.text
-    assert not {"script", "b"} & {tag for tag, _ in page.tags}
+    assert not {"script", "u"} & {tag for tag, _ in page.tags}
     links = [
         value for _, attributes in page.tags for key, value in attributes.items() if key in ("src", "href")
     ]
     assert all(link.startswith("data:") for link in links)
-    assert [attributes["alt"].split()[0] for tag, attributes in page.tags if tag == "img"] == [
-        "Histogram",
-        "Map",
-        "Histogram",
-    ]
+    drawn = ["u-out-mismatch_map", "u-out-ulp_histogram", "u-float64_error", "u-error_budget"]
+    drawn += ["promotion_error", "split_error"]
+    assert files("report/plots") == {f"{name}.png" for name in drawn}
+    assert [tag for tag, _ in page.tags].count("img") == len(drawn)
     assert re.search(
-        r"(?s)Bits differ in 1 of 1 case.*Where the outputs came from.*out\[2, 7\]nan0x7fc0", page.text
+        r"(?s)Bits differ in 1 of 1 case.*NaN where none is due: 1.*out\[2, 7\]nan0x7fc0.*an estimate",
+        page.text,
     )
     assert (
-        ElementTree.parse("report/junit.xml").find(".//testcase[failure]").get("name") == "<b>&.safetensors"
+        ElementTree.parse("report/junit.xml").find(".//testcase[failure]").get("name") == "<u>&.safetensors"
     )
 
 
@@ -56,19 +89,184 @@ def test_mismatches_are_counted_and_placed():
     got = want.copy()
     bits(got)[999, 599] += 5
     bits(got)[0, :2] -= 1
-    got[500, 0], want[0, 9], got[0, 9] = np.nan, 0.0, -0.0
-    (tensor,) = compare(Result("", "", "error", "capture"), {"out": got}, {"out": want}).tensors
-    assert {label: n for label, n in tensor.ulp_histogram.items() if n} == {
-        "±0": 1,
-        "1": 2,
-        "5–8": 1,
-        "NaN": 1,
-    }
-    assert (tensor.map.cell, tensor.map.cells) == ([8, 5], [[0, 0, 2], [0, 1, 1], [62, 0, 1], [124, 119, 1]])
+    bits(got)[500, 0] += 257
+    (tensor,) = compared(got, want).tensors
+    assert {label: n for label, n in tensor.ulp_histogram.items() if n} == {"1": 2, "5–8": 1, ">256": 1}
+    assert (tensor.map.cell, tensor.map.cells) == ([8, 8], [[0, 0, 2], [62, 0, 1], [124, 74, 1]])
 
 
-def test_the_error_against_float64_is_in_ulps_of_the_output():
-    profile = error_profile(
-        "out", np.float16([1, 1, 1, np.inf]), np.array([1, 1 + 2.0**-12, 1 + 3 * 2.0**-10, 1])
+def test_special_values_are_counted_apart():
+    inf, nan = np.inf, np.nan
+    pairs = {"zero_sign": (-0.0, 0), "unexpected_infinity": (inf, 65504), "missing_infinity": (1, -inf)}
+    pairs |= {"infinity_sign": (inf, -inf), "unexpected_nan": (nan, inf), "missing_nan": (0, nan)}
+    pairs |= {"nan_bits": (nan, -nan)}
+    got, want = np.float16(list(pairs.values())).repeat(range(1, 8), axis=0).T.copy()
+    (tensor,) = compared(got, want).tensors
+    assert tensor.special == dict(zip(pairs, range(1, 8), strict=True))
+    assert {label: n for label, n in tensor.ulp_histogram.items() if n} == {"±0": 1, "∞": 9, "NaN": 18}
+
+
+def test_place_and_causes_come_first():
+    result = compared(np.float32([1]), np.float32([2]))
+    causes = [Cause("a", "A", True), Cause("b", "B", True, legal=True), Cause("c", "C", False, legal=True)]
+    result = replace(result, place=["P"], causes=causes, first=[replace(result.first[0], where="lane 3")])
+    lines = describe(asdict(result))
+    assert lines[1:5] == ["place: P", "cause: A", "legal difference: B", "hint: C"]
+    assert lines[5].endswith("lane 3")
+
+
+@pytest.mark.parametrize("at", [(0, 0), (2047, 2048), (4095, 4095)])
+def test_one_bad_element_in_16_million_is_visible_among_tile_lines(at):
+    want = np.zeros((4096, 4096), np.uint8)
+    got = want.copy()
+    got[at] = 1
+    where = asdict(compared(got, want).tensors[0].map)
+    lined, plain = (imread(io.BytesIO(plots.mismatch_map(where | {"tile": t}))) for t in ([128, 64], None))
+    below_legend = lined[34:]
+    assert (below_legend[..., 2] - below_legend[..., 0] > 0.4).sum() >= 4
+    assert (lined[100:200, 200:300] < plain[100:200, 200:300]).any()
+
+
+def test_a_failing_case_gives_its_command_and_a_capture_with_the_same_mismatches(cli):
+    case = next(case for case in all_cases() if case.name == "split_k/blocked")  # part of another's name
+    seen = Recordings().observe(case, case.inputs())
+    bits(seen.outputs["out"])[1, 2:5] ^= 2
+    Recordings(Path("my recordings")).save(case, case.inputs(), seen, ())
+    flags = "--device", "recorded", "--recordings", "my recordings", "--json"
+    failed, missing = cli("run", "-k", "split_k/blocked", *flags).json["results"]
+    assert (failed["mismatches"], missing["status"], missing["capture"]) == (3, "not run", "")
+    (again,) = cli(*shlex.split(failed["command"])[1:], "--json").json["results"]
+    (saved,) = cli("check", Path("zeroulp-report", failed["capture"]), "--json").json["results"]
+    assert failed == again
+    assert [(x["index"], x["got"], x["want"]) for x in saved["first"]] == [
+        (x["index"], x["got"], x["want"]) for x in failed["first"]
+    ]
+    assert failed["command"] in ElementTree.parse("zeroulp-report/junit.xml").find(".//failure").text
+
+
+def test_a_saved_capture_holds_the_flags(cli):
+    x = np.float32([1000])
+    zeroulp.capture("-c.safetensors", "convert", x=x, out=zeroulp.predict("convert", x=x, out_dtype="e4m3"))
+    (result,) = cli("check", ".", "--set", "saturate=false", "--out", "r", "--json").json["results"]
+    assert result["command"] == "zeroulp check ./-c.safetensors --set saturate=false"
+    assert cli("check", "r", "--json").json["results"][0]["first"] == result["first"] != []
+
+
+def test_a_huge_capture_is_not_copied(cli, monkeypatch):
+    monkeypatch.setattr(folder, "MAX_COPY_BYTES", 10)
+    assert "reads it where it is" in cli("check", failing(), "--out", "r").out
+    assert not os.path.exists("r/captures")
+
+
+@pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")
+def test_commands_survive_a_shell():
+    words = [HOSTILE, "a b;$(c)`d`", "line\nbreak's \x1b7 é", ""]
+    line = shell_command("printf", r"%s\0", *words)
+    assert line.isprintable()
+    assert subprocess.check_output(["bash", "-c", line]).decode().split("\0")[:-1] == words
+
+
+@pytest.mark.parametrize("out", [".", "report"])
+def test_checking_twice_leaves_out_the_saved_captures(cli, out):
+    failing()
+    first, second = (cli("check", ".", "--out", out, "--json").json for _ in range(2))
+    assert first["results"] == second["results"]
+    assert "Left out: 1 capture" in second["notes"][0]
+    assert cli("check", f"{out}/captures", "--out", out).code == 1
+    assert files(f"{out}/captures") == {"failed-c.safetensors"}
+
+
+def test_a_new_report_drops_what_is_stale_and_nothing_else(cli):
+    cli("check", failing("old.safetensors"), "--out", "r")
+    mine = {"plots/old-out-mismatch_map.png", "plots/new-out-ulp_histogram.png", "captures/mine.safetensors"}
+    for name in mine:
+        Path("r", name).write_text("mine")
+    with open("r/.zeroulp-files", "a") as file:
+        file.write(f"{'0' * 64}  captures/mine.safetensors\n")
+    cli("check", failing("new.safetensors"), failing("NEW!.safetensors"), "--out", "r")
+    assert {name for name in files("r") if Path("r", name).read_bytes() == b"mine"} == mine
+    assert {name for name in files("r") if "old" in name} == {"plots/old-out-mismatch_map.png"}
+    assert files("r/captures") == {f"{name}.safetensors" for name in ("mine", "failed-new", "failed-new-2")}
+
+
+@pytest.mark.parametrize("name", ["index.html", "results.json", "junit.xml"])
+def test_a_users_file_is_not_overwritten(cli, name):
+    Path(name).write_text("{}")
+    done = cli("check", failing(), name, "--out", ".")
+    assert (done.code, Path(name).read_text(), files(".")) == (2, "{}", {name, "c.safetensors"})
+    assert "would be lost" in done.err
+
+
+def test_report_draws_the_same_again(cli):
+    cli("check", failing(), "--out", "r")
+    before = {name: Path("r", name).read_bytes() for name in files("r")}
+    assert cli("report", "r", "--out", "copy", "--json").json["page"] == str(Path("copy/index.html"))
+    shutil.rmtree("r/plots")
+    os.remove("r/index.html")
+    assert cli("report", "r/results.json").code == 0
+    for place in ("r", "copy"):
+        assert {name: Path(place, name).read_bytes() for name in files(place)} == before
+    shutil.copy("r/results.json", "alone.json")
+    assert cli("report", "alone.json").code == 0
+    assert "not in this page's folder" in Page("index.html").text
+
+
+def test_report_reads_results_with_older_or_newer_fields(cli):
+    document = cli("check", failing(), "--json").json
+    (result,) = document["results"]
+    del document["studies"], result["place"], result["command"], result["capture"], result["error_budget"]
+    del result["first"][0]["where"], result["tensors"][0]["special"], result["tensors"][0]["map"]["tile"]
+    result |= {"causes": [{"kind": "guard", "text": "it wrote outside", "proved": True}], "later": 1}
+    Path("results.json").write_text(json.dumps(dict(reversed(document.items()))))
+    assert cli("report", ".").code == 0
+    assert "cause: it wrote outside" in Page("index.html").text
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"notes": []', '"notes": [', "not JSON"),
+        ('"format": 1', '"form": 1', "not a results file"),
+        ('"format": 1', '"format": 2', "update zeroulp"),
+        ('"results": [', '"results": [], "x": [', "do not fit"),
+        ('"status": "differs"', '"status": "exact"', "do not fit"),
+        ('"status": "differs"', '"status": ["x"]', "results[0].status cannot be"),
+        ('"device"', '"devise"', "results[0].device is missing"),
+        ('"elements": 12', '"elements": NaN', "elements cannot be nan"),
+        ('"cell": [1, 1]', '"cell": [0, 1]', "map do not fit"),
+        ("[[1, 2, 1]]", "[[9, 2, 1]]", "map do not fit"),
+    ],
+)
+def test_report_refuses_damaged_results(cli, old, new, message):
+    Path("results.json").write_text(cli("check", failing(), "--json").out.replace(old, new))
+    done = cli("report", "results.json")
+    assert (done.code, len(done.err.splitlines()), files(".")) == (2, 1, {"results.json", "c.safetensors"})
+    assert message in done.err
+
+
+@pytest.mark.skipif(not CHROMIUM, reason="needs chromium")
+def test_the_page_fits_a_phone_and_runs_no_script_in_a_browser(cli, tmp_path):
+    document = cli("check", failing(source=HOSTILE, gpu=HOSTILE), "--json").json
+    (result,) = document["results"]
+    result |= dict.fromkeys(("name", "model", "about", "command", "capture"), HOSTILE)
+    result |= {"place": [HOSTILE], "causes": [{"kind": "", "text": HOSTILE, "proved": True, "legal": True}]}
+    result["first"][0]["where"] = result["tensors"][0]["tensor"] = HOSTILE
+    result["tensors"][0]["ulp_histogram"][r"$\bad{$"] = 1
+    Path("results.json").write_text(json.dumps(document))
+    assert cli("report", ".").code == 0
+    # A headless window cannot be as narrow as a phone, but a frame can.
+    probe = """const page = this.contentDocument, root = page.documentElement;
+        document.body.textContent = JSON.stringify([
+            this.contentWindow.innerWidth, root.scrollWidth - root.clientWidth, Boolean(top.ran),
+            page.scripts.length, [...page.images].map(image => image.naturalWidth > 0)])"""
+    page = html.escape(Path("index.html").read_text(encoding="utf-8"))
+    frame = (
+        f'<meta charset="utf-8"><iframe width="375" srcdoc="{page}" onload="{html.escape(probe)}"></iframe>'
     )
-    assert (profile.equal, profile.not_finite, profile.histogram) == (1, 1, {"-2": 1, "1": 1})
+    Path("frame.html").write_text(frame, encoding="utf-8")
+    flags = "--headless --no-sandbox --disable-gpu --disable-quic --no-first-run"
+    flags += " --disable-background-networking --disable-component-update --disable-sync --dump-dom"
+    profile, address = f"--user-data-dir={tmp_path / 'profile'}", (tmp_path / "frame.html").as_uri()
+    done = subprocess.run([CHROMIUM, *flags.split(), profile, address], capture_output=True, timeout=120)
+    seen = json.loads(re.search(rb"<body>(.*)</body>", done.stdout)[1])
+    assert seen == [375, 0, False, 0, [True] * 3]

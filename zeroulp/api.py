@@ -8,7 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from zeroulp.conformance.captures import Capture, assemble, check_capture, save_capture, typed_outputs
+from zeroulp.conformance.captures import (
+    Capture,
+    assemble,
+    check_capture,
+    original_names,
+    save_capture,
+    typed_outputs,
+    with_originals,
+)
 from zeroulp.conformance.host import to_numpy
 from zeroulp.reports.text import describe
 from zeroulp.simulator.errors import InputError
@@ -47,7 +55,8 @@ def assert_exact(got: Any, model: str, *, oracle: str = "auto", **arguments: Any
     names, outputs = get_model(model).outputs, _named(got, model)
     if outputs.keys() & arguments.keys() or any((arguments | outputs).get(name) is None for name in names):
         raise InputError(f"give the kernel's {' and '.join(names)} as the first argument, and only there")
-    result = asdict(check_capture("got", _assemble(model, arguments | outputs), get_oracle(oracle)))
+    made = _assemble(model, arguments | outputs)
+    result = asdict(check_capture("got", made, get_oracle(oracle), measure_exact=False))
     if result["status"] != "exact":
         raise MismatchError("\n".join(describe(result)), result)
 
@@ -73,10 +82,10 @@ def _named(out: Any, model: str) -> dict[str, Any]:
 def _assemble(name: str, arguments: dict[str, Any]) -> Capture:
     model, tensors, params = get_model(name), {}, {}
     for key, value in arguments.items():
-        if key not in model.inputs and key not in model.all_outputs:
+        if key not in (*model.inputs, *model.all_outputs, *original_names(model)):
             params[key] = value
         elif key.startswith("scale") and isinstance(value, int | float):
             tensors[key] = np.array([value], np.float32)  # as a launch would round it
         elif value is not None:
             tensors[key] = to_numpy(key, value)
-    return assemble(model, tensors, params)
+    return with_originals(assemble(model, tensors, params), tensors, params.get("b_layout"))

@@ -1,17 +1,18 @@
 """`zeroulp run`: our kernels against the oracle."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from functools import cache
 from pathlib import Path
-from typing import Any
 
 from zeroulp.commands import Outcome
-from zeroulp.commands.verdicts import conclude
-from zeroulp.conformance.cases import select
-from zeroulp.conformance.files import make_folder
+from zeroulp.commands.verdicts import conclude, flags
+from zeroulp.conformance.cases import Case, select
 from zeroulp.conformance.results import Result
-from zeroulp.conformance.runner import Runner
+from zeroulp.conformance.runner import Keep, Runner
 from zeroulp.conformance.suites import all_cases
 from zeroulp.reports import terminal
+from zeroulp.reports.folder import ReportFolder
+from zeroulp.reports.text import shell_command
 from zeroulp.simulator.oracles import get_oracle
 
 
@@ -19,16 +20,36 @@ def run(
     keyword: str | None, device: str, out: Path, recordings: Path | None, oracle: str, *, quiet: bool
 ) -> Outcome:
     cases, runner = select(all_cases(), keyword), Runner(device, get_oracle(oracle), recordings)
-    make_folder(out)
-    return conclude(run_cases(runner, cases, quiet), runner.notes, out, quiet)
+    folder = ReportFolder(out)
+    # A folder of its own, or repeating one failure would replace the report on all the others.
+    again = out if out.name == "repeat" else out / "repeat"
+    options = flags(recordings=recordings, oracle=oracle, out=again)
+    return conclude(run_cases(runner, cases, quiet, options, folder.keep), runner.notes, folder, quiet)
 
 
-def run_cases(runner: Runner, cases: list[Any], quiet: bool) -> list[Result]:
+def run_cases(
+    runner: Runner, cases: list[Case], quiet: bool, options: list[object], keep: Keep | None = None
+) -> list[Result]:
+    """`options` go into the command that repeats a failure."""
     results = []
     with terminal.progress() as show:
         for done, case in enumerate(cases):
             show(case.name, done / len(cases))
-            results.append(runner.run(case))
-            if not quiet and results[-1].status != "exact":
-                terminal.print_result(asdict(results[-1]))
+            result = runner.run(case, keep)
+            if result.status != "exact":
+                words = "zeroulp", "run", "-k", _only(case.name.lower()), "--device", result.device, *options
+                result = replace(result, command=shell_command(*words))
+                if not quiet:
+                    terminal.print_result(asdict(result))
+            results.append(result)
     return results
+
+
+def _only(name: str) -> str:
+    """An expression for -k that matches no other case."""
+    return " and not ".join([name, *(other for other in _names() if name in other and other != name)])
+
+
+@cache
+def _names() -> list[str]:
+    return [case.name.lower() for case in all_cases()]

@@ -1,0 +1,88 @@
+"""How far an output lies from float64, and why. These measurements inform, and never decide a status."""
+
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+
+from zeroulp.conformance.quantisation import unquantised
+from zeroulp.conformance.results import ErrorBudget, ErrorProfile
+from zeroulp.conformance.samples import SIDE, Sample, is_attention
+from zeroulp.simulator.formats import Array, exponents, find_format, type_name, widen
+from zeroulp.simulator.models.matrices import view_codes
+from zeroulp.simulator.oracles import Oracle
+
+_ERROR_BINS = (-8, 24)
+_CHUNK_ELEMENTS = 1 << 18
+_STORED_LIKE_THE_OUTPUT = ("c", "bias")
+
+
+def error_profile(name: str, got: Array, exact: Array) -> ErrorProfile | None:
+    if (fmt := find_format(got.dtype)) is None:
+        return None
+    stride = -(-got.size // SIDE**2)
+    values, exact = widen(got.reshape(-1)[::stride]), exact.reshape(-1)[::stride]
+    finite = np.isfinite(values) & np.isfinite(exact)
+    exact, error = exact[finite], np.abs(values[finite] - exact[finite])
+    log_ulps = np.frexp(error)[1] - 1 - (exponents(exact, fmt) - fmt.fraction_bits)
+    counts = Counter(np.clip(log_ulps[error > 0], *_ERROR_BINS).tolist())
+    return ErrorProfile(
+        name,
+        sampled=values.size,
+        not_finite=int((~finite).sum()),
+        equal=int((error == 0).sum()),
+        relative_rms=relative_rms(error, exact),
+        histogram={str(e): counts[e] for e in sorted(counts)},
+    )
+
+
+def relative_rms(error: Array, reference: Array) -> float | None:
+    with np.errstate(all="ignore"):
+        ratio = float(np.linalg.norm(error) / np.linalg.norm(reference))
+    return ratio if np.isfinite(ratio) else None
+
+
+def error_budget(sample: Sample, got: Array, want: Array, oracle: Oracle) -> ErrorBudget | None:
+    """For the models that add up in float32. `got` and `want` are whole outputs."""
+    if not (sample.selection or is_attention(sample.problem)):
+        return None
+    sample, narrow = _with_float32_output(sample, type_name(want)), widen(want[sample.index])
+    with np.errstate(all="ignore"):
+        exact, (ideal, estimated) = sample.float64(), unquantised(sample)
+    if want.dtype == np.float32:
+        wide = narrow
+    else:
+        silent = replace(oracle, on_progress=lambda fraction: None)
+        wide = widen(sample.problem.predict(silent, **sample.selection)["out"])
+    finite = np.isfinite(exact) & np.isfinite(wide) & np.isfinite(narrow)
+
+    def between(x: Array, y: Array) -> float | None:
+        counted = finite & np.isfinite(y)
+        return relative_rms(x[counted] - y[counted], exact[counted])
+
+    accumulation, rounding = between(wide, exact), between(narrow, wide)
+    if accumulation is None or rounding is None:  # nothing but zeros, infinities and NaN
+        return None
+    quantisation = None if ideal is None else between(exact, ideal)
+    return ErrorBudget(int(finite.sum()), quantisation, estimated, accumulation, rounding, _excess(got, want))
+
+
+def _with_float32_output(sample: Sample, out_format: str) -> Sample:
+    problem = sample.problem
+    inputs = dict(problem.inputs)
+    for name in _STORED_LIKE_THE_OUTPUT:
+        if name in inputs and (name != "c" or problem.params.get("beta")):  # or else c is not read
+            x = inputs[name]
+            inputs[name] = (view_codes(name, x, out_format) if x.dtype.kind in "iu" else x).astype(np.float32)
+    params = {**problem.params, "out_dtype": "f32"}
+    return replace(sample, problem=replace(problem, inputs=inputs, params=params))
+
+
+def _excess(got: Array, want: Array) -> float | None:
+    """Over the whole output, since a sample would miss a few wrong elements."""
+    got, want, norms = got.reshape(-1), want.reshape(-1), []
+    for start in range(0, got.size, _CHUNK_ELEMENTS):
+        x, y = (widen(side[start : start + _CHUNK_ELEMENTS]) for side in (got, want))
+        finite = np.isfinite(x) & np.isfinite(y)
+        norms.append((np.linalg.norm(x[finite] - y[finite]), np.linalg.norm(y[finite])))
+    return relative_rms(*np.transpose(norms))
