@@ -32,11 +32,12 @@ def _within_half_a_step(codes: Array, seed: str) -> Array:
 
 def _attention(sample: Sample, guessed: list[str]) -> Array:
     problem = sample.problem
-    x, cache = problem.inputs, {"k": problem.inputs["k"], "v": problem.inputs["v"], **sample.originals}
+    x = problem.inputs
+    kv_format = problem.params.get("kv_format") or type_name(x["k"])
+    cache = {**{name: view_codes(name, x[name], kv_format) for name in "kv"}, **sample.originals}
     for name in guessed:
-        codes = view_codes(name, x[name], problem.params.get("kv_format") or type_name(x[name]))
         scale, zero = (widen(x[f"{name}_{part}"])[..., None] for part in ("scale", "zero"))
-        cache[name] = _within_half_a_step(codes, name) * scale + zero
+        cache[name] = _within_half_a_step(cache[name], name) * scale + zero
     plain = {name: round_to(values, type_name(x["q"])) for name, values in cache.items()}
     inputs, params = {"q": x["q"], "lengths": x["lengths"], **plain}, {**problem.params, "kv_format": None}
     return replace(sample, problem=replace(problem, inputs=inputs, params=params)).float64()

@@ -97,7 +97,7 @@ def error_budget(budget: Mapping[str, Any]) -> bytes:
     axes.set_xticks(ticks, [f"1e{exponent}" for exponent in ticks])
     axes.set_yticks(range(len(parts)), list(parts))
     axes.set(xlim=(low, high + (high - low) * 0.75), ylim=(len(parts) - 0.4, -0.6))
-    axes.set_xlabel("relative RMS error")
+    axes.set_xlabel("relative RMS error (log scale)")
     return _png(axes)
 
 
@@ -122,6 +122,7 @@ def mismatch_map(where: Mapping[str, Any]) -> bytes:
     if len(i) <= _MOST_RINGS:
         centres = j * float(width) + widths[j] / 2 - 0.5, i * float(height) + heights[i] / 2 - 0.5
         axes.scatter(*centres, s=110, facecolors="none", edgecolors="black", clip_on=False, zorder=3)
+        axes.scatter(*centres, s=12, c=palette[shade[i, j]], marker="s", lw=0, clip_on=False, zorder=3)
     if where["tile"]:
         _tile_lines(axes, where["shape"], where["tile"])
     else:
@@ -144,7 +145,7 @@ def _tile_lines(axes: Axes, shape: list[int], tile: list[int]) -> None:
         tiles = -(-size // (length * _MOST_TILE_LINES))
         edges = range(0, size, length * tiles)
         for edge in edges[1:]:
-            draw(edge - 0.5, color="black", alpha=0.3, linewidth=0.5, zorder=2)
+            draw(edge - 0.5, color="black", alpha=0.35 if len(edges) <= 16 else 0.15, linewidth=0.5, zorder=2)
         axis.set_ticks([*edges[:: -(-len(edges) // 4)], *([size - 1] if len(edges) == 1 else [])])
         every = f"a line every {tiles} tiles" if tiles > 1 else "tiles"
         axis.set_label_text(f"{noun} ({every} of {length})")
