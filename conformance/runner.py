@@ -47,7 +47,7 @@ class Runner:
         if (note := f"Replayed because {reason}.") not in self.notes:
             self.notes.append(note)
 
-    def _device(self) -> Device:
+    def device(self) -> Device:
         if self._live is None:
             return self.recordings
         if self._may_replay and (reason := self._live.why_not()):
@@ -56,7 +56,7 @@ class Runner:
         return self._live
 
     def run(self, case: Case, keep: Keep | None = None) -> Result:
-        return run_case(case, self._device(), self._oracle, keep)
+        return run_case(case, self.device(), self._oracle, keep)
 
 
 def _with_parts(result: Result, parts: Iterable[Result]) -> Result:

@@ -1,12 +1,41 @@
-"""Where a kernel went wrong, and why."""
+"""Where a kernel went wrong, and why. A cause is proved by replaying the oracle with it, on every output."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
-from zeroulp.conformance.results import Result
+import numpy as np
+
+from zeroulp.conformance.diagnosis.attention import Decoding
+from zeroulp.conformance.diagnosis.cache_faults import cache_faults
+from zeroulp.conformance.diagnosis.epilogue_faults import epilogue_faults, legal_epilogues
+from zeroulp.conformance.diagnosis.hints import hints
+from zeroulp.conformance.diagnosis.kinds import LEGAL
+from zeroulp.conformance.diagnosis.moves import move_faults, unwritten
+from zeroulp.conformance.diagnosis.operand_faults import format_faults, k_faults, order_faults
+from zeroulp.conformance.diagnosis.place import Tiles, extent, is_rearranged
+from zeroulp.conformance.diagnosis.products import FAMILIES, Product
+from zeroulp.conformance.diagnosis.quantisers import Conversion, Quantising, quantiser_faults
+from zeroulp.conformance.diagnosis.replay import Hypothesis, Subject, Tensors
+from zeroulp.conformance.diagnosis.scale_faults import scale_faults
+from zeroulp.conformance.diagnosis.search import Search
+from zeroulp.conformance.diagnosis.softmax_faults import legal_softmaxes, softmax_faults
+from zeroulp.conformance.diagnosis.stores import gain_faults, store_faults
+from zeroulp.conformance.diagnosis.sum_faults import legal_settings, sum_faults
+from zeroulp.conformance.results import Cause, Difference, Result
+from zeroulp.conformance.tiles import mma_tile, wgmma_tile
 from zeroulp.simulator.formats import Array
 from zeroulp.simulator.layouts import Layout
 from zeroulp.simulator.models import Problem
 from zeroulp.simulator.oracles import Oracle
+
+_SUBJECTS = {
+    **dict.fromkeys(FAMILIES, Product),
+    "lmdeploy.decode_attention": Decoding,
+    "lmdeploy.quantize_fp8": Quantising,
+    "lmdeploy.quantize_kv": Quantising,
+    "convert": Conversion,
+}
+_UNKNOWN = Cause("unknown", "no known fault or legal variant reproduces these bits", False)
 
 
 def diagnose(
@@ -18,4 +47,109 @@ def diagnose(
     tile: Layout | None = None,
 ) -> Result:
     """The result with the place and the causes of its mismatches."""
-    return result
+    failed = [tensor.tensor for tensor in result.tensors if tensor.mismatches]
+    if not failed:
+        return result
+    own = [name for name in problem.model.all_outputs if name in want] if problem else []
+    if not set(own) & set(failed):
+        problem, own = None, failed[:1]
+    with np.errstate(all="ignore"):
+        subject = subject_of(problem, got, {name: want[name] for name in own}, oracle)
+        tiles = _tiles(subject, tile)
+        found = _causes(subject, tiles)
+    if "locks" in failed:
+        text = "the split-K locks are not back at zero, so the next launch on this workspace will go wrong"
+        found = [Cause("semaphore", text, failed == ["locks"]), *(found if own != ["locks"] else [])]
+    elif set(failed) - set(own):  # the replays say nothing of those
+        found = [replace(cause, proved=False) for cause in found]
+    rearranged = ["right values in wrong places"] if is_rearranged(subject) else []
+    return replace(
+        result,
+        place=[extent(subject), *(tiles.patterns() if tiles else ()), *rearranged],
+        causes=result.causes + found,
+        first=[
+            replace(first, where=_owner(subject, tiles, first)) if first.tensor in own else first
+            for first in result.first
+        ],
+        tensors=[
+            replace(t, map=replace(t.map, tile=list(tiles.shape)))
+            if tiles and t.map and t.tensor == "out"
+            else t
+            for t in result.tensors
+        ],
+    )
+
+
+def subject_of(problem: Problem | None, got: Tensors, want: Tensors, oracle: Oracle) -> Subject:
+    """The first output becomes `out`, with a row for each run along its last axis."""
+    first, *others = want
+    height = max(want[first].size // max(want[first].shape[-1], 1), 1) if want[first].ndim else 1
+    by_blocks = problem is not None and problem.model.name == "lmdeploy.quantize_fp8"
+    got, want = (
+        {"out": x[first].reshape(height, -1)}
+        | {name: x[name] if by_blocks else x[name].reshape(height, -1) for name in others}
+        for x in (got, want)
+    )
+    quiet = replace(oracle, on_progress=lambda _: None)
+    if problem is None or problem.model.name not in _SUBJECTS:
+        return Subject(got, want, quiet)
+    return _SUBJECTS[problem.model.name](problem, got, want, quiet)
+
+
+def hypotheses(subject: Subject) -> Iterator[Hypothesis]:
+    """Legal variants come first, so that one which fits is never called a bug."""
+    if isinstance(subject, Product):
+        yield from (
+            (*legal_settings(subject), *legal_epilogues(subject))
+            if subject.k or subject.family != "gemm"
+            else ()
+        )
+    elif isinstance(subject, Decoding):
+        yield from legal_softmaxes(subject)
+    elif isinstance(subject, Quantising):
+        yield from quantiser_faults(subject)
+    yield from move_faults(subject)
+    if type(subject) is not Subject:
+        yield from store_faults(subject)
+    if isinstance(subject, Product):
+        if subject.k:
+            for faults in (scale_faults, format_faults, k_faults, order_faults):
+                yield from faults(subject)
+        yield from (
+            (*sum_faults(subject), *epilogue_faults(subject))
+            if subject.k or "partials" in subject.tensors
+            else ()
+        )
+    elif isinstance(subject, Decoding):
+        yield from (*softmax_faults(subject), *cache_faults(subject))
+    if type(subject) is not Subject:
+        yield from gain_faults(subject)
+    yield from unwritten(subject)
+
+
+def _causes(subject: Subject, tiles: Tiles | None) -> list[Cause]:
+    found = Search(subject, tiles.shape if tiles else None).causes(list(hypotheses(subject)))
+    if any(cause.proved for cause in found):
+        return found
+    return [_UNKNOWN, *found, *(Cause(kind, text, False, kind == LEGAL) for kind, text in hints(subject))]
+
+
+def _tiles(subject: Subject, layout: Layout | None) -> Tiles | None:
+    if not isinstance(subject, Product) or subject.params.get("gated_silu"):
+        return None
+    if subject.family == "gemm":
+        usual = wgmma_tile(128, 96 if subject.model == "lmdeploy.gemm_fp8" else 128)
+    else:
+        usual = mma_tile()
+    return Tiles(subject, layout or usual, layout is None)
+
+
+def _owner(subject: Subject, tiles: Tiles | None, first: Difference) -> str:
+    if isinstance(subject, Decoding):
+        sequence, head = first.index[:2]
+        kv_head = head // (subject.heads // subject.kv_heads)
+        return f"sequence {sequence} (length {subject.lengths[sequence]}), head {head}, KV head {kv_head}"
+    if tiles is None:
+        return ""
+    *batch, row, column = first.index
+    return tiles.owner(row + (subject.parts[batch[0]].origin if batch else 0), column)

@@ -12,6 +12,7 @@ from zeroulp.conformance.cases import Case, Tensors, from_model
 from zeroulp.conformance.harness import DENSE, Harness, Placement
 from zeroulp.conformance.inputs import Draws, special_values
 from zeroulp.conformance.stored import DATA, Stored, stored_captures
+from zeroulp.conformance.tiles import wgmma_tile
 from zeroulp.device import fp8_launcher
 from zeroulp.device.fp8_launcher import GemmFp8Config, gemm_fp8, kernel_for
 from zeroulp.simulator.formats import E4M3, F32, FORMATS, Array, bits, round_to
@@ -65,6 +66,9 @@ def case(
         inputs=inputs,
         launch=partial(
             _launch, config=config, out_dtype=out_dtype, operands=operands, scales=scales, out=out
+        ),
+        tile=wgmma_tile(
+            config.tile_m, config.tile_n, config.batch_m, config.batch_n, config.pipe_m, config.pipe_n
         ),
         **from_model("lmdeploy.gemm_fp8", out_dtype=out_dtype),
     )

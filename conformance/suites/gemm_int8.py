@@ -10,6 +10,7 @@ from zeroulp.conformance.cases import Case, Tensors, from_model
 from zeroulp.conformance.harness import DENSE, Harness, Placement
 from zeroulp.conformance.inputs import Draws, special_values
 from zeroulp.conformance.stored import stored_captures
+from zeroulp.conformance.tiles import mma_tile
 from zeroulp.device import int8_launcher
 from zeroulp.device.int8_launcher import LARGE, MEDIUM, SMALL, gemm_int8, kernel_for
 from zeroulp.device.tiling import Tiling
@@ -43,6 +44,7 @@ def case(
         launcher=int8_launcher,
         inputs=inputs,
         launch=partial(_launch, tiling=tiling, storage=storage, variant=variant, out_dtype=out_dtype),
+        tile=mma_tile(tiling.tile_m, tiling.tile_n, tiling.warps_m, tiling.warps_n),
         **from_model("sglang.gemm_int8", out_dtype=out_dtype, variant=variant),
     )
 

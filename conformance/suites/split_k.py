@@ -11,6 +11,7 @@ from zeroulp.conformance.cases import Case, Tensors, from_model
 from zeroulp.conformance.harness import DENSE, Harness, Placement
 from zeroulp.conformance.inputs import Draws, special_values
 from zeroulp.conformance.stored import stored_captures
+from zeroulp.conformance.tiles import mma_tile
 from zeroulp.device import split_k_launcher
 from zeroulp.device.split_k_launcher import (
     SplitKWorkspace,
@@ -106,6 +107,7 @@ def gemm_case(
             watched=watched,
             params=params,
         ),
+        tile=mma_tile(tiling.tile_m, tiling.tile_n, tiling.warps_m, tiling.warps_n),
         **model,
     )
 

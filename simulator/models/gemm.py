@@ -66,12 +66,7 @@ def gemm(
         a_rows, b_rows = a[i], b[j]
 
         def factors(x: Array, block: int) -> tuple[Array, Array]:
-            """Two values whose product is x with both scales applied."""
-            of_a, of_b = u[i, block, None], v[None, j, block]
-            if scale_order == "product":
-                return form.mul(of_a, of_b, ftz=ftz), x
-            first, second = (of_a, of_b) if scale_order == "a_first" else (of_b, of_a)
-            return form.mul(x, first, ftz=ftz), second
+            return scaled_factors(x, u[i, block, None], v[None, j, block], scale_order, ftz, form)
 
         def promote(total: Array | None, part: slice) -> Array:
             chain = form.chain(a_rows[:, part], b_rows[:, part], None, core)
@@ -98,6 +93,16 @@ def gemm(
 
     form.fill(out, tile)
     return out
+
+
+def scaled_factors(
+    x: Array, of_a: Array, of_b: Array, order: str, ftz: bool, form: Oracle
+) -> tuple[Array, Array]:
+    """Two values whose product is x with both scales applied."""
+    if order == "product":
+        return form.mul(of_a, of_b, ftz=ftz), x
+    first, second = (of_a, of_b) if order == "a_first" else (of_b, of_a)
+    return form.mul(x, first, ftz=ftz), second
 
 
 def gemm_float64(

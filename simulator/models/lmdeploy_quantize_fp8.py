@@ -1,5 +1,6 @@
 """LMDeploy's FP8 quantisers for activations and weights."""
 
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +18,38 @@ class Quantized(NamedTuple):
     out_scale: Array
 
 
+@dataclass(frozen=True)
+class Fp8Steps:
+    """All that comes before the last rounding, for blocks of `height` rows."""
+
+    height: int
+    factor_format: str
+    form: Oracle
+    floor: float = 1e-8
+    largest: float = 448.0
+
+    def extremes(self, x: Array) -> Array:
+        """Each block's largest magnitude, passing over NaN."""
+        top = np.where(np.isnan(x), 0, np.abs(x))
+        for axis, size in enumerate((self.height, SCALE_BLOCK)):
+            top = np.maximum.reduceat(top, np.arange(0, top.shape[axis], size), axis)
+        return np.asarray(np.maximum(top, np.float32(self.floor)))
+
+    def scale_and_factor(self, top: Array) -> tuple[Array, Array]:
+        return self.form.mul(top, rcp(self.largest), ftz=True), self.form.mul(
+            self.largest, rcp(top), ftz=True
+        )
+
+    def spread(self, by_block: Array, shape: tuple[int, ...]) -> Array:
+        return by_block.repeat(self.height, 0).repeat(SCALE_BLOCK, 1)[: shape[0], : shape[1]]
+
+    def scaled(self, x: Array) -> tuple[Array, Array]:
+        scale, factor = self.scale_and_factor(self.extremes(x))
+        if self.height > 1:
+            factor = round_to(factor, self.factor_format).astype(np.float32)
+        return self.form.mul(x, self.spread(factor, x.shape), ftz=True), scale
+
+
 @checked
 def lmdeploy_quantize_fp8(
     x: Array, *, block: tuple[int, int] = (1, 128), arch: str = "hopper", oracle: str | Oracle = "auto"
@@ -31,31 +64,17 @@ def lmdeploy_quantize_fp8(
         raise InputError(
             f"x is {shape_text(x)} and block is {list(block)}; use a matrix, and [1, 128] or [128, 128]"
         )
-    form, height = get_oracle(oracle), block[0]
+    steps = Fp8Steps(block[0], type_name(x), get_oracle(oracle))
     codes = np.empty(x.shape, E4M3.dtype)
-    scales = np.empty((ceil_div(len(x), height), ceil_div(x.shape[1], SCALE_BLOCK)), np.float32)
+    scales = np.empty((ceil_div(len(x), block[0]), ceil_div(x.shape[1], SCALE_BLOCK)), np.float32)
     for row in range(0, len(x) if x.size else 0, SCALE_BLOCK):
-        values = x[row : row + SCALE_BLOCK].astype(np.float32)
-        top = _largest(values, height)
-        inverse = form.mul(448.0, rcp(top), ftz=True)
-        if height > 1:
-            inverse = round_to(inverse, type_name(x)).astype(np.float32)
-        scales[row // height :][: len(top)] = form.mul(top, rcp(448.0), ftz=True)
-        spread = inverse.repeat(SCALE_BLOCK, axis=1)[:, : x.shape[1]]
-        codes[row : row + SCALE_BLOCK] = round_to(form.mul(values, spread, ftz=True), E4M3, saturate=True)
+        values, scale = steps.scaled(x[row : row + SCALE_BLOCK].astype(np.float32))
+        scales[row // block[0] :][: len(scale)] = scale
+        codes[row : row + SCALE_BLOCK] = round_to(values, E4M3, saturate=True)
     return Quantized(codes, scales)
 
 
-def _largest(values: Array, height: int) -> Array:
-    """Each block's largest magnitude, passing over NaN, and at least 1e-8."""
-    top = np.where(np.isnan(values), 0, np.abs(values))
-    for axis, size in enumerate((height, SCALE_BLOCK)):
-        top = np.maximum.reduceat(top, np.arange(0, top.shape[axis], size), axis)
-    return np.asarray(np.maximum(top, np.float32(1e-8)))
-
-
 def lmdeploy_quantize_fp8_float64(x: Array, *, block: tuple[int, int] = (1, 128), **_: Any) -> Array:
-    values = widen(x)
-    top = _largest(values, block[0]).repeat(block[0], 0).repeat(SCALE_BLOCK, 1)[: len(x), : x.shape[1]]
+    values, steps = widen(x), Fp8Steps(block[0], "f32", get_oracle("numpy"))
     with np.errstate(invalid="ignore"):
-        return np.asarray(values * 448 / top)
+        return np.asarray(values * 448 / steps.spread(steps.extremes(values), x.shape))

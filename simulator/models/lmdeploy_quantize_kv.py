@@ -4,6 +4,7 @@ u8 and u4 are measured. The original does not compile with e4m3 and e2m1, so the
 the same, but with the zero at the middle of the row's range, since their codes are signed.
 """
 
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -25,6 +26,38 @@ class QuantizedKv(NamedTuple):
     out_zero: Array
 
 
+@dataclass(frozen=True)
+class KvSteps:
+    """All that comes before the last rounding."""
+
+    fmt: Format
+    code_format: Format
+    form: Oracle
+    divisor: int | None = None
+
+    @property
+    def span(self) -> int:
+        return self.divisor or _SPAN[self.code_format.name]
+
+    def extremes(self, x: Array) -> tuple[Array, Array]:
+        return _lowest(x), -_lowest(-x)
+
+    def normalised(self, x: Array, scale: Array, zero: Array) -> Array:
+        form, fmt = self.form, self.fmt
+        inverse = round_to(form.sfu("rcp.approx.ftz", scale.astype(np.float32)), fmt)
+        y = form.fma16(form.fma16(zero[..., None], -1.0, x, fmt), inverse[..., None], -0.0, fmt)
+        return np.where(np.isnan(y), 0, y)
+
+    def scaled(self, x: Array) -> tuple[Array, Array, Array]:
+        form, (low, high) = self.form, self.extremes(x)
+        scale = round_to(form.mul(form.add(high, -low, ftz=True), 1 / self.span, ftz=True), self.fmt)
+        middle = (
+            form.fma(high, 0.5, form.mul(low, 0.5, ftz=True), ftz=True) if self.code_format.signed else low
+        )
+        zero = round_to(middle, self.fmt)
+        return self.normalised(x, scale, zero), scale, zero
+
+
 @checked
 def lmdeploy_quantize_kv(
     x: Array, *, kv_format: CodeFormat, arch: str = "hopper", oracle: str | Oracle = "auto"
@@ -36,25 +69,16 @@ def lmdeploy_quantize_kv(
     require_format("x", x, "f16", "bf16")
     if x.ndim != 3 or not x.shape[2]:
         raise InputError(f"x is {shape_text(x)}, but must be [tokens, heads, D]")
-    fmt, code_format, form = get_format(x.dtype), FORMATS[kv_format], get_oracle(oracle)
+    code_format = FORMATS[kv_format]
+    steps = KvSteps(get_format(x.dtype), code_format, get_oracle(oracle))
     result = QuantizedKv(np.empty(x.shape, code_format.dtype), *np.empty((2, *x.shape[:2]), x.dtype))
     stride = max(_CHUNK_ELEMENTS // max(x.shape[1] * x.shape[2], 1), 1)
     for start in range(0, len(x), stride):
-        parts = _quantize(x[start : start + stride].astype(np.float32), fmt, code_format, form)
+        values, scale, zero = steps.scaled(x[start : start + stride].astype(np.float32))
+        parts = round_to(values, code_format, saturate=True), scale, zero
         for whole, part in zip(result, parts, strict=True):
             whole[start : start + stride] = part
     return result
-
-
-def _quantize(x: Array, fmt: Format, code_format: Format, form: Oracle) -> QuantizedKv:
-    low, high = _lowest(x), -_lowest(-x)
-    scale = round_to(form.mul(form.add(high, -low, ftz=True), 1 / _SPAN[code_format.name], ftz=True), fmt)
-    zero = round_to(
-        form.fma(high, 0.5, form.mul(low, 0.5, ftz=True), ftz=True) if code_format.signed else low, fmt
-    )
-    inverse = round_to(form.sfu("rcp.approx.ftz", scale.astype(np.float32)), fmt)
-    y = form.fma16(form.fma16(zero[..., None], -1.0, x, fmt), inverse[..., None], -0.0, fmt)
-    return QuantizedKv(round_to(np.where(np.isnan(y), 0, y), code_format, saturate=True), scale, zero)
 
 
 def _lowest(x: Array) -> Array:

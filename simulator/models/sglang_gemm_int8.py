@@ -44,6 +44,12 @@ def exact_sums(a: Array, b: Array) -> Array:
     return sums
 
 
+def scale_sums(total: Array, row: Array, column: Array, bias: ArrayLike, variant: str, form: Oracle) -> Array:
+    if variant == "sm90":
+        return form.fma(row, form.mul(column, total, ftz=True), bias, ftz=True)
+    return form.add(form.mul(total, form.mul(column, row, ftz=True), ftz=True), bias, ftz=True)
+
+
 @checked
 def gemm_int8_with_visitor(
     a: Array,
@@ -102,14 +108,12 @@ def sglang_gemm_int8(
     out_format: Any = out_dtype or ("bf16" if bias is None else type_name(bias))
     if bias is not None:
         require_format("bias", bias, *([out_dtype] if out_dtype else ["f16", "bf16", "f32"]))
-    batch, u, v, added = _vectors(a, b, scale_a, scale_b, bias)
+    batch, u, v, added = batch_vectors(a, b, scale_a, scale_b, bias)
 
     def visitor(visit: Visit) -> Array:
         total, row = visit.sums.astype(np.float32), u[visit.batch, visit.rows][:, None]
         column, offset = v[visit.batch, visit.cols], added[visit.batch, visit.cols]
-        if variant == "sm90":
-            return form.fma(row, form.mul(column, total, ftz=True), offset, ftz=True)
-        return form.add(form.mul(total, form.mul(column, row, ftz=True), ftz=True), offset, ftz=True)
+        return scale_sums(total, row, column, offset, variant, form)
 
     a = np.broadcast_to(a, (*batch, *a.shape[-2:]))
     return gemm_int8_with_visitor(a, b, visitor, out_dtype=out_format, rows=rows, cols=cols, oracle=form)
@@ -126,7 +130,7 @@ def sglang_gemm_int8_float64(
     cols: Selection = None,
     **_: Any,
 ) -> Array:
-    batch, u, v, added = _vectors(a, b, scale_a, scale_b, bias)
+    batch, u, v, added = batch_vectors(a, b, scale_a, scale_b, bias)
     i, j = select("rows", rows, a.shape[-2]), select("cols", cols, b.shape[-2])
     with np.errstate(all="ignore"):
         sums = widen(a[..., i, :]) @ widen(b[..., j, :]).swapaxes(-1, -2)
@@ -151,7 +155,7 @@ def _batch_shape(**tensors: tuple[Array, int]) -> tuple[int, ...]:
     return tuple(set(sizes.values()))
 
 
-def _vectors(
+def batch_vectors(
     a: Array, b: Array, scale_a: ArrayLike, scale_b: ArrayLike, bias: Array | None
 ) -> tuple[tuple[int, ...], Array, Array, Array]:
     """The batch axis, and the scales and bias as [batches, M or N]. No bias is -0, which changes nothing."""

@@ -1,0 +1,78 @@
+"""Decode attention as a subject. A row is one query head of one sequence, replayed with its own K and V."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from zeroulp.conformance.diagnosis.replay import Part, Replay, Subject, Tensors, Window
+from zeroulp.conformance.diagnosis.words import listed
+from zeroulp.simulator.formats import Array, type_name
+from zeroulp.simulator.models import Problem
+from zeroulp.simulator.models.lmdeploy_decode_attention import Attention, Block, decode
+from zeroulp.simulator.models.matrices import view_codes
+from zeroulp.simulator.oracles import Oracle
+
+
+def cache_names(tensors: Tensors, sides: str = "kv") -> list[str]:
+    return [name for name in tensors if name[0] in sides]
+
+
+def with_heads(sides: str, kv_head: Callable[[Array, int, int], Array], r: Replay) -> Replay:
+    """`kv_head` takes the query heads, how many of those share a KV head, and the number of KV heads."""
+    count = r.whole["k"].shape[1]
+    heads = kv_head(r.rows, len(r.whole["q"]) // count, count)
+    return r.put(**{name: r.whole[name][:, heads] for name in cache_names(r.whole, sides)})
+
+
+def _attend(r: Replay) -> dict[str, Array]:
+    params: dict[str, Any] = {**r.tensors, **r.params, "out_dtype": "f32", "oracle": r.oracle}
+    result = decode(params.pop("block", Block), lengths=[len(r.tensors["k"])], **params)
+    outputs = result._asdict() if isinstance(result, Attention) else {"out": result}
+    return {name: x.reshape(len(r.rows), -1) for name, x in outputs.items()}
+
+
+class Decoding(Subject):
+    by_columns = False
+    screened_rows = 2
+
+    def __init__(self, problem: Problem, got: Tensors, want: Tensors, oracle: Oracle) -> None:
+        super().__init__(got, want, oracle)
+        x, self.params = dict(problem.inputs), dict(problem.params)
+        self.kv_format = self.params.setdefault("kv_format", type_name(x["k"]))
+        x |= {side: view_codes(side, x[side], self.kv_format) for side in "kv"}
+        self.lengths: list[int] = x["lengths"].tolist()
+        self.heads, self.kv_heads, self.quantised = x["q"].shape[1], x["k"].shape[1], "k_scale" in x
+        self.parts = [
+            Part(
+                range(i * self.heads, (i + 1) * self.heads),
+                {"q": x["q"][i]} | {name: x[name][end - length : end] for name in cache_names(x)},
+                i * self.heads,
+            )
+            for i, (length, end) in enumerate(
+                zip(self.lengths, np.cumsum(self.lengths).tolist(), strict=True)
+            )
+        ]
+        self.work = 200 * len(x["k"]) * self.heads * self.width
+
+    @cached_property
+    def focus(self) -> int:
+        """The shortest failing sequence that has two tiles, since time goes with the length."""
+        failing = np.unique(self.box.rows // self.heads).tolist()
+        return int(min(failing, key=lambda i: (self.lengths[i] <= 64, abs(self.lengths[i] - 64))))
+
+    def replay(self, index: int, rows: Array, cols: Array) -> Replay:
+        q = self.parts[index].tensors["q"][None, rows]
+        replay = self.new_replay(index, rows, cols, {"q": q}, self.params, _attend)
+        return with_heads("kv", lambda heads, group, _: heads // group, replay)
+
+    def region_words(self, window: Window) -> str:
+        sequences, heads = (np.unique(index) for index in np.divmod(window.rows, self.heads))
+        where = listed(sequences, len(self.parts), "sequence")
+        if len(sequences) < len(self.parts):
+            lengths = [str(self.lengths[i]) for i in sequences[:6]] + ["…"] * (len(sequences) > 6)
+            where += f" (length {', '.join(lengths)})"
+        if len(window.rows) < len(sequences) * len(heads):
+            return f"{len(window.rows)} heads of {where}"
+        return f"{listed(heads, self.heads, 'head')} of {where}"

@@ -1,0 +1,150 @@
+"""Outputs that hold the wrong element's value, or no result at all. These need no model."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import combinations, permutations
+
+import numpy as np
+
+from zeroulp.conformance.diagnosis.kinds import Kind
+from zeroulp.conformance.diagnosis.replay import Hypothesis, Replay, Subject, Window
+from zeroulp.simulator.formats import Array, bits, widen
+
+Move = Callable[[Array, Array], tuple[Array, Array]]
+"""From an element's row and column to those of the value that it holds."""
+
+_AXES = ("row", "column")
+
+
+def swap_bits(index: Array, low: int, high: int) -> Array:
+    different = (index >> low ^ index >> high) & 1
+    return np.asarray(index ^ (different << low | different << high))
+
+
+def _along(axis: int, change: Callable[[Array], Array]) -> Move:
+    return (lambda r, c: (r, change(c))) if axis else (lambda r, c: (change(r), c))
+
+
+def _exchange(row_bit: int, column_bit: int, r: Array, c: Array) -> tuple[Array, Array]:
+    different = (r >> row_bit ^ c >> column_bit) & 1
+    return r ^ different << row_bit, c ^ different << column_bit
+
+
+def _transposed(size: int, r: Array, c: Array) -> tuple[Array, Array]:
+    return r - r % size + c % size, c - c % size + r % size
+
+
+def _swizzled(shift: int, mask: int, chunk: int, r: Array, c: Array) -> tuple[Array, Array]:
+    return r, c ^ (r >> shift & mask) * chunk
+
+
+def _rotated(size: int, ways: int, index: Array) -> Array:
+    return np.asarray(index - index % size + index % ways * (size // ways) + index % size // ways)
+
+
+def _moves(height: int, width: int) -> Iterator[tuple[str, Move]]:
+    for axis, noun in enumerate(_AXES):
+        for mask in sorted(range(1, 256), key=int.bit_count):
+            yield (
+                f"each {noun} i holds the values of {noun} i xor {mask}",
+                _along(axis, partial(np.bitwise_xor, mask)),
+            )
+        for low, high in combinations(range(8), 2):
+            yield (
+                f"bits {low} and {high} of the {noun} index are swapped",
+                _along(axis, partial(swap_bits, low=low, high=high)),
+            )
+        for step in (sign << power for power in range(8) for sign in (1, -1)):
+            yield f"each {noun} i holds the values of {noun} i {step:+}", _along(axis, partial(np.add, step))
+        for size, ways in permutations((2, 4, 8, 16, 32, 64, 128), 2):
+            if size > 2 * ways or size == 2 * ways > 4:
+                yield (
+                    f"each {size} {noun}s are dealt out to {ways} places in turn",
+                    _along(axis, partial(_rotated, size, ways)),
+                )
+    for row_bit in range(6):
+        for column_bit in range(6):
+            text = f"bit {row_bit} of the row index and bit {column_bit} of the column index are swapped"
+            registers = " (a fragment's registers 1 and 2)" * ((row_bit, column_bit) == (3, 0))
+            yield text + registers, partial(_exchange, row_bit, column_bit)
+    yield "the output is written column-major", lambda r, c: np.divmod(r * width + c, height)[::-1]
+    yield "the output is read column-major", lambda r, c: np.divmod(c * height + r, width)
+    for size in (4, 8, 16, 32, 64, 128):
+        yield f"each {size}×{size} tile is transposed", partial(_transposed, size)
+    for shift, mask in ((0, 7), (1, 3), (2, 1), (0, 3), (0, 1)):
+        for chunk in (4, 8, 16):
+            text = f"a swizzle of {mask + 1} chunks of {chunk} columns is not undone"
+            yield text, partial(_swizzled, shift, mask, chunk)
+
+
+def _fetch(right: Array, move: Move, rows: Array, cols: Array) -> Array:
+    """What lies past an edge is taken to be zero, as the products of padding are."""
+    r, c = np.broadcast_arrays(*move(rows, cols))
+    inside = (r >= 0) & (r < right.shape[0]) & (c >= 0) & (c < right.shape[1])
+    return np.asarray((bits(right)[r * inside, c * inside] * inside).view(right.dtype))
+
+
+def _moved(subject: Subject, move: Move, replay: Replay) -> Replay:
+    part = replay.parts[replay.index]
+    right = subject.want["out"][part.origin : part.rows.stop]
+    return replay.giving(_fetch(right, move, replay.rows[:, None], replay.cols))
+
+
+def _lines_moved(subject: Subject, axis: int) -> Hypothesis | None:
+    """Any rearrangement of whole rows, or of whole columns, read off the outputs."""
+    got, want = (np.moveaxis(bits(x["out"]), axis, 0) for x in (subject.got, subject.want))
+    lines, source = (subject.box.rows, subject.box.cols)[axis], np.arange(len(got))
+    if got.shape[1] < 8 or not (want[:, :8] == got[lines[0], :8]).all(axis=1).any():
+        return None
+    owners = {hash(line.tobytes()): i for i, line in enumerate(want) if line.any()}
+    source[lines] = [owners.get(hash(got[i].tobytes()), i) for i in lines]
+    noun, examples = _AXES[axis], ", ".join(f"{i} ← {source[i]}" for i in lines[:4])
+
+    def change(r: Replay) -> Replay:
+        rows = r.rows + r.parts[r.index].origin
+        window = Window(rows, source[r.cols]) if axis else Window(source[rows], r.cols)
+        return r.giving(window.of(subject.want["out"]))
+
+    repeated = len(set(source[lines].tolist())) == 1 and lines[-1] == len(got) - 1
+    text = (
+        f"{len(lines):,} of the {noun}s hold another {noun}'s values ({examples}{', …' * (len(lines) > 4)})"
+    )
+    return Hypothesis("ragged_edge" if repeated else "permutation", text, change)
+
+
+def move_faults(subject: Subject) -> Iterator[Hypothesis]:
+    part, window = subject.parts[subject.focus], subject.screen
+    right, (i, j) = subject.want["out"][part.origin : part.rows.stop], np.nonzero(window.of(subject.wrong))
+    got, found = bits(window.of(subject.got["out"]))[i, j], False
+    if len(np.unique(got)) == 1 < len(got):  # one value everywhere comes from no rearrangement
+        return
+    for text, move in _moves(*right.shape):
+        if np.mean(bits(_fetch(right, move, window.rows[i] - part.origin, window.cols[j])) == got) > 0.5:
+            found = True
+            yield Hypothesis("permutation", text, partial(_moved, subject, move))
+    if not found:
+        yield from filter(None, (_lines_moved(subject, axis) for axis in (0, 1)))
+
+
+def one_value(subject: Subject) -> Array | None:
+    """The value that every wrong output holds, if they all hold the same."""
+    box = subject.box
+    first = box.rows[0], subject.wrong[box.rows[0]].argmax()
+    same = bits(subject.got["out"]) == bits(subject.got["out"])[first]
+    return subject.got["out"][first[0], first[1], None] if same[subject.wrong].all() else None
+
+
+def unwritten(subject: Subject) -> Iterator[Hypothesis]:
+    """NaN is left to the hints: it is a result as often as it is a filling."""
+    if (value := one_value(subject)) is not None and not np.isnan(widen(value)) and subject.wrong.sum() > 1:
+        text = f"the kernel writes no result, and leaves {widen(value).item():.6g} ({bits(value).item():#x})"
+        yield Hypothesis(
+            edge_or_race(subject),
+            text,
+            lambda r: r.giving(np.broadcast_to(value, (len(r.rows), len(r.cols)))),
+        )
+
+
+def edge_or_race(subject: Subject) -> Kind:
+    at_edge = subject.box.rows[-1] == subject.height - 1 or subject.box.cols[-1] == subject.width - 1
+    return "ragged_edge" if at_edge else "race"

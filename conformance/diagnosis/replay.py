@@ -1,0 +1,185 @@
+"""Running part of a problem again, as the model would or as a faulty kernel might."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from zeroulp.conformance.diagnosis.kinds import Kind
+from zeroulp.conformance.diagnosis.words import listed
+from zeroulp.simulator.formats import Array, bits, type_name
+from zeroulp.simulator.models.matrices import narrow
+from zeroulp.simulator.oracles import Oracle
+
+Tensors = Mapping[str, Array]
+
+
+@dataclass(frozen=True)
+class Part:
+    """A group, batch or sequence: some rows of the output, and the whole tensors that they come from."""
+
+    rows: range
+    tensors: Tensors = field(default_factory=dict)
+    origin: int = 0
+    """The row of the output that row 0 of the tensors gives."""
+
+
+def _unchanged(_: "Replay", x: Array) -> Array:
+    return x
+
+
+def _narrowed(replay: "Replay", x: Array) -> Array:
+    return narrow(x, replay.out_dtype)
+
+
+@dataclass(frozen=True)
+class Replay:
+    """Some rows and columns of one part, as a small problem of their own. A fault replaces fields of it."""
+
+    parts: Sequence[Part]
+    index: int
+    rows: Array
+    """Counted from the part's origin."""
+    cols: Array
+    tensors: Tensors
+    params: Mapping[str, Any]
+    oracle: Oracle
+    out_dtype: str
+    compute: Callable[["Replay"], Array | dict[str, Array]]
+    """The sums. With several outputs it gives all by name, and only `out` passes through the later stages."""
+    finish: Callable[["Replay", Array], Array] = _unchanged
+    store: Callable[["Replay", Array], Array] = _narrowed
+
+    @property
+    def whole(self) -> Tensors:
+        return self.parts[self.index].tensors
+
+    def put(self, **tensors: Array) -> "Replay":
+        return replace(self, tensors={**self.tensors, **tensors})
+
+    def set(self, **params: Any) -> "Replay":
+        return replace(self, params={**self.params, **params})
+
+    def then(self, change: Callable[[Array], Array]) -> "Replay":
+        """With a further step on the float32 result."""
+        return replace(self, finish=lambda replay, x: change(self.finish(replay, x)))
+
+    def giving(self, out: Array) -> "Replay":
+        return replace(self, compute=lambda _: out, finish=_unchanged, store=_unchanged)
+
+    def run(self) -> dict[str, Array]:
+        sums = self.compute(self)
+        outputs = sums if isinstance(sums, dict) else {"out": sums}
+        return outputs | {"out": self.store(self, self.finish(self, outputs["out"]))}
+
+
+Change = Callable[[Replay], Replay]
+
+
+@dataclass(frozen=True)
+class Hypothesis:
+    kind: Kind
+    text: str
+    """Completes "exact if …"."""
+    change: Change
+
+
+@dataclass(frozen=True)
+class Window:
+    """Rows and columns of the output, both ascending."""
+
+    rows: Array
+    cols: Array
+
+    def of(self, x: Array) -> Array:
+        return (
+            x[self.rows][:, self.cols]
+            if len(self.cols) * 4 > x.shape[1]
+            else x[self.rows[:, None], self.cols]
+        )
+
+
+def spread(indices: Array, count: int) -> Array:
+    """Up to so many of them, evenly spaced, with the first and the last."""
+    return np.unique(indices[np.linspace(0, len(indices) - 1, min(count, len(indices))).astype(int)])
+
+
+class Subject:
+    """A failed comparison, with each output as a matrix. This class serves outputs that have no model."""
+
+    by_columns = True
+    """Whether a replay can leave out columns. Only then may there be just one output."""
+    screened_rows = 8
+    work = 0
+    """Roughly the FP8 multiply-adds that take as long as one whole replay."""
+
+    def __init__(self, got: Tensors, want: Tensors, oracle: Oracle) -> None:
+        self.got, self.want, self.oracle = got, want, oracle
+        self.height, self.width = want["out"].shape
+        self.out_dtype = type_name(want["out"])
+        self.parts: Sequence[Part] = [Part(range(self.height))]
+
+    def replay(self, index: int, rows: Array, cols: Array) -> Replay:
+        right = Window(rows, cols).of(self.want["out"])
+        return self.new_replay(index, rows, cols, {}, {}, lambda _: right).giving(right)
+
+    def new_replay(
+        self, index: int, rows: Array, cols: Array, tensors: Tensors, params: Any, *stages: Any
+    ) -> Replay:
+        return Replay(self.parts, index, rows, cols, tensors, params, self.oracle, self.out_dtype, *stages)
+
+    def replays(self, window: Window) -> list[Replay]:
+        found = []
+        for index, part in enumerate(self.parts):
+            first, end = np.searchsorted(window.rows, [part.rows.start, part.rows.stop])
+            if first < end:
+                found.append(self.replay(index, window.rows[first:end] - part.origin, window.cols))
+        return found
+
+    def differing(self, outputs: Tensors, window: Window) -> Array:
+        """Where the kernel's bits are not these. A difference in a further output counts for its whole row."""
+        mask: Array = bits(window.of(self.got["out"])) != bits(outputs["out"])
+        for name in self.got.keys() - {"out"}:
+            theirs = self.got[name][window.rows]
+            ours = outputs.get(name, self.want[name][window.rows])
+            mask |= ours.shape != theirs.shape or (bits(theirs) != bits(ours)).any(axis=1, keepdims=True)
+        return mask
+
+    @cached_property
+    def wrong(self) -> Array:
+        mask: Array = bits(self.got["out"]) != bits(self.want["out"])
+        for name in self.got.keys() - {"out"}:
+            mask |= (bits(self.got[name]) != bits(self.want[name])).any(axis=1, keepdims=True)
+        return mask
+
+    @cached_property
+    def box(self) -> Window:
+        """The rows and the columns that hold a mismatch."""
+        return Window(np.flatnonzero(self.wrong.any(axis=1)), np.flatnonzero(self.wrong.any(axis=0)))
+
+    @cached_property
+    def focus(self) -> int:
+        """The part in which hypotheses are screened."""
+        return int(np.argmax([np.count_nonzero(self.wrong[p.rows.start : p.rows.stop]) for p in self.parts]))
+
+    def around_mismatches(self, height: int, width: int, within: range | None = None) -> Window:
+        rows = self.box.rows
+        rows = spread(rows[(rows >= within.start) & (rows < within.stop)] if within else rows, height)
+        if not self.by_columns:
+            return Window(rows, np.arange(self.width))
+        wrong = self.wrong[rows]
+        return Window(
+            rows, np.union1d(spread(np.flatnonzero(wrong.any(axis=0)), width), wrong.argmax(axis=1))
+        )
+
+    @cached_property
+    def screen(self) -> Window:
+        return self.around_mismatches(self.screened_rows, 16, self.parts[self.focus].rows)
+
+    def region_words(self, window: Window) -> str:
+        sides = (window.rows, self.height, "row"), (window.cols, self.width, "column")
+        return (
+            " and ".join(listed(*side) for side in sides if len(side[0]) < side[1]) or "every row and column"
+        )

@@ -1,0 +1,271 @@
+"""A matrix kernel that reads the wrong scale, or misuses the right one."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import numpy as np
+
+from zeroulp.conformance.diagnosis.kinds import Kind
+from zeroulp.conformance.diagnosis.products import Product, b_rows, by_block, gathered
+from zeroulp.conformance.diagnosis.replay import Hypothesis, Replay
+from zeroulp.conformance.diagnosis.stores import through
+from zeroulp.simulator.formats import Array
+from zeroulp.simulator.models.matrices import SCALE_BLOCK, ceil_div
+
+Reader = Callable[[Array, Array, Array], Array]
+"""From the stored scales, and the right indices into them, to the scales that the kernel takes."""
+
+_SIDES = {"A's": "a", "B's": "b", "A's and B's": "ab"}
+_TILES = (8, 16, 32, 64, 128, 256)
+
+VALUE_FAULTS: tuple[tuple[Kind, str, Callable[[Array], Array]], ...] = (
+    ("scale_misuse", "are ignored", np.ones_like),
+    ("scale_misuse", "are applied twice", np.square),
+    ("scale_misuse", "are inverted", np.reciprocal),
+    ("scale_power_of_two", "are rounded up to a power of two", lambda s: _power_of_two(s, np.ceil)),
+    ("scale_power_of_two", "are rounded down to a power of two", lambda s: _power_of_two(s, np.floor)),
+    ("scale_power_of_two", "are rounded to the nearest power of two", lambda s: _power_of_two(s, np.rint)),
+    ("double_rounding", "are rounded to bf16", partial(through, name="bf16")),
+    ("double_rounding", "are rounded to f16", partial(through, name="f16")),
+)
+
+
+def _power_of_two(scales: Array, whole: Callable[[Array], Array]) -> Array:
+    return np.asarray(
+        np.copysign(np.exp2(whole(np.log2(np.abs(scales), dtype=np.float64))), scales), np.float32
+    )
+
+
+def _read(sides: str, reader: Reader, r: Replay) -> Replay:
+    taken = {}
+    for side in sides:
+        stored = r.whole[f"scale_{side}"]
+        i = r.rows if side == "a" else b_rows(r) // r.params.get("b_span", 1)
+        i, k = np.broadcast_arrays(np.minimum(i, len(stored) - 1)[:, None], np.arange(stored.shape[1]))
+        taken[f"scale_{side}"] = reader(stored, i, k)
+    return r.put(**taken)
+
+
+def _at(stored: Array, i: Array, k: Array) -> Array:
+    return np.asarray(stored[i.clip(0, len(stored) - 1), k.clip(0, stored.shape[1] - 1)])
+
+
+def _rows(change: Callable[[Array], Array]) -> Reader:
+    return lambda stored, i, k: _at(stored, change(i), k)
+
+
+def _blocks(change: Callable[[Array], Array]) -> Reader:
+    return lambda stored, i, k: _at(stored, i, change(k))
+
+
+Address = Callable[[Array, Array, int, int], Array]
+
+
+def _row_major(multiple: int, i: Array, k: Array, rows: int, blocks: int) -> Array:
+    return np.asarray(i * (blocks + -blocks % multiple) + k)
+
+
+def _column_major(multiple: int, i: Array, k: Array, rows: int, blocks: int) -> Array:
+    return np.asarray(k * (rows + -rows % multiple) + i)
+
+
+def _tiled(i: Array, k: Array, rows: int, blocks: int) -> Array:
+    """cuBLAS's layout for block scales: tiles of 128 rows by 4 blocks, with rows 32 apart side by side."""
+    return np.asarray(
+        (i // 128 * ceil_div(blocks, 4) + k // 4) * 512 + i % 32 * 16 + i % 128 // 32 * 4 + k % 4
+    )
+
+
+def _mislaid(written: Address, read: Address, padding: float, stored: Array, i: Array, k: Array) -> Array:
+    places = written(*np.indices(stored.shape), *stored.shape)
+    memory = np.full(places.max() + 2, padding, np.float32)
+    memory[places] = stored
+    return np.asarray(memory[np.minimum(read(i, k, *stored.shape), len(memory) - 1)])
+
+
+def _layouts(rows: int, blocks: int) -> Iterator[tuple[str, Reader]]:
+    by_rows, by_columns = partial(_row_major, 1), partial(_column_major, 1)
+    yield "read transposed (row-major as column-major)", partial(_mislaid, by_rows, by_columns, 0)
+    if rows != blocks:
+        yield "read transposed (column-major as row-major)", partial(_mislaid, by_columns, by_rows, 0)
+        yield "read with their two indices swapped", lambda stored, i, k: _at(stored, k, i)
+    others: list[tuple[str, Address, Address]] = [("in swizzled tiles of 128×4", _tiled, by_rows)]
+    for multiple in (4, 8, 16, 64, 128):
+        if rows % multiple:
+            others += [
+                (f"column-major with a pitch padded to {multiple}", partial(_column_major, multiple), plain)
+                for plain in (by_columns, by_rows)
+            ]
+        if blocks % multiple and multiple < 16:
+            others.append(
+                (f"row-major with a pitch padded to {multiple}", partial(_row_major, multiple), by_rows)
+            )
+    for words, address, plain in others:
+        order = "dense and " + ("row-major" if plain is by_rows else "column-major")
+        for padding in (0, 1, np.nan):
+            yield f"stored {words}, but read as if {order}", partial(_mislaid, address, plain, padding)
+            yield f"stored {order}, but read as if {words}", partial(_mislaid, plain, address, padding)
+
+
+def _wrong_rows(rows: int, unit: str) -> Iterator[tuple[Kind, str, Reader]]:
+    yield "scale_index", f"all come from the first {unit}", _rows(np.zeros_like)
+    yield "scale_index", f"all come from the last {unit}", _rows(partial(np.add, rows))
+    for step, word in ((1, "next"), (-1, "previous")):
+        yield "scale_index", f"come from the {word} {unit}", _rows(partial(np.add, step))
+        yield (
+            "scale_index",
+            f"come from the {word} {unit}, wrapping round",
+            _rows(partial(_wrapped, step, rows)),
+        )
+    for size in (size for size in (1, 2, 4, *_TILES) if size < rows):
+        yield "scale_index", f"come from {unit} i xor {size}", _rows(partial(np.bitwise_xor, size))
+        yield "scale_index", f"of {unit} i serve {unit} i + {size} too", _rows(partial(np.bitwise_and, ~size))
+        if size > 1:
+            yield (
+                "scale_index",
+                f"are shared by {size} {unit}s, from the first",
+                _rows(partial(np.bitwise_and, -size)),
+            )
+            yield (
+                "stale_scale",
+                f"stay those of the first {size} {unit}s",
+                _rows(partial(np.bitwise_and, size - 1)),
+            )
+            yield "stale_scale", f"lag by a tile of {size} {unit}s", _rows(partial(_lagging, size))
+
+
+def _wrapped(step: int, count: int, index: Array) -> Array:
+    return np.asarray((index + step) % count)
+
+
+def _lagging(step: int, index: Array) -> Array:
+    return np.where(index < step, index, index - step)
+
+
+def _only(block: int, step: int, k: Array) -> Array:
+    return np.where(k == block, k + step, k)
+
+
+def _wrong_blocks(subject: Product, blocks: int) -> Iterator[tuple[Kind, str, Reader]]:
+    yield "stale_scale", "lag one block of K behind", _blocks(partial(_lagging, 1))
+    yield "stale_scale", "stay those of the first block of K", _blocks(np.zeros_like)
+    yield "scale_index", "all come from the last block of K", _blocks(partial(np.add, blocks))
+    yield "scale_index", "come from the next block of K", _blocks(partial(np.add, 1))
+    for step, word in ((1, "next"), (-1, "previous")):
+        yield (
+            "scale_index",
+            f"come from the {word} block of K, wrapping round",
+            _blocks(partial(_wrapped, step, blocks)),
+        )
+    yield "scale_index", "run backwards along K", _blocks(partial(np.subtract, blocks - 1))
+    yield "scale_index", "of neighbouring blocks of K are swapped", _blocks(partial(np.bitwise_xor, 1))
+    yield "scale_index", "advance only every 256 of K", _blocks(lambda k: k // 2)
+    yield "scale_index", "advance by two blocks of K", _blocks(lambda k: k * 2)
+    yield "stale_scale", "are loaded only for every other block of K", _blocks(partial(np.bitwise_and, -2))
+    yield "stale_scale", "compound along K", lambda stored, i, k: np.cumprod(stored[i, k], axis=1)
+    for stages in range(2, min(blocks, 9)):
+        yield "stale_scale", f"lag {stages} blocks of K behind", _blocks(partial(_lagging, stages))
+        yield "stale_scale", f"repeat every {stages} blocks of K", _blocks(partial(_wrapped, 0, stages))
+    for block in (piece.start // SCALE_BLOCK for piece in subject.suspects(SCALE_BLOCK)):
+        tail = block == blocks - 1 and subject.k % SCALE_BLOCK
+        yield (
+            "stale_scale",
+            f"for block {block} of K are those of the block before",
+            _blocks(partial(_only, block, -1)),
+        )
+        yield (
+            "scale_index",
+            f"for block {block} of K are those of the next block",
+            _blocks(partial(_only, block, 1)),
+        )
+        yield (
+            "stale_scale",
+            f"for block {block} of K are those of block 0",
+            _blocks(partial(_only, block, -block)),
+        )
+        yield (
+            "k_tail" if tail else "scale_misuse",
+            f"are left out for block {block} of K",
+            partial(_unscaled, block),
+        )
+
+
+def _unscaled(block: int, stored: Array, i: Array, k: Array) -> Array:
+    return np.where(k == block, np.float32(1), stored[i, k])
+
+
+def _values(sides: str, change: Callable[[Array], Array], r: Replay) -> Replay:
+    return r.put(**{f"scale_{side}": change(r.tensors[f"scale_{side}"]) for side in sides})
+
+
+def _tile_columns(width: int, by_number: bool, r: Replay) -> Replay:
+    stored, tile = r.whole["scale_b"], b_rows(r) // width
+    return r.put(
+        scale_b=stored[np.minimum(tile if by_number else tile * width // SCALE_BLOCK, len(stored) - 1)]
+    )
+
+
+def _crossed(sides: str, r: Replay) -> Replay:
+    other = {"a": "scale_b", "b": "scale_a"}
+    return gathered(r, {f"scale_{side}": r.whole[other[side]] for side in sides})
+
+
+def _wrong_axis(side: str, r: Replay) -> Replay:
+    """Both scales then belong to the other side."""
+    mine, other = ("scale_a", "scale_b") if side == "a" else ("scale_b", "scale_a")
+    moved = gathered(r, {other: r.whole[mine]}).tensors[other]
+    return r.put(**{mine: np.ones_like(r.tensors[mine]), other: r.oracle.mul(moved, r.tensors[other])})
+
+
+def _once_more(sides: str, operation: Callable[[Array, Array], Array], r: Replay) -> Replay:
+    factor = np.prod(
+        np.broadcast_arrays(*(r.tensors["scale_a"] if s == "a" else r.tensors["scale_b"].T for s in sides)),
+        axis=0,
+    )
+    return (r if operation is np.multiply else _values(sides, np.ones_like, r)).then(
+        lambda x: operation(x, factor)
+    )
+
+
+def scale_faults(subject: Product) -> Iterator[Hypothesis]:
+    if "scale_a" not in subject.tensors:
+        return
+    (sample,) = subject.replays(subject.screen)
+    shapes = {side: subject.tensors[f"scale_{side}"].shape for side in "ab"}
+    in_blocks = subject.params.get("b_span", 1) > 1
+    for whose, sides in _SIDES.items():
+        rows, blocks = shapes[sides[0]]
+        readers: list[tuple[Kind, str, Reader]] = []
+        if min(rows, blocks) > 1:
+            layouts = list(_layouts(rows, blocks))[: 3 if sides == "ab" else None]
+            readers += [("scale_layout", f"are {words}", reader) for words, reader in layouts]
+        if blocks > 1:
+            readers += _wrong_blocks(subject, blocks)
+        if rows > 1 and sides != "ab":
+            readers += _wrong_rows(rows, "row" if sides == "a" else "column block" if in_blocks else "column")
+        for kind, words, reader in readers:
+            yield Hypothesis(kind, f"{whose} scales {words}", partial(_read, sides, reader))
+        for kind, words, change in VALUE_FAULTS:
+            yield Hypothesis(kind, f"{whose} scales {words}", partial(_values, sides, change))
+        if not by_block(sample):
+            yield Hypothesis(
+                "scale_misuse",
+                f"the result is divided by {whose} scales",
+                partial(_once_more, sides, np.divide),
+            )
+            yield Hypothesis(
+                "scale_misuse",
+                f"{whose} scales are applied once more to the result",
+                partial(_once_more, sides, np.multiply),
+            )
+    for width in (32, 64, 96, 160, 192, 224, 256) if in_blocks else ():
+        text = f"each tile of {width} columns takes only the B scale of its first column"
+        yield Hypothesis("scale_index", text, partial(_tile_columns, width, False))
+        yield Hypothesis(
+            "scale_index", f"B's scales advance every {width} columns", partial(_tile_columns, width, True)
+        )
+    yield Hypothesis("scale_index", "A's and B's scales are exchanged", partial(_crossed, "ab"))
+    yield Hypothesis("scale_index", "B's scales are used for A too", partial(_crossed, "a"))
+    yield Hypothesis("scale_index", "A's scales are used for B too", partial(_crossed, "b"))
+    yield Hypothesis("scale_index", "A's scales are indexed by the column", partial(_wrong_axis, "a"))
+    yield Hypothesis("scale_index", "B's scales are indexed by the row", partial(_wrong_axis, "b"))

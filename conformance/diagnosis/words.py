@@ -1,0 +1,34 @@
+"""A set of indices, in words."""
+
+import numpy as np
+
+from zeroulp.simulator.formats import Array
+
+_PERIODS = (2, 4, 8, 16, 32, 64, 96, 128, 192, 256)
+
+
+def _runs(indices: Array) -> list[str]:
+    runs = np.split(indices, np.flatnonzero(np.diff(indices) > 1) + 1)
+    return [f"{run[0]} to {run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
+
+
+def listed(indices: Array, count: int, noun: str) -> str:
+    """Some of `count` things, given in ascending order."""
+    size, runs = len(indices), _runs(indices)
+    if size == count:
+        return f"every {noun}" if count > 1 else f"the one {noun}"
+    if len(runs) == 1 and size > 1 and (indices[0] == 0 or indices[-1] == count - 1):
+        return f"the {'first' if indices[0] == 0 else 'last'} {size:,} {noun}s ({runs[0]})"
+    if size == 1:
+        return f"the last {noun} ({runs[0]})" if indices[0] == count - 1 else f"{noun} {runs[0]}"
+    for period in _PERIODS if len(runs) > 2 else ():
+        places = np.unique(indices % period)
+        if (
+            len(_runs(places)) < 3
+            and 0.9 * np.isin(np.arange(count) % period, places).sum() <= size
+            and len(places) < period
+        ):
+            return f"{noun}s {', '.join(_runs(places))} of every {period}"
+    if len(runs) <= 4:
+        return f"{noun}s {', '.join(runs)}"
+    return f"{size:,} of the {count:,} {noun}s, from {indices[0]} to {indices[-1]}"

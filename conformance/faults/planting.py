@@ -1,0 +1,174 @@
+"""Running a kernel with a fault in it, live or from a recording, and asking each check whether it notices."""
+
+import multiprocessing
+import tempfile
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import asdict, dataclass, field, replace
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+from zeroulp.conformance.cases import Case, Tensors
+from zeroulp.conformance.compare import compare
+from zeroulp.conformance.devices import LiveGpu, NoObservation, Observation, Recordings
+from zeroulp.conformance.diagnosis import diagnose
+from zeroulp.conformance.faults.edits import FAULTS, Fault
+from zeroulp.conformance.faults.everyday import EVERYDAY
+from zeroulp.conformance.faults.tolerances import TOLERANCES
+from zeroulp.conformance.results import Result, Source
+from zeroulp.conformance.suites import all_cases
+from zeroulp.device import compiler
+from zeroulp.device.machine import find_gpu
+from zeroulp.device.runtime import for_gpu
+from zeroulp.simulator.oracles import Oracle
+
+_MOST_PROCESSES = 16
+
+
+@dataclass(frozen=True)
+class EditedKernel(compiler.Kernel):
+    fault: Fault = field(kw_only=True, hash=False)
+
+    @property
+    def sources(self) -> dict[str, str]:
+        texts = super().sources
+        for old, new in self.fault.edits.items():
+            if old not in texts[self.fault.file]:
+                raise LookupError(f"the fault {self.fault.name} edits {old!r}, which {self.fault.file} lacks")
+            texts[self.fault.file] = texts[self.fault.file].replace(old, new)
+        return texts
+
+
+@cache
+def _suite_cases() -> dict[str, Case]:
+    return {case.name: case for case in all_cases()}
+
+
+@dataclass(frozen=True)
+class Planted:
+    kernel: str
+    fault: Fault
+
+    @property
+    def name(self) -> str:
+        return f"{self.kernel.split()[0].lower().replace('-', '_')}/{self.fault.name}"
+
+    @cached_property
+    def cases(self) -> list[Case]:
+        """The everyday ones, and then the hard one."""
+        plain = [everyday.case for everyday in EVERYDAY[self.kernel]]
+        plain += [_suite_cases()[self.fault.hard]] if self.fault.hard else []
+        return [
+            replace(
+                case,
+                name=f"{self.name.replace('/', '.')}/{case.name.replace('/', '.')}",
+                about=case.name,
+                kernel=EditedKernel(**asdict(case.kernel), fault=self.fault),
+            )
+            for case in plain
+        ]
+
+
+def all_planted() -> list[Planted]:
+    return [Planted(kernel, fault) for kernel, faults in FAULTS.items() for fault in faults]
+
+
+def controls(planted: Sequence[Planted]) -> list[Planted]:
+    kernels = dict.fromkeys(one.kernel for one in planted)
+    return [Planted(kernel, Fault("no_fault", None, "no fault")) for kernel in kernels if EVERYDAY[kernel]]
+
+
+Sighting = list[Observation] | tuple[str, str]
+"""An observation of each case, or else a status and its message."""
+
+
+def _observe(planted: Planted, device: LiveGpu | Recordings) -> Sighting:
+    try:
+        return [device.observe(case, case.inputs()) for case in planted.cases]
+    except NoObservation as missing:
+        return missing.status, str(missing)
+
+
+def _observe_live(kernel: str, fault: Fault) -> Sighting:
+    """It points the compiler at edited sources, and a fault can end a CUDA context: so one process each."""
+    planted = Planted(kernel, fault)
+    texts = {name: text for case in planted.cases for name, text in case.kernel.sources.items()}
+    with tempfile.TemporaryDirectory() as folder:
+        for name, text in texts.items():
+            Path(folder, name).write_text(text, encoding="utf-8")
+        compiler.SOURCES = Path(folder)
+        return _observe(planted, LiveGpu())
+
+
+def live_sightings(planted: Sequence[Planted], store: Recordings | None, workers: int) -> Iterator[Sighting]:
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(min(workers, _MOST_PROCESSES), context, max_tasks_per_child=1) as pool:
+        sightings = list(
+            pool.map(_observe_live, *zip(*((one.kernel, one.fault) for one in planted), strict=True))
+        )
+    for one, seen in zip(planted, sightings, strict=True):
+        if store and isinstance(seen, list):
+            for case, observation in zip(one.cases, seen, strict=True):
+                store.save(case, case.inputs(), observation, for_gpu(case.kernel, find_gpu()).flags)
+        yield seen
+
+
+def recorded_sightings(planted: Sequence[Planted], recordings: Recordings) -> Iterator[Sighting]:
+    return (_observe(one, recordings) for one in planted)
+
+
+def _tolerances(planted: Planted, outputs: Sequence[Tensors]) -> dict[str, bool]:
+    """Whether each check that applies rejects the output."""
+    verdicts: dict[str, bool] = {}
+    for everyday, got in zip(EVERYDAY[planted.kernel], outputs, strict=False):
+        assert everyday.case.problem is not None
+        problem = everyday.case.problem(everyday.case.inputs())
+        for check in TOLERANCES:
+            if check.name not in verdicts and check.applies(problem):
+                verdicts[check.name] = not check.passes(problem, got["out"], everyday.original())
+    return verdicts
+
+
+def judge(planted: Planted, seen: Sighting, source: Source, oracle: Oracle) -> dict[str, Any]:
+    """An entry of faults.json. Diagnosis gets the outputs alone, and is not told what else the launch showed."""
+    fault = planted.fault
+    entry: dict[str, Any] = {
+        "name": planted.name,
+        "kernel": planted.kernel,
+        "about": fault.about,
+        "kind": fault.kind,
+    }
+    entry |= {
+        "status": "survived",
+        "device": source,
+        "origin": {},
+        "message": "",
+        "case": None,
+        "named": None,
+    }
+    entry |= {"provoked": False, "mismatches": 0, "place": [], "causes": [], "checks": {}}
+    if isinstance(seen, tuple):
+        return entry | {"status": seen[0], "message": seen[1]}
+    entry |= {"origin": seen[0].origin, "checks": _tolerances(planted, [one.outputs for one in seen])}
+    failures = []
+    for case, observation in zip(planted.cases, seen, strict=True):
+        want = case.predict(case.inputs(), oracle)
+        result = compare(Result(case.name, case.model, "error", source), observation.outputs, want)
+        if result.mismatches:
+            failures.append((case, observation.outputs, want, result))
+    if not failures:
+        return entry
+    case, got, want, result = failures[-1] if failures[-1][0].about == fault.hard else failures[0]
+    assert case.problem is not None
+    result = diagnose(result, got, want, case.problem(case.inputs()), oracle, case.tile)
+    right = [cause.proved for cause in result.causes if cause.kind == fault.kind]
+    return entry | {
+        "status": "caught",
+        "case": case.about,
+        "named": "proved" if any(right) else "hint" if right else None,
+        "provoked": failures[0][0].about != fault.hard,
+        "mismatches": result.mismatches,
+        "place": result.place,
+        "causes": [asdict(cause) for cause in result.causes],
+    }
