@@ -1,6 +1,7 @@
 """The oracle: formats, instructions, layouts and a model for each kernel, as functions on NumPy arrays."""
 
 from zeroulp.simulator.attention_layouts import paged_cache, simt_attention
+from zeroulp.simulator.banks import bank_conflicts
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.float32 import add, fma, mul
 from zeroulp.simulator.formats import FORMATS, Format, pack_nibbles, round_to, unpack_nibbles
@@ -34,6 +35,7 @@ __all__ = [
     "SoftmaxState",
     "Visit",
     "add",
+    "bank_conflicts",
     "chain",
     "convert",
     "dequantize_kv",
