@@ -128,6 +128,27 @@ def trace(
 
 
 @app.command()
+def layout(
+    name: Annotated[str | None, typer.Argument(help="Such as smem.swizzle128. Without it, a list.")] = None,
+    out: Annotated[
+        Path | None,
+        typer.Option("-o", "--out", metavar="FILE", help="The .svg, .png or .html to write.", readable=False),
+    ] = None,
+    at: Annotated[str | None, typer.Option(metavar="R,C", help="Say who holds this element.")] = None,
+    thread: Annotated[
+        str | None,
+        typer.Option(
+            "--thread", "--holder", metavar="W,L", help="Say what this thread (or offset, or ticket) holds."
+        ),
+    ] = None,
+    settings: Settings = None,
+    as_json: Json = False,
+) -> None:
+    """List or draw layouts, and count bank conflicts."""
+    _dispatch("layout", as_json, name, out, at, thread, settings or [])
+
+
+@app.command()
 def report(
     results: Annotated[Path, typer.Argument(help="A results.json, or its folder.", readable=False)],
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="By default, beside the results.")] = None,
@@ -141,9 +162,7 @@ def report(
 def faults(
     keyword: Keyword = None,
     device: Annotated[DeviceChoice, typer.Option(help="auto runs live where it can.")] = DeviceChoice.auto,
-    out: Annotated[Path, typer.Option(metavar="DIR", help="For the matrix.")] = Path(
-        "zeroulp-report"
-    ),
+    out: Annotated[Path, typer.Option(metavar="DIR", help="For the matrix.")] = Path("zeroulp-report"),
     recordings: RecordingsDir = None,
     record: Annotated[bool, typer.Option("--record", help="Run on the GPU, and store recordings.")] = False,
     as_json: Json = False,

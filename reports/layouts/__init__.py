@@ -1,0 +1,1 @@
+"""Layouts as tables, pictures and pages. All of them come from calling the simulator's own functions."""

@@ -1,0 +1,54 @@
+"""One layout, ready to be printed, asked, shown in a notebook or saved."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from zeroulp.conformance.files import write_atomically
+from zeroulp.reports.layouts import images, table
+from zeroulp.reports.layouts.grid import Entry, Grid
+from zeroulp.reports.layouts.scene import Scene, compose
+from zeroulp.simulator.banks import BankConflicts
+from zeroulp.simulator.errors import InputError
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Picture:
+    """Questions go to the first grid. Any others show the same data from another side."""
+
+    name: str
+    notes: list[str]
+    grids: list[Grid]
+    conflicts: BankConflicts | None = None
+
+    def at(self, *index: int) -> list[Entry]:
+        """Every holder of the element at (row, column)."""
+        return self.grids[0].entries(self.grids[0].at(index))
+
+    def held_by(self, *holder: int) -> list[Entry]:
+        """All that a holder, such as (warp, lane), has."""
+        return self.grids[0].entries(self.grids[0].held_by(holder))
+
+    def save(self, path: str | os.PathLike[str], *, mark: tuple[int, ...] = ()) -> None:
+        """Write SVG, PNG or HTML, as the suffix says. The cells of the holder `mark` are drawn dark."""
+        file = Path(path)
+        match file.suffix.lower():
+            case ".svg":
+                write_atomically(file, images.svg(self._scene(mark)))
+            case ".png":
+                write_atomically(file, images.png(self._scene(mark)))
+            case ".html":
+                from zeroulp.reports.layouts import page  # Jinja is slow to import
+
+                write_atomically(file, page.render(self._scene(mark), self.grids))
+            case _:
+                raise InputError(f"cannot tell what to write to {file}; end its name in .svg, .png or .html")
+
+    def _scene(self, mark: tuple[int, ...] = ()) -> Scene:
+        return compose(self.name, self.notes, self.grids, mark)
+
+    def _repr_svg_(self) -> str:
+        return images.svg(self._scene())
+
+    def __repr__(self) -> str:
+        return table.overview(self.name, self.notes, self.grids[0])

@@ -1,0 +1,57 @@
+"""Layouts as text: the corner of a grid that fits a terminal, and answers to questions."""
+
+import textwrap
+from collections.abc import Sequence
+from math import prod
+
+from zeroulp.reports.layouts.grid import Entry, Grid, span
+from zeroulp.reports.text import printable
+
+_WIDTH, _ROWS = 110, 18
+
+
+def overview(name: str, notes: Sequence[str], grid: Grid) -> str:
+    (down, _), (across, _) = grid.axes
+    names = [name for name, _ in grid.holder] if grid.together is None else [*grid.label, *grid.detail]
+    boxes = [box for box in grid.boxes if box.row < _ROWS and box.column < 4 * _WIDTH]
+    texts = {(box.row, box.column): ":".join(grid.spans(box, names)) for box in boxes}
+    starts = sorted({box.column for box in boxes})
+    height = min(grid.shape[0], _ROWS)
+
+    rows = [["", *(str(column * grid.cell[1]) for column in starts)]]
+    for row in range(height):
+        rows.append([str(row * grid.cell[0]), *(texts.get((row, column), ".") for column in starts)])
+    shown = 2
+    while shown <= len(starts) and max(map(len, _aligned([row[: shown + 1] for row in rows]))) <= _WIDTH:
+        shown += 1
+
+    key = f"{down} down, {across} across. Each entry is {':'.join(names)}."
+    if height < grid.shape[0] or shown <= len(starts):
+        key += f" This is a corner of {' × '.join(str(size) for _, size in grid.axes)}."
+    text = [line for note in (*notes, key) for line in textwrap.wrap(note, _WIDTH)]
+    return "\n".join(map(printable, [name, *text, "", *_aligned([row[:shown] for row in rows])]))
+
+
+def answer(grid: Grid, entries: Sequence[Entry]) -> str:
+    """One line where the entries are every combination of some values, and otherwise a line for each."""
+    if not entries:
+        return "nothing"
+    reach = {name: step for (name, _), step in zip(grid.axes, grid.cell, strict=True)}
+
+    def words(name: str, values: set[int]) -> str:
+        return span(value + i for value in values for i in range(reach.get(name, 1)))
+
+    distinct = {name: {entry[name] for entry in entries} for name in entries[0]}
+    fixed = ", ".join(
+        f"{name} {words(name, values)}" for name, values in distinct.items() if len(values) == 1
+    )
+    if prod(map(len, distinct.values())) == len(entries):
+        return printable(", ".join(f"{name} {words(name, values)}" for name, values in distinct.items()))
+    varying = [name for name, values in distinct.items() if len(values) > 1]
+    rows = [varying, *([words(name, {entry[name]}) for name in varying] for entry in entries)]
+    return "\n".join(map(printable, filter(None, [fixed, *_aligned(rows)])))
+
+
+def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True)) for row in rows]
