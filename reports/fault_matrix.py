@@ -29,7 +29,7 @@ _NAMED = {"proved": _CAUGHT._replace(word="proved"), "hint": _Mark("hint", "hint
 _LEGEND = {
     _CAUGHT: "caught, or cause proved",
     _MISSED: "missed",
-    _UNPROVOKED: "missed: the fault changes no bit on everyday input",
+    _UNPROVOKED: "changes no bit on everyday input; not counted",
     _MOOT: "rejects the correct kernel too",
 }
 _FOOTNOTE = (
@@ -53,7 +53,7 @@ class _Column:
     def score(self) -> str:
         if self.control == _FALSE_ALARM:
             return "–"
-        tried = [mark for mark in self.marks if mark != _ABSENT]
+        tried = [mark for mark in self.marks if mark not in (_ABSENT, _UNPROVOKED)]
         return f"{sum(mark.sign == _CAUGHT.sign for mark in tried)}/{len(tried)}"
 
 

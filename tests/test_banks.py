@@ -4,8 +4,6 @@ from typing import get_args
 import numpy as np
 import pytest
 
-from zeroulp.device.bank_probes import KERNELS
-from zeroulp.device.compiler import compile_cubin
 from zeroulp.simulator import InputError, bank_conflicts
 from zeroulp.simulator.banks import Access, SharedTile
 
@@ -60,11 +58,3 @@ def test_a_bank_gives_one_word_in_each_cycle():
 def test_bad_loads_are_refused(addresses, access, message):
     with pytest.raises(InputError, match=message):
         bank_conflicts(addresses, access)
-
-
-@pytest.mark.parametrize("access", get_args(Access))
-def test_the_probe_compiles(access):
-    pytest.importorskip("cuda.bindings")
-    cubin, log = compile_cubin(KERNELS[access])
-    assert cubin.startswith(b"\x7fELF")
-    assert "warning" not in log

@@ -14,6 +14,7 @@ from zeroulp.device import (
     DeviceUnavailable,
     GemmFp8Config,
     LaunchError,
+    bank_probes,
     gemm_fp8,
     int8_launcher,
     machine,
@@ -27,7 +28,7 @@ from zeroulp.device.runtime import for_gpu
 
 def test_every_kernel_compiles_to_a_cubin():
     pytest.importorskip("cuda.bindings")
-    kernels = list({case.kernel for case in all_cases()})
+    kernels = list({case.kernel for case in all_cases()} | {*bank_probes.KERNELS.values()})
     assert {name for kernel in kernels for name in kernel.sources} == {
         path.name for path in SOURCES.iterdir()
     }

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from zeroulp.conformance.benchmarks.timing import Benchmark, Measurement, gpu_seconds
+from zeroulp.conformance.benchmarks.timing import Benchmark, Measurement, copy_bytes_a_second, gpu_seconds
 from zeroulp.conformance.suites.attention import CODE_FORMATS, ordinary, paged
 from zeroulp.device.attention_launcher import PagedCache, decode_attention
 from zeroulp.device.machine import find_gpu, import_cupy, require_hopper
@@ -41,17 +41,9 @@ def problem(kv_format: Any) -> tuple[dict[str, Any], partial[Any], int]:
 
 def _attention(kv_format: Any, name: str) -> Measurement:
     require_hopper(gpu := find_gpu())
-    cupy, (x, ours, read) = import_cupy(), problem(kv_format)
+    x, ours, read = problem(kv_format)
     q, out = x.pop("q"), ours.keywords["out"]
-    source, target = cupy.ones((2, 1 << 26), np.complex128)  # 16 bytes a thread
-    # In a graph a memcpy is slower than a kernel that copies, and the peer is the faster of the two.
-    seconds, *copy_seconds = gpu_seconds(
-        [
-            ours,
-            lambda: target.data.copy_from_device_async(source.data, source.nbytes),
-            partial(cupy.ElementwiseKernel("T x", "T y", "y = x", "copy"), source, target),
-        ]
-    )
+    (seconds,), copy_rate = gpu_seconds([ours]), copy_bytes_a_second()
 
     def as_one_sequence(by_sequence: Any) -> Any:
         """The sequences hold the same tokens, so their heads can share one pass of the oracle."""
@@ -62,7 +54,7 @@ def _attention(kv_format: Any, name: str) -> Measurement:
         name,
         "GB/s",
         read / seconds / 1e9,
-        2 * source.nbytes / min(copy_seconds) / 1e9,
+        copy_rate / 1e9,
         "a device copy",
         int(np.count_nonzero(bits(as_one_sequence(out.get())) != bits(want))),
         gpu.name,

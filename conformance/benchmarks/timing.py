@@ -90,6 +90,22 @@ def gpu_seconds(launches: Sequence[Callable[[], object]], per_graph: int = LAUNC
     return [statistics.median(column) for column in zip(*times, strict=True)]
 
 
+def copy_bytes_a_second() -> float:
+    """Bytes read and written by the fastest `cudaMemcpyAsync` that we can find. In a graph it is slower."""
+    cupy, rates = import_cupy(), []
+    for size in (1 << 29, 1 << 30, 1 << 31):
+        source, target, times = cupy.ones(size, np.uint8), cupy.empty(size + (3 << 20), np.uint8), []
+        for _ in range(ROUNDS):
+            start, end = cupy.cuda.Event(), cupy.cuda.Event()
+            for launch in range(1 + LAUNCHES):
+                target.data.copy_from_device_async(source.data, size)
+                (end if launch else start).record()
+            end.synchronize()
+            times.append(cupy.cuda.get_elapsed_time(start, end) / 1000 / LAUNCHES)
+        rates.append(2 * size / statistics.median(times))
+    return float(max(rates))
+
+
 def kernel_beside_torch(
     name: str,
     unit: str,

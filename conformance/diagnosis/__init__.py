@@ -57,7 +57,7 @@ def diagnose(
         subject = subject_of(problem, got, {name: want[name] for name in own}, oracle)
         tiles = _tiles(subject, tile)
         found = _causes(subject, tiles)
-    if "locks" in failed:
+    if "locks" in failed:  # the one output that no model has, and whose right value is known
         text = "the split-K locks are not back at zero, so the next launch on this workspace will go wrong"
         found = [Cause("semaphore", text, failed == ["locks"]), *(found if own != ["locks"] else [])]
     elif set(failed) - set(own):  # the replays say nothing of those
@@ -65,7 +65,11 @@ def diagnose(
     rearranged = ["right values in wrong places"] if is_rearranged(subject) else []
     return replace(
         result,
-        place=[extent(subject), *(tiles.patterns() if tiles else ()), *rearranged],
+        place=[
+            f"in {own[0]}, " * (own[0] != "out") + extent(subject),
+            *(tiles.patterns() if tiles else ()),
+            *rearranged,
+        ],
         causes=result.causes + found,
         first=[
             replace(first, where=_owner(subject, tiles, first)) if first.tensor in own else first

@@ -75,4 +75,4 @@ class Decoding(Subject):
             where += f" (length {', '.join(lengths)})"
         if len(window.rows) < len(sequences) * len(heads):
             return f"{len(window.rows)} heads of {where}"
-        return f"{listed(heads, self.heads, 'head')} of {where}"
+        return where if len(heads) == self.heads else f"{listed(heads, self.heads, 'head')} of {where}"

@@ -30,7 +30,7 @@ def _ratio_hint(ratios: Array) -> Hint | None:
             if axis is None:
                 return (
                     "scale_misuse",
-                    f"every {noun} is close to {middle:.4g} times the right value, as with a wrong scale",
+                    f"every {noun} is close to {middle:.4g} times the right value",
                 )
             return "scale_index", f"each {noun} is off by a factor of its own, as with another {noun}'s scale"
     return None
@@ -78,7 +78,7 @@ def hints(subject: Subject) -> Iterator[Hint]:
             piece, _, factor = best
             yield (
                 "k_tail",
-                f"in one row, K from {piece.start} to {piece.stop - 1} seems to count {1 + factor:.3g} times, not once",
+                f"K from {piece.start} to {piece.stop - 1} seems to count {1 + factor:.3g} times",
             )
     if small and len(error) >= 16:
         shrunk = np.mean(np.abs(x[wrong]) < np.abs(y[wrong]))
@@ -90,12 +90,12 @@ def hints(subject: Subject) -> Iterator[Hint]:
             )
             yield (
                 kind,
-                f"the errors are small, and {shrunk:.0%} of them lie toward zero: a bias, as from a truncation",
+                f"the errors are small but biased, as by truncation: {shrunk:.0%} lie toward zero",
             )
         elif np.median(ulps) <= (1024 if subject.out_dtype == "f32" else 1):
             yield (
                 LEGAL,
-                "the errors are in the last places and have no bias, as with another order of additions",
+                "the errors are in the last places and unbiased, as with another order of additions",
             )
     if not small and count >= 16 and _is_patchy(subject):
         yield (

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from zeroulp.conformance.diagnosis.replay import Subject
+from zeroulp.conformance.diagnosis.replay import Subject, Window
 from zeroulp.conformance.diagnosis.search import tiles_hit
 from zeroulp.conformance.diagnosis.words import listed
-from zeroulp.simulator.formats import bits
+from zeroulp.simulator.formats import Array, bits
 from zeroulp.simulator.layouts import Layout
 
 _ENOUGH = 16  # fewer mismatches than this share a lane or a register by chance
@@ -65,11 +65,24 @@ class Tiles:
             yield f"within a tile, only {'; '.join(few)}"
 
 
+def _telling(lines: Array, count: int, mismatches: int) -> Array:
+    """The rows or columns that hold mismatches, without the gaps that mere chance would leave."""
+    expected, span = count * (1 - (1 - 1 / count) ** mismatches), np.arange(lines[0], lines[-1] + 1)
+    if mismatches < _ENOUGH:
+        return lines
+    if expected < count - 0.5 and len(lines) >= 0.8 * expected and len(span) > count / 2:
+        return np.arange(count)
+    return span if len(lines) >= 0.9 * len(span) else lines
+
+
 def extent(subject: Subject) -> str:
-    box, share = subject.box, subject.wrong.mean()
-    if len(box.rows) == subject.height and (len(box.cols) == subject.width or not subject.by_columns):
-        return "every output" if share == 1 else f"all over the output ({share:.2%} of it)"
-    return f"only {subject.region_words(box)}"
+    count = int(np.count_nonzero(subject.wrong))
+    rows = _telling(subject.box.rows, subject.height, count) if subject.by_columns else subject.box.rows
+    box = Window(rows, _telling(subject.box.cols, subject.width, count))
+    if len(box.rows) < subject.height or (len(box.cols) < subject.width and subject.by_columns):
+        return f"only {subject.region_words(box)}"
+    share = count / subject.wrong.size
+    return "every output" if share == 1 else f"all over the output, in {100 * share:.4g}% of it"
 
 
 def is_rearranged(subject: Subject) -> bool:

@@ -167,7 +167,7 @@ class Product(Subject):
 
     @cached_property
     def _residual(self) -> tuple[Array, Array]:
-        """The errors along one row or column that has many, and every product that went into those outputs."""
+        """The errors along one row or column that has many, and the products behind those outputs."""
         row = self.screen.rows[self.wrong[self.screen.rows].sum(axis=1).argmax()]
         cols, rows = np.flatnonzero(self.wrong[row]), self.parts[self.focus].rows
         window = Window(row[None], cols[cols // SCALE_BLOCK == cols[0] // SCALE_BLOCK])
@@ -186,7 +186,7 @@ class Product(Subject):
         return np.nan_to_num(error.ravel(), posinf=0, neginf=0), np.nan_to_num(products, posinf=0, neginf=0)
 
     def leaning(self, width: int) -> Iterator[tuple[range, float, float]]:
-        """Pieces of K, those first along whose products the errors lie most: with the cosine and the factor."""
+        """Pieces of K, by how closely the errors follow their products: with the cosine and the factor."""
         error, products = self._residual
         pieces = np.add.reduceat(products, np.arange(0, self.k, width), axis=1)
         along, sizes = error @ pieces, np.linalg.norm(pieces, axis=0)

@@ -139,7 +139,7 @@ class Subject:
         return found
 
     def differing(self, outputs: Tensors, window: Window) -> Array:
-        """Where the kernel's bits are not these. A difference in a further output counts for its whole row."""
+        """Where the kernel's bits are not these. A difference in a further output counts for its row."""
         mask: Array = bits(window.of(self.got["out"])) != bits(outputs["out"])
         for name in self.got.keys() - {"out"}:
             theirs = self.got[name][window.rows]

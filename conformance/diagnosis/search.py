@@ -17,6 +17,7 @@ _MOST_PROOFS, _MOST_ATTEMPTS = 3, 12
 _TIE_WORK = 1 << 35  # beyond so many multiply-adds, a second proof is not worth the wait
 _BAND_ELEMENTS = 1 << 21
 _TILES = ((128, 256), (128, 128), (64, 128), (64, 64), (32, 32), (16, 8))
+_RACE = Cause("race", "if that place moves from run to run, a barrier is missing", False)
 _LEAST_EVIDENCE = 8
 """A fault confined to where the mismatches are could fit fewer of them than this by chance."""
 
@@ -39,10 +40,9 @@ class Sample:
         self._replays: list[Replay] = subject.replays(window)
 
     @cached_property
-    def _errors(self) -> tuple[Array, Array]:
-        got, want = (
-            widen(self.window.of(x["out"]))[self.wrong] for x in (self.subject.got, self.subject.want)
-        )
+    def errors(self) -> tuple[Array, Array]:
+        sides = self.subject.got, self.subject.want
+        got, want = (widen(self.window.of(x["out"]))[self.wrong] for x in sides)
         return got, np.abs(got - want)
 
     def outputs(self, hypothesis: Hypothesis) -> dict[str, Array]:
@@ -54,7 +54,7 @@ class Sample:
             outputs = self.outputs(hypothesis)
         except InputError:  # the model refuses these parameters for this problem
             return Fit(hypothesis, 0, 0, np.ones_like(self.wrong))
-        differing, (got, error) = self.subject.differing(outputs, self.window), self._errors
+        differing, (got, error) = self.subject.differing(outputs, self.window), self.errors
         nearer = np.abs(got - widen(outputs["out"][self.wrong])) * 16 < error
         return Fit(hypothesis, 1 - differing[self.wrong].mean(), nearer.mean(), differing)
 
@@ -103,21 +103,19 @@ class Search:
         return Sample(subject, Window(np.union1d(near.rows, spread(whole.rows, rows)), cols))
 
     def _proved(self, screened: Iterable[Fit]) -> list[Cause]:
+        """At most one of each kind, since those that tie within a kind mostly say the same."""
         fits = [self._large.fit(fit.hypothesis) for fit in screened if fit.reproduced == 1]
-        fits, wanted = (
-            [fit for fit in fits if fit.reproduced == 1],
-            1 if self._subject.work > _TIE_WORK else _MOST_PROOFS,
-        )
+        fits = [fit for fit in fits if fit.reproduced == 1]
+        wanted = 1 if self._subject.work > _TIE_WORK else _MOST_PROOFS
         for region in self._regions() if fits else ():
-            inside = region.covers(self._large.window)
-            candidates = (fit.hypothesis for fit in fits if not (fit.differing & inside).any())
-            if proved := list(islice((h for h in candidates if self._holds(h, region)), wanted)):
-                return [
-                    Cause(
-                        h.kind, f"{'also ' * (i > 0)}exact if {h.text}{region.words}", True, h.kind == LEGAL
-                    )
-                    for i, h in enumerate(proved)
-                ]
+            inside, proved = region.covers(self._large.window), dict[str, Cause]()
+            for h in (fit.hypothesis for fit in fits if not (fit.differing & inside).any()):
+                if h.kind not in proved and len(proved) < wanted and self._holds(h, region):
+                    text = f"{'also ' * bool(proved)}exact if {h.text}{region.words}"
+                    proved[h.kind] = Cause(h.kind, text, True, h.kind == LEGAL)
+            if proved:
+                may_race = region.words and proved.keys() & {"k_tail", "semaphore"}
+                return [*proved.values(), *([_RACE] if may_race else [])]
         return []
 
     def _regions(self) -> Iterator[_Region]:
@@ -173,12 +171,12 @@ class Search:
                 if fit.reproduced > 0.9 * fit.nearer
                 else (fit.nearer, "nearly")
             )
-            text = f"{share:.0%} of {count:,} sampled wrong outputs are {how} what they would be if {fit.hypothesis.text}"
-            yield Cause(fit.hypothesis.kind, text, False, fit.hypothesis.kind == LEGAL)
+            text = f"{share:.0%} of {count:,} sampled wrong outputs are {how} what they would be if "
+            yield Cause(fit.hypothesis.kind, text + fit.hypothesis.text, False, fit.hypothesis.kind == LEGAL)
 
     @cached_property
     def _small_errors(self) -> bool:
-        got, error = self._large._errors
+        got, error = self._large.errors
         return bool(np.median(error / np.abs(got)) < 2**-6)
 
 

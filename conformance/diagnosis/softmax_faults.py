@@ -23,7 +23,7 @@ _LOG2_E = log2(e)
 
 
 def altered(**methods: Any) -> Change:
-    """With methods of `Block` replaced. Each gets the method that it replaces, then the block and its arguments."""
+    """With methods of `Block` replaced. Each gets the original, then the block and its arguments."""
 
     def change(r: Replay) -> Replay:
         base = r.params.get("block", Block)

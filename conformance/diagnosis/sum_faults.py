@@ -35,9 +35,8 @@ _GEMM_WORDS = {
 def setting(kind: Kind, words: str, model: str = "", /, **params: Any) -> Hypothesis:
     """A hypothesis that is only other parameters, of `model` if the problem's own model lacks them."""
     spelled = ", ".join(f"{name}={str(value).lower()}" for name, value in params.items())
-    return Hypothesis(
-        kind, f"{words} ({f'model {model} with ' * bool(model)}{spelled})", lambda r: r.set(**params)
-    )
+    of_model = f"model {model} with " if model else ""
+    return Hypothesis(kind, f"{words} ({of_model}{spelled})", lambda r: r.set(**params))
 
 
 def _gemm_settings(subject: Product) -> Iterator[Hypothesis]:
@@ -59,7 +58,8 @@ def _gemm_settings(subject: Product) -> Iterator[Hypothesis]:
     for other in (None, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096):
         if (other or 0) < k and min(other or k, k) != min(interval, k):
             late = subject.is_fp8 and (other or k) > max(interval, SCALE_BLOCK)
-            words = f"the tensor core's sum is promoted to float32 {f'every {other} of K' if other else 'only at the end'}"
+            when = f"every {other} of K" if other else "only at the end"
+            words = f"the tensor core's sum is promoted to float32 {when}"
             if subject.model == "torch.scaled_mm" and other is None:
                 words += ", as with fast_accum"
             yield setting("late_promotion" if late else LEGAL, words, model, promote_every=other)

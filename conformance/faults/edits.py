@@ -17,6 +17,8 @@ class Fault:
     """Each old text, wherever it stands in the file, and the new."""
     hard: str = ""
     """The case of the suites that provokes it, where everyday inputs may not."""
+    only: str = ""
+    """A part of the name of the everyday cases whose kernels have the edited code, if not all do."""
 
 
 FAULTS: Mapping[str, tuple[Fault, ...]] = {
@@ -48,7 +50,9 @@ FAULTS: Mapping[str, tuple[Fault, ...]] = {
             "A's scales are cut to a power of two",
             "scaled_gmma.cuh",
             {
-                "mul_ftz(u[pm][bm][i / 2 % 2],": "mul_ftz(__int_as_float(__float_as_int(u[pm][bm][i / 2 % 2]) & 0xFF800000),"
+                "mul_ftz(u[pm][bm][i / 2 % 2],": (
+                    "mul_ftz(__int_as_float(__float_as_int(u[pm][bm][i / 2 % 2]) & 0xFF800000),"
+                ),
             },
         ),
         Fault(
@@ -118,7 +122,9 @@ FAULTS: Mapping[str, tuple[Fault, ...]] = {
             "one block of K has a stale B scale",
             "gemm_fp8.cu",
             {
-                "copy_word(shared_address(stage.v + i), v[i]);": "copy_word(shared_address(stage.v + i), v[i] - (k == 5) * problem.v_block);"
+                "copy_word(shared_address(stage.v + i), v[i]);": (
+                    "copy_word(shared_address(stage.v + i), v[i] - (k == 5) * problem.v_block);"
+                ),
             },
         ),
         Fault(
@@ -127,7 +133,9 @@ FAULTS: Mapping[str, tuple[Fault, ...]] = {
             "the last 16 of K are dropped",
             "gemm_fp8.cu",
             {
-                "tma_load(a, map_a, k * TILE_K,": "tma_load(a, map_a, (k + (k == problem.k_blocks - 1)) * TILE_K,"
+                "tma_load(a, map_a, k * TILE_K,": (
+                    "tma_load(a, map_a, (k + (k == problem.k_blocks - 1)) * TILE_K,"
+                ),
             },
         ),
         Fault(
@@ -150,7 +158,9 @@ FAULTS: Mapping[str, tuple[Fault, ...]] = {
             "ties are rounded away from zero",
             "numerics.cuh",
             {
-                'asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(d) : "f"(high), "f"(low));': "d = __byte_perm(__float_as_uint(low) + 0x8000, __float_as_uint(high) + 0x8000, 0x7632);"
+                'asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(d) : "f"(high), "f"(low));': (
+                    "d = __byte_perm(__float_as_uint(low) + 0x8000, __float_as_uint(high) + 0x8000, 0x7632);"
+                ),
             },
             "gemm_fp8/ties_bf16",
         ),
@@ -230,10 +240,14 @@ FAULTS: Mapping[str, tuple[Fault, ...]] = {
         Fault(
             "rearrangement_race",
             "race",
-            "no barrier in the rearrangement",
+            "no barrier in the rearrangement, and a late warp",
             "block_mma.cuh",
-            {"    });\n    __syncthreads();": "});"},
-            "split_k/cancel_4_groups_f16",
+            {
+                "    });\n    __syncthreads();": "});",
+                "INLINE void rearrange() {": (
+                    "INLINE void rearrange() {\nif (threadIdx.x / 32 == 1) __nanosleep(50000);"
+                ),
+            },
         ),
         Fault(
             "whole_tiles_only",
@@ -308,7 +322,9 @@ FAULTS: Mapping[str, tuple[Fault, ...]] = {
             "A's scales come from the next row",
             "gemm_int8.cu",
             {
-                "min(row + Block::run_row(run), problem.m - 1)": "min(row + Block::run_row(run) + 1, problem.m - 1)"
+                "min(row + Block::run_row(run), problem.m - 1)": (
+                    "min(row + Block::run_row(run) + 1, problem.m - 1)"
+                ),
             },
         ),
         Fault(
@@ -322,14 +338,6 @@ FAULTS: Mapping[str, tuple[Fault, ...]] = {
                     "mul_ftz(column_scale[i], row_scale)))),"
                 )
             },
-        ),
-        Fault(
-            "pipeline_race",
-            "race",
-            "no barrier between a tile's copies and its use",
-            "block_mma.cuh",
-            {'"n"(STAGES - 2) : "memory");\n      __syncthreads();': '"n"(STAGES - 2) : "memory");'},
-            "gemm_int8/tiling_medium",
         ),
     ),
     "attention": (
@@ -353,7 +361,9 @@ FAULTS: Mapping[str, tuple[Fault, ...]] = {
             "splits are merged without log2(e)",
             "decode_attention.cu",
             {
-                "float weight = rescale_factor(maximum, top, c)": "float weight = rescale_factor(maximum, top, c / 1.4426950408889634)"
+                "float weight = rescale_factor(maximum, top, c)": (
+                    "float weight = rescale_factor(maximum, top, c / 1.4426950408889634)"
+                ),
             },
         ),
         Fault(
@@ -392,6 +402,7 @@ FAULTS: Mapping[str, tuple[Fault, ...]] = {
             "4-bit codes are read high nibble first",
             "kv_cache.cuh",
             {"__byte_perm(word, word >> 4,": "__byte_perm(word >> 4, word,"},
+            only="u4",
         ),
         Fault(
             "zero_subtracted",

@@ -14,7 +14,7 @@ from zeroulp.conformance.compare import compare
 from zeroulp.conformance.devices import LiveGpu, NoObservation, Observation, Recordings
 from zeroulp.conformance.diagnosis import diagnose
 from zeroulp.conformance.faults.edits import FAULTS, Fault
-from zeroulp.conformance.faults.everyday import EVERYDAY
+from zeroulp.conformance.faults.everyday import EVERYDAY, Everyday
 from zeroulp.conformance.faults.tolerances import TOLERANCES
 from zeroulp.conformance.results import Result, Source
 from zeroulp.conformance.suites import all_cases
@@ -52,12 +52,16 @@ class Planted:
 
     @property
     def name(self) -> str:
-        return f"{self.kernel.split()[0].lower().replace('-', '_')}/{self.fault.name}"
+        return f"{self.kernel.lower().replace('-', '_').replace(' ', '_')}/{self.fault.name}"
+
+    @property
+    def everyday(self) -> list[Everyday]:
+        return [one for one in EVERYDAY[self.kernel] if self.fault.only in one.case.name]
 
     @cached_property
     def cases(self) -> list[Case]:
         """The everyday ones, and then the hard one."""
-        plain = [everyday.case for everyday in EVERYDAY[self.kernel]]
+        plain = [everyday.case for everyday in self.everyday]
         plain += [_suite_cases()[self.fault.hard]] if self.fault.hard else []
         return [
             replace(
@@ -121,7 +125,7 @@ def recorded_sightings(planted: Sequence[Planted], recordings: Recordings) -> It
 def _tolerances(planted: Planted, outputs: Sequence[Tensors]) -> dict[str, bool]:
     """Whether each check that applies rejects the output."""
     verdicts: dict[str, bool] = {}
-    for everyday, got in zip(EVERYDAY[planted.kernel], outputs, strict=False):
+    for everyday, got in zip(planted.everyday, outputs, strict=False):
         assert everyday.case.problem is not None
         problem = everyday.case.problem(everyday.case.inputs())
         for check in TOLERANCES:
@@ -131,7 +135,7 @@ def _tolerances(planted: Planted, outputs: Sequence[Tensors]) -> dict[str, bool]
 
 
 def judge(planted: Planted, seen: Sighting, source: Source, oracle: Oracle) -> dict[str, Any]:
-    """An entry of faults.json. Diagnosis gets the outputs alone, and is not told what else the launch showed."""
+    """An entry of faults.json. Diagnosis gets the outputs alone, and nothing else that the launch showed."""
     fault = planted.fault
     entry: dict[str, Any] = {
         "name": planted.name,

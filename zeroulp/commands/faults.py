@@ -74,14 +74,12 @@ def _print(document: dict[str, Any], out: Path) -> None:
     for entry in entries + document["controls"]:
         if entry["status"] not in ("caught", "exact"):
             fix = "no case provokes it; add one that does" * (entry["status"] == "survived")
-            complain(
-                f"{entry['name']}: {entry['status']}: {entry['message'] or fix or 'the unedited kernel is wrong'}"
-            )
+            why = entry["message"] or fix or "the unedited kernel is wrong"
+            complain(f"{entry['name']}: {entry['status']}: {why}")
     named = [entry["named"] for entry in entries]
     caught = sum(entry["status"] == "caught" for entry in entries)
-    print(
-        f"{caught} of {len(entries)} faults caught; {named.count('proved')} named with a proof, {named.count('hint')} with a hint"
-    )
+    proofs, hints = named.count("proved"), named.count("hint")
+    print(f"{caught} of {len(entries)} faults caught; {proofs} named with a proof, {hints} with a hint")
     ran = [entry | {"status": "differs"} for entry in entries if entry["origin"]]
     print(
         *provenance(ran),
