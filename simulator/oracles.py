@@ -56,7 +56,8 @@ class Oracle:
 
     def for_each(self, work: Callable[[Any], None], items: Sequence[Any]) -> None:
         if len(items) == 1:  # starting a thread would take longer than much of such work
-            return work(items[0])
+            work(items[0])
+            return self.on_progress(1.0)
         with ThreadPoolExecutor(self.threads) as pool:
             # If the loop is interrupted, `map` cancels the items that have not started.
             for done, _ in enumerate(pool.map(work, items), 1):
