@@ -40,6 +40,26 @@ ModelName = Annotated[
 Settings = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Set a parameter. May be repeated.")
 ]
+Names = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--map", metavar="OURS=THEIRS", help="Say which tensor is which, e.g. b=w1. May be repeated."
+    ),
+]
+OtherFiles = Annotated[
+    list[Path] | None,
+    typer.Option(
+        "--with", metavar="FILE", help="Take tensors from this file too. May be repeated.", readable=False
+    ),
+]
+RawLayouts = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--raw",
+        metavar="NAME=TYPE:SHAPE",
+        help="Describe the raw file NAME.bin, e.g. a=e4m3:128x512. Add :F, :ld=N, :skip=N or :big as needed.",
+    ),
+]
 Indices = Annotated[str | None, typer.Option(metavar="LIST", help="Only these, e.g. 0:8,100.")]
 _REPORT_HELP = "Where to write index.html, results.json and junit.xml."
 
@@ -93,13 +113,17 @@ def predict(
     out: Annotated[Path, typer.Option("-o", "--out", metavar="OUT", help="The safetensors file to write.")],
     model: ModelName = None,
     settings: Settings = None,
+    names: Names = None,
+    others: OtherFiles = None,
+    raw: RawLayouts = None,
     rows: Indices = None,
     cols: Indices = None,
     oracle: OracleName = "auto",
     as_json: Json = False,
 ) -> None:
     """Write the oracle's outputs for a capture's inputs."""
-    _dispatch("predict", as_json, file, out, model, settings or [], rows, cols, oracle)
+    reading = _reading(model, settings, names, others, raw)
+    _dispatch("predict", as_json, file, out, reading, rows, cols, oracle)
 
 
 @app.command()
@@ -108,11 +132,15 @@ def check(
     out: Annotated[Path | None, typer.Option(metavar="DIR", help=_REPORT_HELP)] = None,
     model: ModelName = None,
     settings: Settings = None,
+    names: Names = None,
+    others: OtherFiles = None,
+    raw: RawLayouts = None,
     oracle: OracleName = "auto",
     as_json: Json = False,
 ) -> None:
     """Compare captures with the oracle."""
-    _dispatch("check", as_json, paths, out, model, settings or [], oracle)
+    reading = _reading(model, settings, names, others, raw)
+    _dispatch("check", as_json, paths, out, reading, oracle)
 
 
 @app.command()
@@ -121,10 +149,28 @@ def trace(
     at: Annotated[str, typer.Option(metavar="I,J", help="The index of one output.")],
     model: ModelName = None,
     settings: Settings = None,
+    names: Names = None,
+    others: OtherFiles = None,
+    raw: RawLayouts = None,
     as_json: Json = False,
 ) -> None:
     """Show how one output came about, step by step."""
-    _dispatch("trace", as_json, file, at, model, settings or [])
+    reading = _reading(model, settings, names, others, raw)
+    _dispatch("trace", as_json, file, at, reading)
+
+
+@app.command()
+def identify(
+    file: Annotated[Path, typer.Argument(help="A kernel's inputs and output.", readable=False)],
+    model: ModelName = None,
+    settings: Settings = None,
+    names: Names = None,
+    others: OtherFiles = None,
+    raw: RawLayouts = None,
+    as_json: Json = False,
+) -> None:
+    """Find the models and parameters that reproduce a dump."""
+    _dispatch("identify", as_json, file, _reading(model, settings, names, others, raw))
 
 
 @app.command()
@@ -213,6 +259,12 @@ def sfu_tables(
 ) -> None:
     """Measure the ex2 and rcp tables on this GPU, and compare them with ours."""
     _dispatch("sfu_tables", as_json, out)
+
+
+def _reading(model: str | None, *repeated: list[Any] | None) -> Any:
+    from zeroulp.commands.settings import Reading
+
+    return Reading(model, *(tuple(values or ()) for values in repeated))
 
 
 def _dispatch(command: str, as_json: bool, *arguments: Any) -> NoReturn:

@@ -6,9 +6,9 @@ from functools import partial
 from pathlib import Path
 
 from zeroulp.commands import OUT_OF_MEMORY, Outcome, complain
-from zeroulp.commands.settings import parse_settings
+from zeroulp.commands.settings import Reading, load_file
 from zeroulp.commands.verdicts import conclude, flags
-from zeroulp.conformance.captures import check_capture, find_captures, load_capture
+from zeroulp.conformance.captures import check_capture, find_captures
 from zeroulp.conformance.results import Result
 from zeroulp.reports import terminal
 from zeroulp.reports.attachments import is_attachment
@@ -18,29 +18,27 @@ from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.oracles import get_oracle
 
 
-def check(
-    paths: list[Path], out: Path | None, model: str | None, settings: list[str], oracle: str, *, quiet: bool
-) -> Outcome:
+def check(paths: list[Path], out: Path | None, reading: Reading, oracle: str, *, quiet: bool) -> Outcome:
     files, left_out = find_captures(paths, is_attachment)
-    overrides, form = parse_settings(model, settings), get_oracle(oracle)
+    _, form = reading.overrides, get_oracle(oracle)
     folder = ReportFolder(out, inputs=files) if out else None
-    options = flags(model=model, oracle=oracle) + [word for text in settings for word in ("--set", text)]
+    options = flags(oracle=oracle) + reading.words
     results = []
     with terminal.progress() as show:
         for done, path in enumerate(files):
             on_progress = partial(_show_part, show, str(path), done, len(files))
             try:
-                capture = load_capture(path, model, overrides)
+                capture = load_file(path, reading)
                 result = check_capture(str(path), capture, replace(form, on_progress=on_progress))
             except (InputError, MemoryError) as error:  # one bad file does not stop the others
                 message = OUT_OF_MEMORY if isinstance(error, MemoryError) else str(error)
                 complain(f"{path}: {message}")
-                result = Result(str(path), model, "error", "capture", message=message)
+                result = Result(str(path), reading.model, "error", "capture", message=message)
             if result.status != "exact":
                 argument = f"./{path}" if str(path).startswith("-") else path
                 result = replace(result, command=shell_command("zeroulp", "check", argument, *options))
             if folder and result.status == "differs":
-                result = folder.keep(result, capture, None if model or settings else path)
+                result = folder.keep(result, capture, None if reading.words else path)
             if not quiet and result.status != "error":
                 terminal.print_result(asdict(result))
             results.append(result)

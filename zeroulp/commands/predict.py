@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from zeroulp.commands import Outcome
-from zeroulp.commands.settings import parse_settings
-from zeroulp.conformance.captures import Capture, load_capture, save_capture
+from zeroulp.commands.settings import Reading, load_file
+from zeroulp.conformance.captures import Capture, save_capture
 from zeroulp.reports import terminal
 from zeroulp.reports.text import printable
 from zeroulp.simulator.errors import InputError
@@ -22,19 +22,18 @@ from zeroulp.simulator.oracles import get_oracle
 def predict(
     file: Path,
     out: Path,
-    model: str | None,
-    settings: list[str],
+    reading: Reading,
     rows: str | None,
     cols: str | None,
     oracle: str,
     *,
     quiet: bool,
 ) -> Outcome:
-    overrides, form = parse_settings(model, settings), get_oracle(oracle)
+    form = get_oracle(oracle)
     if os.path.exists(out) and os.path.exists(file) and out.samefile(file):
         raise InputError(f"{out} is the input file, whose tensors would be lost; give -o another name")
     try:
-        capture = load_capture(file, model, overrides)
+        capture = load_file(file, reading)
         problem, chosen = capture.problem, [None, None]
         if rows is not None or cols is not None:
             shape = (0, 0, *problem.outline(form)["out"][0])[-2:]

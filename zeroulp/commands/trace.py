@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from zeroulp.commands import Outcome
-from zeroulp.commands.settings import parse_settings
-from zeroulp.conformance.captures import load_capture, typed_outputs
+from zeroulp.commands.settings import Reading, load_file
+from zeroulp.conformance.captures import typed_outputs
 from zeroulp.conformance.compare import ulp_distance
 from zeroulp.reports.trace import trace_lines
 from zeroulp.simulator.errors import InputError
@@ -15,10 +15,9 @@ from zeroulp.simulator.formats import Array, bits, type_name, widen
 from zeroulp.simulator.trace import Element, checked_outline, trace_output
 
 
-def trace(file: Path, at: str, model: str | None, settings: list[str], *, quiet: bool) -> Outcome:
-    overrides = parse_settings(model, settings)
+def trace(file: Path, at: str, reading: Reading, *, quiet: bool) -> Outcome:
     try:
-        capture = load_capture(file, model, overrides)
+        capture = load_file(file, reading)
         outline = checked_outline(capture.problem)
         captured, index = typed_outputs(capture, outline), _parse_index(at, outline["out"][0])
         steps, outputs = trace_output(capture.problem, index)
