@@ -7,6 +7,7 @@ from zeroulp.simulator.float32 import add, fma, mul
 from zeroulp.simulator.formats import FORMATS, Format, pack_nibbles, round_to, unpack_nibbles
 from zeroulp.simulator.instructions import chain
 from zeroulp.simulator.layouts import Descriptor, Layout, swizzle, wgmma_accumulator
+from zeroulp.simulator.logarithms import lg2, logf
 from zeroulp.simulator.mma_layouts import Rearrangement, ldmatrix, mma_fragment, stmatrix, threadblock_swizzle
 from zeroulp.simulator.models.convert import convert
 from zeroulp.simulator.models.gemm import gemm
@@ -18,6 +19,7 @@ from zeroulp.simulator.models.lmdeploy_quantize_fp8 import lmdeploy_quantize_fp8
 from zeroulp.simulator.models.lmdeploy_quantize_kv import dequantize_kv, lmdeploy_quantize_kv
 from zeroulp.simulator.models.sfu import sfu
 from zeroulp.simulator.models.sglang_gemm_int8 import Visit, gemm_int8_with_visitor, sglang_gemm_int8
+from zeroulp.simulator.models.torch_flash_attention import torch_flash_attention
 from zeroulp.simulator.models.torch_scaled_mm import torch_scaled_mm
 from zeroulp.simulator.scaled_gmma import ScaledGmma
 from zeroulp.simulator.scheduler import v5_schedule
@@ -46,12 +48,14 @@ __all__ = [
     "gemm",
     "gemm_int8_with_visitor",
     "ldmatrix",
+    "lg2",
     "lmdeploy_decode_attention",
     "lmdeploy_epilogue",
     "lmdeploy_gemm",
     "lmdeploy_gemm_fp8",
     "lmdeploy_quantize_fp8",
     "lmdeploy_quantize_kv",
+    "logf",
     "merge_splits",
     "merge_streams",
     "mma_fragment",
@@ -67,6 +71,7 @@ __all__ = [
     "stmatrix",
     "swizzle",
     "threadblock_swizzle",
+    "torch_flash_attention",
     "torch_scaled_mm",
     "unpack_nibbles",
     "v5_schedule",

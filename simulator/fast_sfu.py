@@ -1,11 +1,13 @@
 """The Numba form of `special_functions`, fast enough to compare all 2^32 inputs. Tests hold the two equal."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from zeroulp.simulator.fast import compiled, fused
 from zeroulp.simulator.formats import Array
+from zeroulp.simulator.logarithms import LN_2, LOG1P_TERMS, lg2_table
 from zeroulp.simulator.special_functions import LOG2_E_HIGH, LOG2_E_LOW, LOG2_E_OVER_252, Op, table
 
 _NAN_BITS, _FRACTION, _INFINITY, _ONE_BINADE = 0x7FFFFFFF, 0x7FFFFF, 0x7F800000, 1 << 23
@@ -57,11 +59,48 @@ def _expf(x: Array, results: Array, out: Array) -> None:
         out[i] = _code(_ex2_of(rest, results) * np.int32(n + 127 << 23).view(np.float32))
 
 
-_LOOPS = {"ex2.approx.ftz": _ex2, "rcp.approx.ftz": _rcp, "exp2f": _exp2f, "expf": _expf}
+@compiled
+def _lg2(x: Array, results: Array, out: Array) -> None:
+    for i in range(len(x)):
+        code = np.int64(np.float32(x[i]).view(np.int32))
+        fixed = ((code >> 23) - 127 << 36) + results[code & _FRACTION]
+        exact = np.float64((fixed + (fixed < 0)) * 2.0**-36)
+        cut = np.float32(0 if x[i] == 1 else np.int64(exact.view(np.int64) & -1 << 29).view(np.float64))
+        out[i] = _logarithm_code(x[i], cut, abs(x[i]) < 2.0**-126)
+
+
+@compiled
+def _logf(x: Array, terms: Array, out: Array) -> None:
+    for i in range(len(x)):
+        tiny = x[i] < 2.0**-126
+        code = np.int64(np.float32(x[i] * np.float32(_ONE_BINADE) if tiny else x[i]).view(np.int32))
+        n = code - 0x3F2AAAAB >> 23
+        m, series = np.int32(code - (n << 23)).view(np.float32) - np.float32(1), terms[0]
+        for j in range(1, 9):
+            series = fused(series, m, terms[j])
+        out[i] = _logarithm_code(
+            x[i], fused(np.float32(n - 23 * tiny), LN_2, fused(m * series, m, m)), x[i] == 0
+        )
+
+
+@compiled
+def _logarithm_code(x: Any, result: Any, is_zero: bool) -> Any:
+    return _code(np.float32(-np.inf if is_zero else x if x == np.inf else result if x > 0 else np.nan))
+
+
+_LOOPS: dict[str, tuple[Any, Callable[[], Array]]] = {
+    "ex2.approx.ftz": (_ex2, lambda: table("ex2")),
+    "rcp.approx.ftz": (_rcp, lambda: table("rcp")),
+    "exp2f": (_exp2f, lambda: table("ex2")),
+    "expf": (_expf, lambda: table("ex2")),
+    "lg2.approx.ftz": (_lg2, lg2_table),
+    "logf": (_logf, lambda: LOG1P_TERMS),
+}
 
 
 def evaluate(op: Op, x: Array) -> Array:
     out = np.empty(x.shape, np.float32)
     source = np.require(x, np.float32, ["C", "A", "W"]).reshape(-1)
-    _LOOPS[op](source, table("rcp" if op == "rcp.approx.ftz" else "ex2"), out.reshape(-1).view(np.int32))
+    loop, constants = _LOOPS[op]
+    loop(source, constants(), out.reshape(-1).view(np.int32))
     return out

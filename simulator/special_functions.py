@@ -4,15 +4,16 @@ import io
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from zeroulp.simulator.float32 import NAN, fma, mul
 from zeroulp.simulator.formats import Array
+from zeroulp.simulator.logarithms import lg2, logf
 
-Op = Literal["ex2.approx.ftz", "rcp.approx.ftz", "exp2f", "expf"]
+Op = Literal["ex2.approx.ftz", "rcp.approx.ftz", "exp2f", "expf", "lg2.approx.ftz", "logf"]
 
 LOG2_E_HIGH, LOG2_E_LOW, LOG2_E_OVER_252 = np.array([0x3FB8AA3B, 0x32A57060, 0x3BBB989D], np.uint32).view(
     np.float32
@@ -79,4 +80,4 @@ def expf(x: ArrayLike) -> Array:
 
 
 def evaluate(op: Op, x: Array) -> Array:
-    return {"ex2.approx.ftz": ex2, "rcp.approx.ftz": rcp, "exp2f": exp2f, "expf": expf}[op](x)
+    return dict(zip(get_args(Op), (ex2, rcp, exp2f, expf, lg2, logf), strict=True))[op](x)

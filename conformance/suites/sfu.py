@@ -19,7 +19,7 @@ from zeroulp.simulator.models.sfu import sfu, sfu_float64
 from zeroulp.simulator.oracles import Oracle
 from zeroulp.simulator.special_functions import Op
 
-OPS: tuple[Op, ...] = get_args(Op)  # in the order in which the probe gives them
+OPS: tuple[Op, ...] = get_args(Op)[:4]  # in the order in which the probe gives them
 _PART = 1 << 21
 
 

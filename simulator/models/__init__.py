@@ -30,6 +30,10 @@ from zeroulp.simulator.models.matrices import Selection, logical_operands
 from zeroulp.simulator.models.parameters import Parameter, parameters_of
 from zeroulp.simulator.models.sfu import sfu, sfu_float64
 from zeroulp.simulator.models.sglang_gemm_int8 import sglang_gemm_int8, sglang_gemm_int8_float64
+from zeroulp.simulator.models.torch_flash_attention import (
+    torch_flash_attention,
+    torch_flash_attention_float64,
+)
 from zeroulp.simulator.models.torch_scaled_mm import torch_scaled_mm
 from zeroulp.simulator.oracles import Oracle
 
@@ -155,6 +159,12 @@ MODELS = {
             lmdeploy_quantize_kv_float64,
             ("out", "out_scale", "out_zero"),
             hazards=quantiser_hazards,
+        ),
+        Model(
+            "torch.flash_attention",
+            torch_flash_attention,
+            torch_flash_attention_float64,
+            on_request=("out_lse",),
         ),
         Model("sfu", sfu, sfu_float64),
         Model("lmdeploy.gemm", lmdeploy_gemm, lmdeploy_gemm_float64, operands=("f16", "bf16")),

@@ -8,12 +8,13 @@ from zeroulp.simulator.models.parameters import checked
 from zeroulp.simulator.oracles import Oracle, get_oracle
 from zeroulp.simulator.special_functions import Op
 
+_EXACT = {"rcp.approx.ftz": np.reciprocal, "expf": np.exp, "lg2.approx.ftz": np.log2, "logf": np.log}
 _CHUNK_ELEMENTS = 1 << 20  # bounds the definition's temporaries
 
 
 @checked
 def sfu(x: Array, *, op: Op, arch: str = "hopper", oracle: str | Oracle = "auto") -> Array:
-    """The hardware's approximate 2^x or 1/x, or CUDA's exp2f or expf without fast math."""
+    """The hardware's approximate 2^x, 1/x or log2 x, or CUDA's exp2f, expf or logf without fast math."""
     x, form = as_float32("x", x), get_oracle(oracle)
     source, out = x.reshape(-1), np.empty(x.size, np.float32)
     for start in range(0, x.size, _CHUNK_ELEMENTS):
@@ -24,4 +25,4 @@ def sfu(x: Array, *, op: Op, arch: str = "hopper", oracle: str | Oracle = "auto"
 
 def sfu_float64(x: Array, *, op: Op, **_: object) -> Array:
     with np.errstate(all="ignore"):
-        return np.asarray({"rcp.approx.ftz": np.reciprocal, "expf": np.exp}.get(op, np.exp2)(widen(x)))
+        return np.asarray(_EXACT.get(op, np.exp2)(widen(x)))
