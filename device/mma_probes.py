@@ -18,7 +18,7 @@ def kernel_for(name: str, operands: str = "i8", tiling: Tiling | None = None, k_
 
 
 def sfu(x: Any, out: Any) -> None:
-    """out is [4, count]: ex2, rcp, exp2f and expf. An integer x stands for the bit patterns from x on."""
+    """out is [6, count]: ex2, rcp, exp2f, expf, lg2, logf. An integer x means the bit patterns from x on."""
     source = (np.uint64(0), np.uint32(x)) if isinstance(x, int) else (x, np.uint32(0))
     launch(SFU, (-(-out.shape[1] // 256),), 256, (*source, np.uint32(out.shape[1]), out))
 

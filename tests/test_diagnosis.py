@@ -14,6 +14,11 @@ from zeroulp.simulator.oracles import get_oracle
 FP8, ATTENTION = "lmdeploy.gemm_fp8", "lmdeploy.decode_attention"
 
 
+def flash_inputs():
+    x = attention.ordinary("f16", "f16", 96, (100, 100, 100), (12, 2))
+    return {"q": x["q"].reshape(1, 4, 9, 96)} | {name: x[name].reshape(1, 2, 300, 96) for name in "kv"}
+
+
 def row_scaled(m, n, k):
     scales = gemm_int8.ordinary(m, n, 1)
     return gemm_fp8.ordinary(m, n, k) | {name: scales[name] for name in ("scale_a", "scale_b")}
@@ -42,6 +47,7 @@ PROBLEMS = {
         lambda: attention.ordinary("bf16", "u4", 64, (130, 3), (4, 2)),
         {"kv_format": "u4", "splits": 2, "partials": True},
     ),
+    "flash": ("torch.flash_attention", lambda: flash_inputs(), {"causal": True, "partials": True}),
     "fp8_rows": ("lmdeploy.quantize_fp8", lambda: quantize_fp8.hard("bf16", 9, 300), {}),
     "fp8_blocks": (
         "lmdeploy.quantize_fp8",
@@ -185,6 +191,28 @@ def test_attention_is_placed_by_sequence_and_head():
     result = failure(got, ATTENTION, **x)
     assert result["place"] == ["only the last 2 heads (2 to 3) of sequence 1 (length 5)"]
     assert result["first"][0]["where"] == "sequence 1 (length 5), head 2, KV head 1"
+
+
+@pytest.mark.parametrize("code", [0, 0x7FFF, 0x7FC0])
+def test_a_patch_of_one_value_proves_only_a_missing_store(code):
+    x = gemm_fp8.ordinary(133, 136, 256)
+    got = zeroulp.predict(FP8, **x)
+    bits(got)[128:] = code
+    assert [kind for kind, _ in proofs(failure(got, FP8, **x))] == ["ragged_edge"]
+
+
+def test_scattered_outputs_are_no_place():
+    x = np.random.default_rng(0).normal(0, 0.05, 3000).astype(np.float32)
+    got = zeroulp.predict("convert", x=np.where(abs(x) < 2**-6, 0, x), out_dtype="e4m3")
+    assert [kind for kind, _ in proofs(failure(got, "convert", x=x))] == ["range_ends"]
+
+
+def test_flash_attention_with_another_mask_or_split():
+    x, model = flash_inputs(), "torch.flash_attention"
+    result = failure(zeroulp.predict(model, **x, causal=True), model, **x)
+    assert proofs(result) == [("length_or_head", "exact if there is a causal mask (causal=true)")]
+    assert result["place"] == ["only the query rows 0 to 7 (all but the last 1)"]
+    assert "splits=1" in proofs(failure(zeroulp.predict(model, **x, splits=1), model, **x))[0][1]
 
 
 @pytest.mark.parametrize("name", PROBLEMS)

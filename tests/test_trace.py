@@ -43,6 +43,7 @@ def made_up():
     for name, x in plain.items():
         names = name, f"{name}_scale", f"{name}_zero"
         cache |= zip(names, lmdeploy_quantize_kv(x, kv_format="u4"), strict=True)
+    flash = {"q": bell("f16", 1, 4, 3, 96), "k": bell("f16", 1, 2, 300, 96), "v": bell("f16", 1, 2, 300, 96)}
     return {
         "convert": ("convert", {"x": bell("f32", 2, 3, 4)}, {"out_dtype": "e2m1"}),
         "scalar": ("convert", {"x": np.array(0.1)}, {"out_dtype": "f32"}),
@@ -58,6 +59,8 @@ def made_up():
         "window": ("lmdeploy.decode_attention", heads | plain, {"window": 100}),
         "merge": ("lmdeploy.decode_attention", heads | cache, {"kv_format": "u4", "splits": 3}),
         "passes": ("lmdeploy.decode_attention", heads | plain, {"splits": 40, "out_dtype": "f32"}),
+        "flash": ("torch.flash_attention", flash, {"causal": True}),
+        "flash_whole": ("torch.flash_attention", flash, {"splits": 1}),
         "kv": ("lmdeploy.quantize_kv", {"x": bell("bf16", 3, 2, 96)}, {"kv_format": "e2m1"}),
         "weights": ("lmdeploy.quantize_fp8", {"x": bell("bf16", 129, 257)}, {"block": [128, 128]}),
     }

@@ -8,6 +8,7 @@ import numpy as np
 from zeroulp.conformance.diagnosis.attention import Decoding
 from zeroulp.conformance.diagnosis.cache_faults import cache_faults
 from zeroulp.conformance.diagnosis.epilogue_faults import epilogue_faults, legal_epilogues
+from zeroulp.conformance.diagnosis.flash import Flashing, flash_faults
 from zeroulp.conformance.diagnosis.hints import hints
 from zeroulp.conformance.diagnosis.kinds import LEGAL
 from zeroulp.conformance.diagnosis.moves import move_faults, unwritten
@@ -33,6 +34,7 @@ _SUBJECTS = {
     "lmdeploy.decode_attention": Decoding,
     "lmdeploy.quantize_fp8": Quantising,
     "lmdeploy.quantize_kv": Quantising,
+    "torch.flash_attention": Flashing,
     "convert": Conversion,
 }
 _UNKNOWN = Cause("unknown", "no known fault or legal variant reproduces these bits", False)
@@ -66,7 +68,7 @@ def diagnose(
     return replace(
         result,
         place=[
-            f"in {own[0]}, " * (own[0] != "out") + extent(subject),
+            f"in {' and '.join(failed)}, " * (failed != ["out"]) + extent(subject),
             *(tiles.patterns() if tiles else ()),
             *rearranged,
         ],
@@ -110,20 +112,18 @@ def hypotheses(subject: Subject) -> Iterator[Hypothesis]:
         )
     elif isinstance(subject, Decoding):
         yield from legal_softmaxes(subject)
+    elif isinstance(subject, Flashing):
+        yield from flash_faults(subject)
     elif isinstance(subject, Quantising):
         yield from quantiser_faults(subject)
     yield from move_faults(subject)
     if type(subject) is not Subject:
         yield from store_faults(subject)
     if isinstance(subject, Product):
-        if subject.k:
-            for faults in (scale_faults, format_faults, k_faults, order_faults):
-                yield from faults(subject)
-        yield from (
-            (*sum_faults(subject), *epilogue_faults(subject))
-            if subject.k or "partials" in subject.tensors
-            else ()
-        )
+        sums = [sum_faults, epilogue_faults] if subject.k or "partials" in subject.tensors else []
+        operands = [scale_faults, format_faults, k_faults, order_faults] if subject.k else []
+        for faults in sums + operands if subject.family == "split_k" else operands + sums:
+            yield from faults(subject)
     elif isinstance(subject, Decoding):
         yield from (*softmax_faults(subject), *cache_faults(subject))
     if type(subject) is not Subject:
@@ -135,7 +135,9 @@ def _causes(subject: Subject, tiles: Tiles | None) -> list[Cause]:
     found = Search(subject, tiles.shape if tiles else None).causes(list(hypotheses(subject)))
     if any(cause.proved for cause in found):
         return found
-    return [_UNKNOWN, *found, *(Cause(kind, text, False, kind == LEGAL) for kind, text in hints(subject))]
+    guesses = ("race", "page_address") if found else ()  # a replay that comes near says more
+    shapes = (Cause(kind, text, False, kind == LEGAL) for kind, text in hints(subject) if kind not in guesses)
+    return [_UNKNOWN, *found, *shapes]
 
 
 def _tiles(subject: Subject, layout: Layout | None) -> Tiles | None:
@@ -153,6 +155,9 @@ def _owner(subject: Subject, tiles: Tiles | None, first: Difference) -> str:
         sequence, head = first.index[:2]
         kv_head = head // (subject.heads // subject.kv_heads)
         return f"sequence {sequence} (length {subject.lengths[sequence]}), head {head}, KV head {kv_head}"
+    if isinstance(subject, Flashing):
+        sequence, head, query = first.index[:3]
+        return f"sequence {sequence}, head {head}, KV head {head // subject.group}, query {query}"
     if tiles is None:
         return ""
     *batch, row, column = first.index

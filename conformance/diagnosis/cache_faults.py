@@ -10,13 +10,13 @@ import numpy as np
 
 from zeroulp.conformance.diagnosis.attention import Decoding, cache_names, with_heads
 from zeroulp.conformance.diagnosis.kinds import Kind
+from zeroulp.conformance.diagnosis.moves import filled
 from zeroulp.conformance.diagnosis.replay import Hypothesis, Replay
 from zeroulp.conformance.diagnosis.scale_faults import VALUE_FAULTS
 from zeroulp.conformance.diagnosis.softmax_faults import altered
 from zeroulp.conformance.diagnosis.stores import other_flavours
 from zeroulp.conformance.diagnosis.sum_faults import setting
 from zeroulp.simulator.attention_layouts import TILE_TOKENS
-from zeroulp.simulator.float32 import NAN
 from zeroulp.simulator.formats import (
     FORMATS,
     U4,
@@ -100,6 +100,12 @@ def _length_faults(subject: Decoding) -> Iterator[Hypothesis]:
             f"the length is rounded up to a multiple of {size}, over slots that hold zeros",
             partial(_tokens, partial(lambda n, t: np.arange(ceil_div(len(t), n) * n), size)),
         )
+    for size in (16, 32, 64):
+        text = f"slots past the end, up to a multiple of {size}, repeat the last token and are not masked"
+        repeating = partial(lambda n, t: np.arange(ceil_div(len(t), n) * n).clip(0, len(t) - 1), size)
+        yield Hypothesis("padding_leak", text, partial(_tokens, repeating))
+    for size in (size for size in (1 << power for power in range(4, 18)) if size < max(subject.lengths)):
+        yield setting("length_or_head", f"only the last {size} tokens count", window=size)
     if window := subject.params.get("window"):
         yield setting("length_or_head", "the window is ignored", window=0)
         for step, word in ((1, "long"), (-1, "short")):
@@ -238,7 +244,7 @@ def _decoding_faults(subject: Decoding) -> Iterator[tuple[Kind, str, Callable[[A
     yield "nibble_or_zero", "codes are read as (code + zero)·scale", partial(_zero_point, 1)
     yield (
         "scale_layout",
-        "scales and zeros are exchanged",
+        "scales are exchanged with the zeros",
         lambda cache: replace(cache, scale=cache.zero, zero=cache.scale),
     )
     for kind, words, change in VALUE_FAULTS:
@@ -247,6 +253,14 @@ def _decoding_faults(subject: Decoding) -> Iterator[tuple[Kind, str, Callable[[A
 
 def _scale_tokens(source: Callable[[Array], Array], sides: str, parts: tuple[str, ...], r: Replay) -> Replay:
     return _tokens(source, r, [f"{side}_{part}" for side in sides for part in parts])
+
+
+def _rearranged(names: list[str], change: Callable[[Array], Array], r: Replay) -> Replay:
+    """`change` acts on the whole batch's tensor."""
+    start, length = sum(len(part.tensors["k"]) for part in r.parts[: r.index]), len(r.whole["k"])
+    heads = r.rows * r.whole["k"].shape[1] // len(r.whole["q"])
+    batch = {name: change(np.concatenate([part.tensors[name] for part in r.parts])) for name in names}
+    return r.put(**{name: x[start : start + length, heads] for name, x in batch.items()})
 
 
 def _scale_place_faults(subject: Decoding) -> Iterator[Hypothesis]:
@@ -269,6 +283,21 @@ def _scale_place_faults(subject: Decoding) -> Iterator[Hypothesis]:
             )
     kind: Kind
     for name, sides in _SIDES.items():
+        for words, change in (
+            ("come from KV head 0", lambda x: x[:, :1].repeat(x.shape[1], 1)),
+            ("are read as [heads, tokens]", lambda x: x.reshape(x.shape[::-1]).T),
+            ("are stored as [heads, tokens]", lambda x: x.T.reshape(x.shape)),
+        ):
+            for parts in (("scale", "zero"), ("scale",)) if subject.kv_heads > 1 else ():
+                text, names = (
+                    f"the {'s and '.join(parts)}s of {name} {words}",
+                    [f"{s}_{p}" for s in sides for p in parts],
+                )
+                yield Hypothesis(
+                    "scale_index" if "0" in words else "scale_layout",
+                    text,
+                    partial(_rearranged, names, change),
+                )
         for kind, words, source in (
             ("stale_scale", "the token before", lambda t: t - 1),
             ("stale_scale", "the tile before", lambda t: np.where(t < TILE_TOKENS, t, t - TILE_TOKENS)),
@@ -281,40 +310,44 @@ def _scale_place_faults(subject: Decoding) -> Iterator[Hypothesis]:
                 yield Hypothesis(kind, text, partial(_scale_tokens, source, sides, parts))
 
 
-def _nan_where(condition: Callable[[int], bool], r: Replay) -> Replay:
-    return r.then(lambda x: np.full_like(x, NAN)) if condition(len(r.tensors["k"])) else r
+def _nan_where(nan: Array, condition: Callable[[int], bool], r: Replay) -> Replay:
+    return filled(nan, r) if condition(len(r.tensors["k"])) else r
 
 
 def _nan_faults(subject: Decoding) -> Iterator[Hypothesis]:
-    splits = subject.params.get("splits", 1)
+    splits, nan = subject.params.get("splits", 1), subject.one_value
+    if nan is None or not np.isnan(widen(nan)):
+        return
 
     def has_empty_split(length: int) -> bool:
         tiles = ceil_div(length, TILE_TOKENS)
         return tiles == 0 or ceil_div(tiles, ceil_div(tiles, splits)) < splits
 
     yield Hypothesis(
-        "empty_split", "a sequence of length 0 gives NaN", partial(_nan_where, lambda length: length == 0)
+        "empty_split",
+        "a sequence of length 0 gives NaN",
+        partial(_nan_where, nan, lambda length: length == 0),
     )
     if splits > 1:
         yield Hypothesis(
             "empty_split",
             "a split with no tokens makes its sequence NaN",
-            partial(_nan_where, has_empty_split),
+            partial(_nan_where, nan, has_empty_split),
         )
         yield Hypothesis(
             "empty_split",
             "a split with no tokens makes its sequence NaN, unless all have none",
-            partial(_nan_where, lambda n: n > 0 and has_empty_split(n)),
+            partial(_nan_where, nan, lambda n: n > 0 and has_empty_split(n)),
         )
     for size in (64, 16, 32, 128, 256):
         text = f"NaN in the unused slots of a sequence's last {size} tokens reaches the output"
         yield Hypothesis(
-            "padding_leak", text, partial(_nan_where, partial(lambda n, length: length % n > 0, size))
+            "padding_leak", text, partial(_nan_where, nan, partial(lambda n, length: length % n > 0, size))
         )
     yield Hypothesis(
         "empty_split",
         "a warp or lane with no tokens makes its sequence NaN",
-        partial(_nan_where, lambda length: 0 < length < 52),
+        partial(_nan_where, nan, lambda length: 0 < length < 52),
     )
 
 
@@ -323,7 +356,9 @@ def cache_faults(subject: Decoding) -> Iterator[Hypothesis]:
     yield from _length_faults(subject)
     for name, sides in _SIDES.items():
         for kind, words, change in _decoding_faults(subject):
-            yield Hypothesis(kind, f"in {name}, {words}", partial(_decoded, sides, change))
+            yield Hypothesis(
+                kind, f"the {words.replace(' ', f' of {name} ', 1)}", partial(_decoded, sides, change)
+            )
     if subject.quantised:
         yield from _scale_place_faults(subject)
     yield from _page_faults(subject)

@@ -76,6 +76,20 @@ def _bias_faults() -> Iterator[Hypothesis]:
             f"the bias comes from the {word} column",
             partial(_other_bias, partial(np.add, step)),
         )
+    for width in (32, 64, 128, 256):
+        text = f"the scales and bias of the first {width} columns serve all"
+        yield Hypothesis(
+            "scale_index",
+            text,
+            partial(
+                lambda w, r: r.put(
+                    **gathered(
+                        replace(r, cols=r.cols % w), {name: r.whole[name] for name in ("scale_b", "bias")}
+                    ).tensors
+                ),
+                width,
+            ),
+        )
     for width in (1, 32, 64, 128, 256):
         text = f"the bias of the first {width} columns serves all"
         yield Hypothesis("scale_index", text, partial(_other_bias, partial(np.bitwise_and, width - 1)))
@@ -94,6 +108,13 @@ def _gate_swapped(r: Replay) -> Replay:
     return _before(_swapped_pairs)(r.put(c=_swapped_pairs(r.tensors["c"])) if "c" in r.tensors else r)
 
 
+def _in_halves(r: Replay) -> Replay:
+    """Column 2i of the sums is then column i, and column 2i + 1 is column N/2 + i."""
+    n = len(r.whole["b"]) if "b" in r.whole else r.whole["partials"].shape[-1]
+    columns = (r.cols[:, None] + [0, n // 2]).ravel()
+    return r.put(**gathered(replace(r, cols=columns).set(gated_silu=False), r.whole).tensors)
+
+
 def _stage_faults(subject: Product) -> Iterator[Hypothesis]:
     alpha, beta = subject.params.get("alpha", 1.0), subject.params.get("beta", 0.0)
     if alpha != 1:
@@ -104,6 +125,12 @@ def _stage_faults(subject: Product) -> Iterator[Hypothesis]:
         yield setting("scale_misuse", "beta is taken to be 1", beta=1.0)
         yield setting("scale_misuse", "alpha and beta are exchanged", alpha=beta, beta=alpha)
         yield setting("scale_misuse", "alpha multiplies C too", beta=alpha * beta)
+        first_row = partial(
+            lambda r: gathered(r, {"c": np.broadcast_to(r.whole["c"][:1], r.whole["c"].shape)})
+        )
+        yield Hypothesis("scale_index", "the first row of C serves all", first_row)
+        for count in range(2, 9):
+            yield setting("bias_per_slice", f"C is added {count} times", beta=beta * count)
         yield Hypothesis(
             "permutation",
             "C is read transposed",
@@ -131,6 +158,7 @@ def _stage_faults(subject: Product) -> Iterator[Hypothesis]:
             )
     if subject.params.get("gated_silu"):
         yield Hypothesis("permutation", "gates and values are exchanged", _gate_swapped)
+        yield Hypothesis("permutation", "gates and values are taken as halves, not as pairs", _in_halves)
 
 
 def legal_epilogues(subject: Product) -> Iterator[Hypothesis]:

@@ -7,12 +7,12 @@ import numpy as np
 from zeroulp.conformance.compare import ulp_distance
 from zeroulp.conformance.diagnosis.attention import Decoding
 from zeroulp.conformance.diagnosis.kinds import LEGAL, Kind
-from zeroulp.conformance.diagnosis.moves import edge_or_race, one_value
+from zeroulp.conformance.diagnosis.moves import edge_or_race
 from zeroulp.conformance.diagnosis.place import is_rearranged
 from zeroulp.conformance.diagnosis.products import Product
 from zeroulp.conformance.diagnosis.replay import Subject
 from zeroulp.conformance.diagnosis.search import tiles_hit
-from zeroulp.simulator.formats import Array, widen
+from zeroulp.simulator.formats import Array, bits, widen
 
 Hint = tuple[Kind, str]
 
@@ -37,77 +37,76 @@ def _ratio_hint(ratios: Array) -> Hint | None:
 
 
 def _is_patchy(subject: Subject) -> bool:
-    """Whether the mismatches fill some warp-sized patches and spare others, in no rectangle."""
-    hit = tiles_hit(subject.wrong, 8, 8) if subject.by_columns else subject.wrong.any(axis=1, keepdims=True)
-    return bool(not hit.all() and subject.wrong.sum() >= 8 * hit.sum())
+    """Whether the mismatches fill some warp-sized patches and spare others."""
+    if not subject.by_columns:
+        return False
+    hit = tiles_hit(subject.wrong, 8, 8)
+    return bool(hit.mean() < 0.6 and subject.wrong.sum() >= 8 * hit.sum())
+
+
+def _small_error_hint(subject: Subject, x: Array, y: Array, ulps: Array) -> Hint | None:
+    shrunk, is_product = np.mean(np.abs(x) < np.abs(y)), isinstance(subject, Product)
+    if shrunk > 0.75 or shrunk < 0.25:
+        late = isinstance(subject, Product) and subject.is_fp8 and shrunk > 0.5
+        text = f"the errors are small but biased, as by truncation: {shrunk:.0%} lie toward zero"
+        return "late_promotion" if late else "rounding", text
+    if is_product and subject.out_dtype != "f32" and subject.wrong.mean() > 0.1:
+        return "narrow_partials", "the errors are small, but too many for another order of float32 additions"
+    if np.median(ulps) <= (1024 if subject.out_dtype == "f32" else 1):
+        return LEGAL, "the errors are in the last places and unbiased, as with another order of additions"
+    return None
+
+
+def _k_hint(subject: Product) -> Hint | None:
+    leanings = (next(subject.leaning(width)) for width in (128, 64, 32, 16) if width < subject.k)
+    piece, cosine, factor = max(leanings, key=lambda found: found[1], default=(range(0), 0, 0))
+    text = f"K from {piece.start} to {piece.stop - 1} seems to count {1 + factor:.3g} times"
+    return ("k_tail", text) if cosine > 0.98 else None
+
+
+def _sequence_hint(subject: Decoding) -> Hint | None:
+    failing = [subject.lengths[i] for i in np.unique(subject.box.rows // subject.heads)]
+    if max(failing) <= 1 < max(subject.lengths):
+        return "empty_split", "only sequences of length 0 or 1 are wrong"
+    whole = len(subject.box.rows) == len(failing) * subject.heads
+    if whole and np.count_nonzero(failing) < np.count_nonzero(np.array(subject.lengths) > 1):
+        return "page_address", "only some sequences are wrong; see whether their pages are shuffled, or high"
+    return None
 
 
 def hints(subject: Subject) -> Iterator[Hint]:
     window = subject.around_mismatches(64, 256)
-    wrong, (got, want) = window.of(subject.wrong), (window.of(x["out"]) for x in (subject.got, subject.want))
+    got, want = (window.of(x["out"]) for x in (subject.got, subject.want))
+    if not (wrong := bits(got) != bits(want)).any():
+        return
     ulps, x, y = ulp_distance(got[wrong], want[wrong]), widen(got), widen(want)
-    error, count = (x - y)[wrong], int(subject.wrong.sum())
-    small = bool((ulps >= 0).all()) and np.linalg.norm(error) < 2**-6 * np.linalg.norm(
-        np.nan_to_num(y[wrong])
-    )
+    size = np.linalg.norm(np.nan_to_num(y[wrong]))
+    small = bool((ulps >= 0).all()) and np.linalg.norm((x - y)[wrong]) < 2**-6 * size
+    value, many = subject.one_value, len(ulps) >= 16
 
-    if np.isnan(x[wrong]).all():
-        if np.isnan(y[wrong]).all():
-            yield "range_ends", "both are NaN, with different bits; a GPU's arithmetic gives only one NaN"
-        else:
-            yield (
-                "padding_leak",
-                "every wrong output is NaN: look for padding that is read, or outputs left unwritten",
-            )
-    elif (value := one_value(subject)) is not None and (count > 1 or widen(value) == 0):
-        yield (
-            edge_or_race(subject),
-            f"every wrong output is {widen(value).item():.6g}, as if no result had been written there",
+    found: list[Hint | None] = []
+    if np.isnan(x[wrong]).all() and np.isnan(y[wrong]).all():
+        found.append(
+            ("range_ends", "both are NaN, with different bits; a GPU's arithmetic gives only one NaN")
         )
-        return
-    if is_rearranged(subject):
-        yield "permutation", "the wrong outputs hold each other's values, in an order that is not a known one"
-        return
-    if not small and (hint := _ratio_hint(np.where(wrong, x / y, np.nan))):
-        yield hint
-    if isinstance(subject, Product) and subject.k and not small:
-        leanings = (next(subject.leaning(width)) for width in (128, 64, 32, 16) if width < subject.k)
-        if best := max(
-            (found for found in leanings if found[1] > 0.98), key=lambda found: found[1], default=None
-        ):
-            piece, _, factor = best
-            yield (
-                "k_tail",
-                f"K from {piece.start} to {piece.stop - 1} seems to count {1 + factor:.3g} times",
-            )
-    if small and len(error) >= 16:
-        shrunk = np.mean(np.abs(x[wrong]) < np.abs(y[wrong]))
-        if shrunk > 0.75 or shrunk < 0.25:
-            kind: Kind = (
-                "late_promotion"
-                if isinstance(subject, Product) and subject.is_fp8 and shrunk > 0.5
-                else "rounding"
-            )
-            yield (
-                kind,
-                f"the errors are small but biased, as by truncation: {shrunk:.0%} lie toward zero",
-            )
-        elif np.median(ulps) <= (1024 if subject.out_dtype == "f32" else 1):
-            yield (
-                LEGAL,
-                "the errors are in the last places and unbiased, as with another order of additions",
-            )
-    if not small and count >= 16 and _is_patchy(subject):
-        yield (
-            "race",
-            "large errors come in patches, as with a missing barrier; see whether they move from run to run",
+    elif np.isnan(x[wrong]).all():
+        found.append(
+            ("padding_leak", "every wrong output is NaN: look for padding that is read, or no store")
         )
-    if (
-        isinstance(subject, Decoding)
-        and not small
-        and 0 < len(np.unique(subject.box.rows // subject.heads)) < len(subject.parts)
-    ):
-        yield (
-            "page_address",
-            "only some sequences are wrong; see whether their pages are shuffled, or lie past 2^31 elements",
-        )
+    elif value is not None and (len(ulps) > 1 or widen(value) == 0):
+        text = f"every wrong output is {widen(value).item():.6g}, as if no result had been written there"
+        found.append((edge_or_race(subject), text))
+    elif is_rearranged(subject):
+        found.append(("permutation", "the wrong outputs hold each other's values, in no known order"))
+    elif small:
+        found.append(_small_error_hint(subject, x[wrong], y[wrong], ulps) if many else None)
+    else:
+        found.append(_ratio_hint(np.where(wrong, x / y, np.nan)))
+        found.append(_k_hint(subject) if isinstance(subject, Product) and subject.k else None)
+    if not small and subject.is_at_edge and value is None and subject.by_columns:
+        found.append(("ragged_edge", "only an edge is wrong: look at its bounds, and at what fills it"))
+    elif not small and many and (np.isnan(x[wrong]).all() or not any(found)) and _is_patchy(subject):
+        found.append(("race", "large errors come in patches; see whether they move from run to run"))
+    if not small and isinstance(subject, Decoding):
+        found.append(_sequence_hint(subject))
+    yield from filter(None, found)

@@ -38,6 +38,10 @@ def _swizzled(shift: int, mask: int, chunk: int, r: Array, c: Array) -> tuple[Ar
     return r, c ^ (r >> shift & mask) * chunk
 
 
+def _repitched(read: int, written: int, r: Array, c: Array) -> tuple[Array, Array]:
+    return np.divmod(r * read + c, written)
+
+
 def _rotated(size: int, ways: int, index: Array) -> Array:
     return np.asarray(index - index % size + index % ways * (size // ways) + index % size // ways)
 
@@ -69,6 +73,9 @@ def _moves(height: int, width: int) -> Iterator[tuple[str, Move]]:
             yield text + registers, partial(_exchange, row_bit, column_bit)
     yield "the output is written column-major", lambda r, c: np.divmod(r * width + c, height)[::-1]
     yield "the output is read column-major", lambda r, c: np.divmod(c * height + r, width)
+    for pitch in {width + -width % multiple for multiple in (4, 8, 16, 32, 64, 128)} - {width}:
+        yield f"rows are written {pitch} apart, but read as dense", partial(_repitched, width, pitch)
+        yield f"rows are written dense, but read {pitch} apart", partial(_repitched, pitch, width)
     for size in (4, 8, 16, 32, 64, 128):
         yield f"each {size}×{size} tile is transposed", partial(_transposed, size)
     for shift, mask in ((0, 7), (1, 3), (2, 1), (0, 3), (0, 1)):
@@ -116,7 +123,7 @@ def move_faults(subject: Subject) -> Iterator[Hypothesis]:
     part, window = subject.parts[subject.focus], subject.screen
     right, (i, j) = subject.want["out"][part.origin : part.rows.stop], np.nonzero(window.of(subject.wrong))
     got, found = bits(window.of(subject.got["out"]))[i, j], False
-    if len(np.unique(got)) == 1 < len(got):  # one value everywhere comes from no rearrangement
+    if subject.one_value is not None:  # one value everywhere comes from no rearrangement
         return
     for text, move in _moves(*right.shape):
         if np.mean(bits(_fetch(right, move, window.rows[i] - part.origin, window.cols[j])) == got) > 0.5:
@@ -126,25 +133,18 @@ def move_faults(subject: Subject) -> Iterator[Hypothesis]:
         yield from filter(None, (_lines_moved(subject, axis) for axis in (0, 1)))
 
 
-def one_value(subject: Subject) -> Array | None:
-    """The value that every wrong output holds, if they all hold the same."""
-    box = subject.box
-    first = box.rows[0], subject.wrong[box.rows[0]].argmax()
-    same = bits(subject.got["out"]) == bits(subject.got["out"])[first]
-    return subject.got["out"][first[0], first[1], None] if same[subject.wrong].all() else None
-
-
 def unwritten(subject: Subject) -> Iterator[Hypothesis]:
-    """NaN is left to the hints: it is a result as often as it is a filling."""
-    if (value := one_value(subject)) is not None and not np.isnan(widen(value)) and subject.wrong.sum() > 1:
-        text = f"the kernel writes no result, and leaves {widen(value).item():.6g} ({bits(value).item():#x})"
-        yield Hypothesis(
-            edge_or_race(subject),
-            text,
-            lambda r: r.giving(np.broadcast_to(value, (len(r.rows), len(r.cols)))),
-        )
+    """Away from an edge NaN is left to the hints: it is a result as often as it is a filling."""
+    value = subject.one_value
+    if value is None or subject.wrong.sum() < 2 or (np.isnan(widen(value)) and not subject.is_at_edge):
+        return
+    text = f"the kernel writes no result, and leaves {widen(value).item():.6g} ({bits(value).item():#x})"
+    yield Hypothesis(edge_or_race(subject), text, partial(filled, value), is_filling=True)
+
+
+def filled(value: Array, r: Replay) -> Replay:
+    return r.giving(np.broadcast_to(value, (len(r.rows), len(r.cols))))
 
 
 def edge_or_race(subject: Subject) -> Kind:
-    at_edge = subject.box.rows[-1] == subject.height - 1 or subject.box.cols[-1] == subject.width - 1
-    return "ragged_edge" if at_edge else "race"
+    return "ragged_edge" if subject.is_at_edge or subject.wrong.all() else "race"

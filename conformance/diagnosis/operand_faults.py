@@ -27,7 +27,7 @@ def _own_rows(side: str, r: Replay) -> Array:
     return r.rows if side == "a" else b_rows(r)
 
 
-def without(piece: range, r: Replay) -> Replay:
+def without(piece: range | Array, r: Replay) -> Replay:
     """Zeros take no part in a step."""
     kept = ~np.isin(np.arange(r.tensors["a"].shape[1]), piece)
     return _each("ab", lambda x: (bits(x) * kept).view(x.dtype), r)
@@ -70,6 +70,12 @@ def k_faults(subject: Product) -> Iterator[Hypothesis]:
             yield Hypothesis("k_tail", f"{_span(piece)} is dropped", partial(without, piece))
             if depth == SCALE_BLOCK or (depth >= 16 and not blocks):
                 yield Hypothesis("k_tail", f"{_span(piece)} is added twice", partial(_twice, piece))
+    for depth, step in ((128, 32), (128, 16), (64, 32), (64, 16), (32, 16), (256, 32)):
+        for word, first in (("last", depth - step), ("first", 0)):
+            skipped = np.flatnonzero((np.arange(k) - first) % depth < step)
+            yield Hypothesis(
+                "k_tail", f"the {word} {step} of every {depth} of K are dropped", partial(without, skipped)
+            )
     for depth in _DEPTHS:
         if k > depth:
             yield Hypothesis(
@@ -158,6 +164,13 @@ def order_faults(subject: Product) -> Iterator[Hypothesis]:
         for mask in (1, 2, 4, 8, 16, 32, 64) if "scale_a" in subject.tensors else ():
             text = f"row i of {name} is read from row i xor {mask}, but keeps its own scale"
             yield Hypothesis("permutation", text, partial(_other_rows, side, mask))
+    if subject.unindexed is not None:
+        stored = subject.unindexed
+        yield Hypothesis(
+            "permutation",
+            "the indices are ignored",
+            lambda r: r.put(a=stored[r.rows.clip(0, len(stored) - 1)]),
+        )
     for step, which in ((None, "first"), (-1, "previous"), (1, "next")) if len(subject.parts) > 1 else ():
         for words, names in (
             ("B's scales", ("scale_b",)),
@@ -215,6 +228,8 @@ def _integer_faults() -> Iterator[Hypothesis]:
             f"the codes of {name} are read as unsigned",
             _integer_sums(partial(_unsigned, sides)),
         )
+        offset = partial(_each, sides, partial(np.bitwise_xor, np.int8(-128)))
+        yield Hypothesis("nibble_or_zero", f"the codes of {name} are offset by 128", offset)
         yield Hypothesis(
             "integer_width",
             f"−128 is read as −127 in {name}",

@@ -82,7 +82,11 @@ def extent(subject: Subject) -> str:
     if len(box.rows) < subject.height or (len(box.cols) < subject.width and subject.by_columns):
         return f"only {subject.region_words(box)}"
     share = count / subject.wrong.size
-    return "every output" if share == 1 else f"all over the output, in {100 * share:.4g}% of it"
+    return (
+        ("every output" if subject.by_columns else "every row")
+        if share == 1
+        else f"all over the output, in {min(100 * share, 99.99):.4g}% of it"
+    )
 
 
 def is_rearranged(subject: Subject) -> bool:

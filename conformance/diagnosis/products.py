@@ -108,6 +108,7 @@ class Product(Subject):
     def __init__(self, problem: Problem, got: Tensors, want: Tensors, oracle: Oracle) -> None:
         super().__init__(got, want, oracle)
         self.model, self.params, x = problem.model.name, dict(problem.params), dict(problem.inputs)
+        self.unindexed = x["a"] if "indices" in x else None
         self.family = FAMILIES[self.model]
         self._stages: tuple[Callable[..., Array], ...]
         if self.family == "gemm":

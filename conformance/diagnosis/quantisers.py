@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from zeroulp.conformance.diagnosis.kinds import LEGAL, Kind
-from zeroulp.conformance.diagnosis.replay import Hypothesis, Part, Replay, Subject, Tensors, Window
+from zeroulp.conformance.diagnosis.replay import Hypothesis, Part, Replay, Subject, Tensors, Window, with_step
 from zeroulp.conformance.diagnosis.scale_faults import VALUE_FAULTS
 from zeroulp.conformance.diagnosis.stores import through
 from zeroulp.simulator.formats import FORMATS, Array, round_to, type_name, widen
@@ -70,13 +70,6 @@ class Quantising(Subject):
         return replace(replay, store=lambda _, y: round_to(y, self.out_dtype, saturate=True))
 
 
-def _altered(name: str, change: Callable[..., Any], r: Replay) -> Replay:
-    """With one method of the steps replaced. `change` gets the original, then its arguments."""
-    steps = r.params["steps"]
-    method = {name: lambda self, *arguments: change(partial(getattr(type(steps), name), self), *arguments)}
-    return r.set(steps=type("Altered", (type(steps),), method)(**vars(steps)))
-
-
 def _stored(name: str, change: Callable[[Array], Array], r: Replay) -> Replay:
     def compute(now: Replay) -> dict[str, Array]:
         outputs: Any = r.compute(now)
@@ -117,25 +110,27 @@ def _fp8_faults(subject: Quantising) -> Iterator[Hypothesis]:
     yield Hypothesis(
         LEGAL,
         "the scale and the factor are exact quotients",
-        partial(_altered, "scale_and_factor", lambda _, top: (top / np.float32(448), np.float32(448) / top)),
+        partial(with_step, "scale_and_factor", lambda _, top: (top / np.float32(448), np.float32(448) / top)),
     )
     yield Hypothesis(
         LEGAL,
         "the factor is the exact reciprocal of the scale",
         partial(
-            _altered, "scale_and_factor", lambda _, top: (top / np.float32(448), 1 / (top / np.float32(448)))
+            with_step, "scale_and_factor", lambda _, top: (top / np.float32(448), 1 / (top / np.float32(448)))
         ),
     )
     yield Hypothesis(
         LEGAL,
         "the values are divided by the scale, an exact quotient",
-        partial(_altered, "scaled", lambda scaled, x: _divided(subject, x)),
+        partial(with_step, "scaled", lambda scaled, x: _divided(subject, x)),
     )
     if subject.block_rows > 1:
         yield Hypothesis(LEGAL, "the factor stays in float32", steps(factor_format="f32"))
     for floor in (1e-4, 1e-6, 1e-10, 1e-12):
         yield Hypothesis(
-            LEGAL, f"a block's largest magnitude is taken to be at least {floor:g}", steps(floor=floor)
+            "quantiser_range",
+            f"a block's largest magnitude is taken to be at least {floor:g}",
+            steps(floor=floor),
         )
     yield Hypothesis(
         "quantiser_range",
@@ -145,8 +140,10 @@ def _fp8_faults(subject: Quantising) -> Iterator[Hypothesis]:
     yield Hypothesis(
         "quantiser_range",
         "a block's largest value is taken, not its largest magnitude",
-        partial(_altered, "extremes", lambda extremes, x: extremes(np.fmax(x, 0))),
+        partial(with_step, "extremes", lambda extremes, x: extremes(np.fmax(x, 0))),
     )
+    running = partial(with_step, "extremes", lambda extremes, x: np.maximum.accumulate(extremes(x), axis=1))
+    yield Hypothesis("quantiser_range", "the largest magnitude is not reset from block to block", running)
     for largest, why in (
         (240.0, "e4m3fnuz's 240"),
         (224.0, "224"),
@@ -159,7 +156,7 @@ def _fp8_faults(subject: Quantising) -> Iterator[Hypothesis]:
             kind,
             f"the scales {words}",
             partial(
-                _altered,
+                with_step,
                 "scale_and_factor",
                 partial(lambda f, right, top: (s := f(right(top)[0]), 1 / s), change),
             ),
@@ -185,7 +182,7 @@ def _divided(subject: Quantising, x: Array) -> tuple[Array, Array]:
 
 def _kv_faults(subject: Quantising) -> Iterator[Hypothesis]:
     def extremes(change: Callable[[Array, Array], tuple[Array, Array]]) -> Callable[[Replay], Replay]:
-        return partial(_altered, "extremes", lambda right, x: change(*right(x)))
+        return partial(with_step, "extremes", lambda right, x: change(*right(x)))
 
     yield Hypothesis(
         "quantiser_range",
@@ -219,7 +216,7 @@ def _kv_faults(subject: Quantising) -> Iterator[Hypothesis]:
         LEGAL,
         "the codes are computed in float32",
         partial(
-            _altered,
+            with_step,
             "normalised",
             lambda _, x, scale, zero: np.nan_to_num(
                 (x - through(zero, "f32")[..., None]) / through(scale, "f32")[..., None]
@@ -231,7 +228,7 @@ def _kv_faults(subject: Quantising) -> Iterator[Hypothesis]:
 def quantiser_faults(subject: Quantising) -> Iterator[Hypothesis]:
     yield from (_fp8_faults if subject.is_fp8 else _kv_faults)(subject)
     for text, change in _range_faults(SCALE_BLOCK if subject.is_fp8 else subject.width):
-        yield Hypothesis("quantiser_range", text, partial(_altered, "extremes", change))
+        yield Hypothesis("quantiser_range", text, partial(with_step, "extremes", change))
     kind: Kind
     for kind, words, value in VALUE_FAULTS:
         if "twice" not in words and "ignored" not in words:

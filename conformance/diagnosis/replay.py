@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -78,12 +78,21 @@ class Replay:
 Change = Callable[[Replay], Replay]
 
 
+def with_step(name: str, change: Callable[..., Any], r: Replay) -> Replay:
+    """With a method of the parameter `steps` replaced. `change` gets the original, then its arguments."""
+    steps = r.params["steps"]
+    method = {name: lambda self, *rest: change(partial(getattr(type(steps), name), self), *rest)}
+    return r.set(steps=type("Altered", (type(steps),), method)(**vars(steps)))
+
+
 @dataclass(frozen=True)
 class Hypothesis:
     kind: Kind
     text: str
     """Completes "exact if …"."""
     change: Change
+    is_filling: bool = False
+    """It says that outputs hold one value, whatever the inputs."""
 
 
 @dataclass(frozen=True)
@@ -158,6 +167,23 @@ class Subject:
     def box(self) -> Window:
         """The rows and the columns that hold a mismatch."""
         return Window(np.flatnonzero(self.wrong.any(axis=1)), np.flatnonzero(self.wrong.any(axis=0)))
+
+    @cached_property
+    def one_value(self) -> Array | None:
+        """The value that every wrong output holds, if they all hold the same."""
+        codes, row = bits(self.got["out"]), self.box.rows[0]
+        first = codes[row, self.wrong[row].argmax(), None]
+        return None if (self.wrong & (codes != first)).any() else first.view(self.got["out"].dtype)
+
+    @cached_property
+    def is_at_edge(self) -> bool:
+        """Whether the mismatches fill the last rows, or the last columns, of a part or of the output."""
+        rows, cols = self.box.rows, self.box.cols
+        last_rows = rows[-1] + 1 in (part.rows.stop for part in self.parts) and len(rows) < self.height
+        last_cols = cols[-1] + 1 == self.width and len(cols) == cols[-1] + 1 - cols[0] < self.width
+        if last_rows and len(cols) == self.width and len(rows) == rows[-1] + 1 - rows[0]:
+            return True
+        return bool((last_rows or last_cols) and self.wrong.sum() > 0.9 * len(rows) * len(cols))
 
     @cached_property
     def focus(self) -> int:

@@ -89,6 +89,9 @@ def _layouts(rows: int, blocks: int) -> Iterator[tuple[str, Reader]]:
     if rows != blocks:
         yield "read transposed (column-major as row-major)", partial(_mislaid, by_columns, by_rows, 0)
         yield "read with their two indices swapped", lambda stored, i, k: _at(stored, k, i)
+    for step, words in ((-1, "short, as with K/128 rounded down"), (1, "long")):
+        pitched = partial(lambda by, i, k, _, count: i * (count + by) + k, step)
+        yield f"read with a pitch that is one too {words}", partial(_mislaid, by_rows, pitched, 0)
     others: list[tuple[str, Address, Address]] = [("in swizzled tiles of 128×4", _tiled, by_rows)]
     for multiple in (4, 8, 16, 64, 128):
         if rows % multiple:

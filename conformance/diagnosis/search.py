@@ -9,6 +9,7 @@ import numpy as np
 
 from zeroulp.conformance.diagnosis.kinds import LEGAL
 from zeroulp.conformance.diagnosis.replay import Hypothesis, Replay, Subject, Window, spread
+from zeroulp.conformance.diagnosis.words import has_pattern
 from zeroulp.conformance.results import Cause
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, widen
@@ -18,6 +19,7 @@ _TIE_WORK = 1 << 35  # beyond so many multiply-adds, a second proof is not worth
 _BAND_ELEMENTS = 1 << 21
 _TILES = ((128, 256), (128, 128), (64, 128), (64, 64), (32, 32), (16, 8))
 _RACE = Cause("race", "if that place moves from run to run, a barrier is missing", False)
+_FEW = 3
 _LEAST_EVIDENCE = 8
 """A fault confined to where the mismatches are could fit fewer of them than this by chance."""
 
@@ -55,7 +57,7 @@ class Sample:
         except InputError:  # the model refuses these parameters for this problem
             return Fit(hypothesis, 0, 0, np.ones_like(self.wrong))
         differing, (got, error) = self.subject.differing(outputs, self.window), self.errors
-        nearer = np.abs(got - widen(outputs["out"][self.wrong])) * 16 < error
+        nearer = np.abs(got - widen(outputs["out"][self.wrong])) * 16 < np.fmin(error, np.abs(got))
         return Fit(hypothesis, 1 - differing[self.wrong].mean(), nearer.mean(), differing)
 
 
@@ -89,7 +91,13 @@ class Search:
             (fit for fit in fits if fit.nearer > 0.5), key=lambda fit: (-fit.nearer, -fit.reproduced)
         )
         for first in near[:2]:
-            pairs = (_both(first.hypothesis, other) for other in hypotheses if other is not first.hypothesis)
+            # A second fault could be made to absorb a stray output or two.
+            strays = np.count_nonzero(self._large.fit(first.hypothesis).differing) < _FEW
+            pairs = (
+                _both(first.hypothesis, other)
+                for other in hypotheses
+                if other is not first.hypothesis and (other.kind == LEGAL or not strays)
+            )
             if proved := self._proved(map(self._small.fit, pairs)):
                 return proved[:1]
         return list(islice(self._near_misses(fits), 2))
@@ -110,13 +118,26 @@ class Search:
         for region in self._regions() if fits else ():
             inside, proved = region.covers(self._large.window), dict[str, Cause]()
             for h in (fit.hypothesis for fit in fits if not (fit.differing & inside).any()):
+                # Many faults give 0 or NaN somewhere, so a patch of one value is no evidence of them.
+                if region.words and self._subject.one_value is not None and not h.is_filling:
+                    continue
                 if h.kind not in proved and len(proved) < wanted and self._holds(h, region):
-                    text = f"{'also ' * bool(proved)}exact if {h.text}{region.words}"
+                    text = f"{'also ' * bool(proved)}exact if {h.text}{region.words}{self._caveat}"
                     proved[h.kind] = Cause(h.kind, text, True, h.kind == LEGAL)
             if proved:
                 may_race = region.words and proved.keys() & {"k_tail", "semaphore"}
                 return [*proved.values(), *([_RACE] if may_race else [])]
         return []
+
+    @property
+    def _caveat(self) -> str:
+        few = np.count_nonzero(self._subject.wrong) < _FEW
+        return "; but so few outputs differ that this could be chance" if few else ""
+
+    def _filled(self, lines: Array, count: int, across: Array) -> Array:
+        """Scattered lines count as a place only if each is long and mostly wrong. Else their span does."""
+        dense = len(across) >= _LEAST_EVIDENCE and 2 * self._subject.wrong.sum() > len(lines) * len(across)
+        return lines if dense or has_pattern(lines, count) else np.arange(lines[0], lines[-1] + 1)
 
     def _regions(self) -> Iterator[_Region]:
         subject = self._subject
@@ -124,6 +145,9 @@ class Search:
         if np.count_nonzero(subject.wrong) < _LEAST_EVIDENCE or subject.wrong.all():
             return
         box = subject.box if subject.by_columns else Window(subject.box.rows, self._whole.window.cols)
+        box = Window(
+            self._filled(box.rows, subject.height, box.cols), self._filled(box.cols, subject.width, box.rows)
+        )
         if len(box.rows) * len(box.cols) < subject.wrong.size:
             yield _Region(box, f", but only in {subject.region_words(box)}")
         for height, width in dict.fromkeys((self._tile, *_TILES) if self._tile else ()):
@@ -164,7 +188,7 @@ class Search:
         for fit in sorted((self._large.fit(fit.hypothesis) for fit in best), key=merit):
             # Any change of the arithmetic mends some small errors by chance, and then breaks as many others.
             mended, broken = fit.nearer * count, np.count_nonzero(fit.differing & ~self._large.wrong)
-            if fit.nearer < 0.2 or mended < 3 or (self._small_errors and broken * 4 > mended):
+            if fit.nearer < 0.5 or mended < 3 or (self._small_errors and broken * 4 > mended):
                 continue
             share, how = (
                 (fit.reproduced, "bit for bit")

@@ -93,7 +93,25 @@ def store_faults(subject: Subject) -> Iterator[Hypothesis]:
             "−0 is stored as +0",
             _after_store(lambda x: np.where(widen(x) == 0, 0, bits(x)).view(fmt.dtype)),
         )
+        to_plus_zero = _then(lambda x: np.where(np.abs(x) < tiny, 0, x))
+        yield Hypothesis(
+            "range_ends", f"results below {fmt.name}'s least normal value become +0", to_plus_zero
+        )
         yield Hypothesis("range_ends", "NaN is stored as 0", _then(lambda x: np.where(np.isnan(x), 0, x)))
+    if fmt.name == "bf16":
+        upper_half = storing(lambda x: (bits(x.astype(np.float32)) >> 16).astype(np.uint16).view(fmt.dtype))
+        yield Hypothesis("rounding", "the result is the upper half of its float32, not rounded", upper_half)
+    if fmt.name == "e4m3":
+        yield Hypothesis(
+            "flavour",
+            "values are clamped to ±240, as for e4m3fnuz",
+            _then(partial(np.clip, min=-240, max=240)),
+        )
+    if not fmt.exponent_bits:
+        wrapping = storing(
+            lambda x: (np.rint(x).astype(np.int64) & fmt.largest_code).astype(np.uint8).view(fmt.dtype)
+        )
+        yield Hypothesis("range_ends", "codes wrap round instead of saturating", wrapping)
     for other in other_flavours(fmt.name):
         for saturate in (True, False):
             store = storing(partial(_as_flavour, other, saturate, fmt))
@@ -101,12 +119,17 @@ def store_faults(subject: Subject) -> Iterator[Hypothesis]:
 
 
 def gain_faults(subject: Subject) -> Iterator[Hypothesis]:
-    """One factor on every result, found from the ratios themselves."""
+    """One factor on every result, or one addend, found from the errors themselves."""
     window = subject.around_mismatches(subject.screened_rows * 2, 64, subject.parts[subject.focus].rows)
     (replay,) = subject.replays(window)
     right = replace(replay, store=lambda _, x: x).run()["out"]
+    offsets = (widen(window.of(subject.got["out"])) - right)[window.of(subject.wrong)]
+    if len(offsets) >= 4 and np.median(np.abs(offsets - (offset := np.median(offsets)))) < abs(offset) / 4:
+        for value in dict.fromkeys(np.float32(f"{offset:.{n}g}") for n in range(1, 8)):
+            text = f"{value!s} is added to the result, as if the output had not been cleared"
+            yield Hypothesis("bias_per_slice", text, _then(partial(np.add, value)))
     ratios = (widen(window.of(subject.got["out"])) / right)[window.of(subject.wrong)]
-    if not (ratios := ratios[np.isfinite(ratios)]).size or (middle := np.median(ratios)) == 0:
+    if (ratios := ratios[np.isfinite(ratios)]).size < 4 or (middle := np.median(ratios)) == 0:
         return
     if np.median(np.abs(ratios / middle - 1)) > abs(middle - 1) / 4:
         return

@@ -121,8 +121,9 @@ def _slices(count: int | None, r: Replay) -> list[Array]:
     if "partials" in r.tensors:
         return list(r.tensors["partials"])
     k, unit = r.tensors["a"].shape[1], SCALE_BLOCK if by_block(r) else 64
-    if "scaling" not in r.params and "splits" in r.params:
-        cuts = [ks for (ks,) in cut_k(k, r.params.get("tile_k", 64), 1, count or r.params["splits"])]
+    if r.params.get("longer_last") or ("scaling" not in r.params and "splits" in r.params):
+        depth = r.params.get("longer_last") or r.params.get("tile_k", 64)
+        cuts = [ks for (ks,) in cut_k(k, depth, 1, count or r.params["splits"])]
     else:
         length = ceil_div(ceil_div(k, count), unit) * unit if count else r.params["split_length"]
         cuts = np.split(np.arange(k), range(length, k, length))
@@ -183,7 +184,13 @@ def _adding_early(r: Replay, terms: list[Array]) -> Array:
 def _times(count: int, r: Replay) -> Replay:
     if "bias" in r.tensors:
         return r.put(bias=r.tensors["bias"] * np.float32(count))
-    return r.set(beta=r.params.get("beta", 0) * count)
+    if "c" not in r.tensors or not r.params.get("beta"):
+        return (
+            r.put(scale_bias=r.tensors["scale_bias"] * np.array([1, count], np.float32))
+            if "scale_bias" in r.tensors
+            else r
+        )
+    return r.set(beta=r.params["beta"] * count)
 
 
 def _slice_faults(subject: Product, count: int, own: bool) -> Iterator[Hypothesis]:
@@ -338,5 +345,18 @@ def sum_faults(subject: Product) -> Iterator[Hypothesis]:
     for count in (2, 3, 4, 8) if own == 1 else ():
         if count <= ceil_div(subject.k, 64):
             yield from _slice_faults(subject, count, False)
+    for count, depth in product((2, 3, 4), (128, 64)) if own == 1 and subject.family == "gemm" else ():
+        if subject.k > count * depth and (depth == SCALE_BLOCK or p["scaling"] not in BY_BLOCK):
+            plain = Hypothesis(
+                LEGAL, f"K is cut into {count} splits", partial(_reduced, count, _in_order, False)
+            )
+            for h in (
+                plain,
+                *(h for h in _slice_faults(subject, count, False) if h.kind == "narrow_partials"),
+            ):
+                text = h.text.replace("splits", f"splits of whole {depth}s, the last ones longer", 1)
+                yield Hypothesis(
+                    h.kind, text, partial(lambda f, n, r: f(r.set(longer_last=n)), h.change, depth)
+                )
     if p.get("scaling") in BY_BLOCK:
         yield from _block_faults(subject)

@@ -12,23 +12,30 @@ def _runs(indices: Array) -> list[str]:
     return [f"{run[0]} to {run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
 
 
-def listed(indices: Array, count: int, noun: str) -> str:
-    """Some of `count` things, given in ascending order."""
+def _pattern(indices: Array, count: int, noun: str) -> str | None:
     size, runs = len(indices), _runs(indices)
     if size == count:
         return f"every {noun}" if count > 1 else f"the one {noun}"
-    if len(runs) == 1 and size > 1 and (indices[0] == 0 or indices[-1] == count - 1):
-        return f"the {'first' if indices[0] == 0 else 'last'} {size:,} {noun}s ({runs[0]})"
     if size == 1:
         return f"the last {noun} ({runs[0]})" if indices[0] == count - 1 else f"{noun} {runs[0]}"
+    if len(runs) == 1 and (indices[0] == 0 or indices[-1] == count - 1):
+        end, other = ("first", "last") if indices[0] == 0 else ("last", "first")
+        if 8 * (count - size) <= size:
+            return f"the {noun}s {runs[0]} (all but the {other} {count - size})"
+        return f"the {end} {size:,} {noun}s ({runs[0]})"
     for period in _PERIODS if len(runs) > 2 else ():
         places = np.unique(indices % period)
-        if (
-            len(_runs(places)) < 3
-            and 0.9 * np.isin(np.arange(count) % period, places).sum() <= size
-            and len(places) < period
-        ):
+        would_be = np.isin(np.arange(count) % period, places).sum()
+        if len(_runs(places)) < 3 and 0.9 * would_be <= size and len(places) < period:
             return f"{noun}s {', '.join(_runs(places))} of every {period}"
-    if len(runs) <= 4:
-        return f"{noun}s {', '.join(runs)}"
-    return f"{size:,} of the {count:,} {noun}s, from {indices[0]} to {indices[-1]}"
+    return f"{noun}s {', '.join(runs)}" if len(runs) <= 4 else None
+
+
+def has_pattern(indices: Array, count: int) -> bool:
+    return _pattern(indices, count, "") is not None
+
+
+def listed(indices: Array, count: int, noun: str) -> str:
+    """Some of `count` things, given in ascending order."""
+    scattered = f"{len(indices):,} of the {count:,} {noun}s, from {indices[0]} to {indices[-1]}"
+    return _pattern(indices, count, noun) or scattered

@@ -19,7 +19,7 @@ from zeroulp.simulator.models.sfu import sfu, sfu_float64
 from zeroulp.simulator.oracles import Oracle
 from zeroulp.simulator.special_functions import Op
 
-OPS: tuple[Op, ...] = get_args(Op)[:4]  # in the order in which the probe gives them
+OPS: tuple[Op, ...] = get_args(Op)  # in the order in which the probe gives them
 _PART = 1 << 21
 
 
@@ -33,7 +33,7 @@ def sample() -> Tensors:
 
 
 def _launch(gpu: Harness, x: Tensors) -> None:
-    mma_probes.sfu(gpu.upload(x["x"]), gpu.output("out", (4, len(x["x"])), np.float32))
+    mma_probes.sfu(gpu.upload(x["x"]), gpu.output("out", (len(OPS), len(x["x"])), np.float32))
 
 
 def _predict(x: Tensors, oracle: Oracle) -> Tensors:
@@ -43,7 +43,7 @@ def _predict(x: Tensors, oracle: Oracle) -> Tensors:
 def _on_gpu(device: int, first: int, count: int) -> Array:
     cupy = import_cupy()
     with cupy.cuda.Device(device):
-        out = cupy.empty((4, count), np.float32)
+        out = cupy.empty((len(OPS), count), np.float32)
         out.view(np.uint32).fill(0xFFC0DEAD)  # no result has these bits
         mma_probes.sfu(first, out)
         host = np.frombuffer(cupy.cuda.alloc_pinned_memory(out.nbytes), np.float32, out.size)
@@ -73,7 +73,7 @@ def measure_tables() -> dict[str, Array]:
 def cases() -> Iterator[Case]:
     yield Case(
         "sfu/all_inputs",
-        "ex2, rcp, exp2f and expf: all 2^32 inputs when live, and a sample when replayed",
+        "ex2, rcp, lg2, exp2f, expf and logf: all 2^32 inputs when live, and a sample when replayed",
         "sfu",
         mma_probes.SFU,
         mma_probes,

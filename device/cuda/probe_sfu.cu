@@ -1,4 +1,4 @@
-// The special function unit, and the two library functions built on it. out is [4, count].
+// The special function unit, and the library functions beside it. out is [6, count].
 #include "elements.cuh"
 
 // With no x, the inputs are the bit patterns from `first` on.
@@ -10,4 +10,6 @@ extern "C" __global__ void sfu(const float* x, u32 first, u32 count, float* out)
   out[i + count] = rcp(input);
   out[i + 2 * count] = exp2f(input);
   out[i + 3 * count] = expf(input);
+  asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(out[i + 4 * count]) : "f"(input));
+  out[i + 5 * count] = logf(input);
 }

@@ -1,8 +1,9 @@
 """PyTorch's FlashAttention-2 forward pass, as measured with PyTorch 2.11 and CUDA 13.0 on H100."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from math import sqrt
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
@@ -67,6 +68,11 @@ class Flash:
     arch: str
     form: Oracle
 
+    @classmethod
+    def of(cls, q: Array, k: Array, params: Mapping[str, Any], form: Oracle) -> Self:
+        splits = params.get("splits") or choose_splits(q.shape, k.shape, params.get("multiprocessors", 132))
+        return cls(softmax_scale(q.shape[3], params.get("scale")), splits, params.get("arch", "hopper"), form)
+
     @property
     def scale_log2(self) -> np.float32:
         return np.float32(float(self.scale) * _LOG2_E)
@@ -88,6 +94,9 @@ class Flash:
         rounded = narrow(weights[:, : len(keys)], type_name(values))
         return Running(self.chain(rounded, values.T, form.mul(state.output, rescale)), top, sums)
 
+    def total(self, state: Running) -> Array:
+        return self.form.add(*self.form.add(state.sums[:, :2], state.sums[:, 2:]).T)
+
     def attend(self, q: Array, k: Array, v: Array, limits: Array, keys: range) -> FlashOutputs:
         """From the last block to the first. It normalises, and −∞ marks a query that saw no key."""
         form, width = self.form, block_keys(q.shape[1], self.splits > 1)
@@ -99,7 +108,7 @@ class Flash:
             scores[:, : len(k[block])] = self.chain(q, k[block])
             scores[start + np.arange(width) >= limits[:, None]] = -np.inf
             state = self.step(state, scores, v[block], range(len(k))[block])
-        total = form.add(*form.add(state.sums[:, :2], state.sums[:, 2:]).T)
+        total = self.total(state)
         usable = total > 0
         lse = form.fma(state.maximum, self.scale, form.mul(form.sfu("lg2.approx.ftz", total), LN_2))
         inverse = np.float32(1) / np.where(usable, total, np.float32(1))
@@ -177,8 +186,8 @@ def torch_flash_attention(
     if multiprocessors < 1 or not (splits is None or 1 <= splits <= MAX_SPLITS):
         raise InputError(f"splits must be 1 to {MAX_SPLITS}, and multiprocessors at least 1")
     (batch, heads, queries, size), (_, kv_heads, keys, _) = q.shape, k.shape
-    splits = splits or choose_splits(q.shape, k.shape, multiprocessors)
-    flash = Flash(softmax_scale(size, scale), splits, arch, get_oracle(oracle))
+    params = {"scale": scale, "splits": splits, "multiprocessors": multiprocessors, "arch": arch}
+    flash = Flash.of(q, k, params, get_oracle(oracle))
     group, out_format = heads // kv_heads, out_dtype or type_name(q)
     out, lse = np.empty(q.shape, FORMATS[out_format].dtype), np.empty(q.shape[:3], np.float32)
     # The kernel's blocks of queries decide only whether a masked NaN or infinity in v is met.

@@ -12,11 +12,13 @@ from zeroulp.simulator.models import Outline, Problem
 from zeroulp.simulator.models.lmdeploy_gemm import cut_k
 from zeroulp.simulator.models.matrices import SCALE_BLOCK
 from zeroulp.simulator.models.sglang_gemm_int8 import exact_sums
+from zeroulp.simulator.models.torch_flash_attention import check_tensors
 from zeroulp.simulator.oracles import get_oracle
 from zeroulp.simulator.trace.attention import attention_steps
+from zeroulp.simulator.trace.flash import flash_steps
 from zeroulp.simulator.trace.instructions import Index, Log, Step
 
-_ATTENTION = "lmdeploy.decode_attention"
+_ATTENTION, _FLASH = "lmdeploy.decode_attention", "torch.flash_attention"
 
 _BLOCKS: dict[str, Callable[[Problem], Index]] = {
     "convert": lambda problem: (1,) * problem.inputs["x"].ndim,
@@ -42,6 +44,11 @@ class Trace(NamedTuple):
 
 def checked_outline(problem: Problem) -> Outline:
     """As `Problem.outline`, but quick for attention too."""
+    if problem.model.name == _FLASH:
+        q, k, v = (problem.inputs[name] for name in "qkv")
+        check_tensors(q, k, v)
+        first = replace(problem, inputs={name: x[:1, :1, :1] for name, x in problem.inputs.items()})
+        return {"out": (q.shape, first.predict(get_oracle())["out"].dtype)}
     if problem.model.name == _ATTENTION:
         problem = replace(problem, params={**problem.params, "window": 1})
     return problem.outline(get_oracle("numpy" if problem.model.takes("rows") else "auto"))
@@ -49,15 +56,15 @@ def checked_outline(problem: Problem) -> Outline:
 
 def trace_output(problem: Problem, index: Index) -> Trace:
     """For a problem that `checked_outline` has accepted, and an index within its `out`."""
-    if problem.model.takes("rows"):
+    if problem.model.takes("rows") and problem.model.takes("oracle"):
         steps, outputs = _of_matrix(problem, index)
     elif problem.model.name in _BLOCKS:
         steps, outputs = _of_block(problem, index)
-    elif problem.model.name == _ATTENTION:
-        steps, value = attention_steps(problem, index)
+    elif problem.model.name in (_ATTENTION, _FLASH):
+        steps, value = (flash_steps if problem.model.name == _FLASH else attention_steps)(problem, index)
         outputs = [Element("out", index, value)]
     else:
-        raise InputError(f"model {problem.model.name} cannot be traced; use predict for its outputs")
+        raise InputError(f"model {problem.model.name} cannot be traced; it must take rows, cols and oracle")
     out = outputs[0].value
     if out.dtype != np.float32 or not steps or steps[-1]["op"] == "load":
         steps.append({"op": "store", "format": type_name(out), "value": widen(out).item()})

@@ -53,6 +53,8 @@ class Log:
             return tensor_core.chain(a, b, c, core)
         total = np.zeros((len(a), len(b)), np.float32) if c is None else c.copy()
         ks, self._k_done = self.k_order[self._k_done :][: a.shape[1]], self._k_done + a.shape[1]
+        if len(ks) < a.shape[1]:  # a user's model that goes over K again
+            ks = np.arange(a.shape[1])
         for lane, (i, j) in enumerate(np.ndindex(total.shape)):
             for k in range(0, a.shape[1], core.products):
                 part = slice(k, k + core.products)
