@@ -9,6 +9,7 @@ from zeroulp.simulator.instructions import chain
 from zeroulp.simulator.layouts import Descriptor, Layout, swizzle, wgmma_accumulator
 from zeroulp.simulator.logarithms import lg2, logf
 from zeroulp.simulator.mma_layouts import Rearrangement, ldmatrix, mma_fragment, stmatrix, threadblock_swizzle
+from zeroulp.simulator.models import Model, register_model
 from zeroulp.simulator.models.convert import convert
 from zeroulp.simulator.models.gemm import gemm
 from zeroulp.simulator.models.lmdeploy_decode_attention import lmdeploy_decode_attention
@@ -32,6 +33,7 @@ __all__ = [
     "Format",
     "InputError",
     "Layout",
+    "Model",
     "Rearrangement",
     "ScaledGmma",
     "SoftmaxState",
@@ -64,6 +66,7 @@ __all__ = [
     "pack_nibbles",
     "paged_cache",
     "rcp",
+    "register_model",
     "round_to",
     "sfu",
     "sglang_gemm_int8",

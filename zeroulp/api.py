@@ -20,8 +20,9 @@ from zeroulp.conformance.captures import (
 from zeroulp.conformance.host import to_numpy
 from zeroulp.reports.text import describe
 from zeroulp.simulator.errors import InputError
-from zeroulp.simulator.models import get_model
+from zeroulp.simulator.models import Model
 from zeroulp.simulator.models.matrices import Selection
+from zeroulp.simulator.models.own import load_model
 from zeroulp.simulator.oracles import get_oracle
 
 __all__ = ["InputError", "MismatchError", "assert_exact", "capture", "predict"]
@@ -33,10 +34,19 @@ class MismatchError(AssertionError):
     def __init__(self, message: str, result: dict[str, Any] | None = None) -> None:
         super().__init__(message)
         self.result = result or {}
+        self._capture: Capture | None = None  # for the pytest plugin's report
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (str(self), self.result)
 
 
 def predict(
-    model: str, *, rows: Selection = None, cols: Selection = None, oracle: str = "auto", **arguments: Any
+    model: str | Model,
+    *,
+    rows: Selection = None,
+    cols: Selection = None,
+    oracle: str = "auto",
+    **arguments: Any,
 ) -> Any:
     """The output that the kernel `model` gives, or a named tuple where it has several.
 
@@ -46,23 +56,31 @@ def predict(
     return outputs["out"] if len(outputs) == 1 else namedtuple("Outputs", outputs)(**outputs)
 
 
-def assert_exact(got: Any, model: str, *, oracle: str = "auto", **arguments: Any) -> None:
+def assert_exact(got: Any, model: str | Model, *, oracle: str = "auto", **arguments: Any) -> None:
     """Raise `MismatchError` unless every bit of `got` is what the kernel `model` gives.
 
     Where the model has several outputs, `got` is a tuple of them all.
     """
     __tracebackhide__ = True
-    names, outputs = get_model(model).outputs, _named(got, model)
+    result, made = check_call(got, model, oracle, arguments)
+    if result["status"] != "exact":
+        error = MismatchError("\n".join(describe(result)), result)
+        error._capture = made
+        raise error
+
+
+def check_call(
+    got: Any, model: str | Model, oracle: str, arguments: dict[str, Any]
+) -> tuple[dict[str, Any], Capture]:
+    names, outputs = load_model(model).outputs, _named(got, model)
     if outputs.keys() & arguments.keys() or any((arguments | outputs).get(name) is None for name in names):
         raise InputError(f"give the kernel's {' and '.join(names)} as the first argument, and only there")
     made = _assemble(model, arguments | outputs)
-    result = asdict(check_capture("got", made, get_oracle(oracle), measure_exact=False))
-    if result["status"] != "exact":
-        raise MismatchError("\n".join(describe(result)), result)
+    return asdict(check_capture("got", made, get_oracle(oracle), measure_exact=False)), made
 
 
 def capture(
-    path: str | os.PathLike[str], model: str, *, source: str = "", gpu: str = "", **arguments: Any
+    path: str | os.PathLike[str], model: str | Model, *, source: str = "", gpu: str = "", **arguments: Any
 ) -> None:
     """Write a kernel's inputs, and `out` if given, as a capture. `source` and `gpu` are free text."""
     made = _assemble(model, arguments | _named(arguments.get("out"), model))
@@ -73,14 +91,14 @@ def capture(
     )
 
 
-def _named(out: Any, model: str) -> dict[str, Any]:
-    names = get_model(model).all_outputs
+def _named(out: Any, model: str | Model) -> dict[str, Any]:
+    names = load_model(model).all_outputs
     several = isinstance(out, tuple | list) and len(out) == len(names) > 1
     return dict(zip(names, out, strict=True)) if several else {"out": out}
 
 
-def _assemble(name: str, arguments: dict[str, Any]) -> Capture:
-    model, tensors, params = get_model(name), {}, {}
+def _assemble(name: str | Model, arguments: dict[str, Any]) -> Capture:
+    model, tensors, params = load_model(name), {}, {}
     for key, value in arguments.items():
         if key not in (*model.inputs, *model.all_outputs, *original_names(model)):
             params[key] = value

@@ -2,8 +2,9 @@
 
 import difflib
 import inspect
+import re
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -123,13 +124,19 @@ class Problem:
     params: Mapping[str, Any]
 
     def predict(self, oracle: Oracle, rows: Selection = None, cols: Selection = None) -> dict[str, Array]:
+        if self.model.name not in MODELS:  # there each `chain` would report the whole work as done
+            oracle = replace(oracle, on_progress=lambda fraction: None)
         options: dict[str, Any] = {"oracle": oracle} if self.model.takes("oracle") else {}
         if rows is not None or cols is not None:
             if not self.model.takes("rows"):
                 raise InputError(f"model {self.model.name} has no rows or columns to choose; leave them out")
-            options |= {"rows": rows, "cols": cols}
+            options |= {name: x for name, x in (("rows", rows), ("cols", cols)) if x is not None}
         result = self.model.function(**self.inputs, **self.params, **options)
-        return dict(result._asdict()) if isinstance(result, tuple) else {"out": result}  # type: ignore[attr-defined]
+        values = result if isinstance(result, tuple) else (result,)
+        names = getattr(result, "_fields", self.model.outputs)
+        if len(values) != len(names) or not all(isinstance(x, np.ndarray) for x in values):
+            raise InputError(f"model {self.model.name} must return a NumPy array for {' and '.join(names)}")
+        return dict(zip(names, values, strict=True))
 
     def outline(self, oracle: Oracle) -> Outline:
         """It checks all the inputs, and computes as little as it can."""
@@ -180,10 +187,43 @@ MODELS = {
 }
 
 
+OWN_MODELS: dict[str, Model] = {}
+"""Users' models, under their names and under the references that they were imported by."""
+
+
+def register_model(model: Model) -> Model:
+    """Make a user's model known by its name. It replaces an earlier one of theirs with that name."""
+    if MODELS.get(model.name) is model:
+        return model
+    if model.name in MODELS or not re.fullmatch(r"[\w.-]+", model.name):
+        raise InputError(f"a model cannot be named {model.name!r:.60}; use a new name such as mylab.gemm")
+    if model.outputs[:1] != ("out",):
+        raise InputError(f"the outputs of model {model.name} must be a tuple that begins with 'out'")
+    if "b" in model.inputs and "a" not in model.inputs:
+        raise InputError(f"model {model.name} has b but no a; those names are for a product's operands")
+    if model.takes("rows") != model.takes("cols"):
+        raise InputError(f"model {model.name} must take both rows and cols, or neither")
+    try:
+        all(parameter.rule for parameter in model.parameters.values())
+    except (KeyError, NameError):
+        raise InputError(
+            f"annotate each keyword-only argument of model {model.name} as bool, int, float, str or a Literal"
+        ) from None
+    OWN_MODELS[model.name] = model
+    return model
+
+
+def all_models() -> dict[str, Model]:
+    return MODELS | {model.name: model for model in OWN_MODELS.values()}
+
+
 def get_model(name: str) -> Model:
-    if not isinstance(name, str) or name not in MODELS:
-        raise InputError(f"unknown model {name!r:.60}; {_suggest(str(name), MODELS, MODELS)}")
-    return MODELS[name]
+    """It never imports, so the name may come from a file."""
+    known = OWN_MODELS | MODELS
+    if not isinstance(name, str) or name not in known:
+        advice = _suggest(str(name), all_models(), [*all_models(), "or --model package.module:name"])
+        raise InputError(f"unknown model {name!r:.60}; {advice}")
+    return known[name]
 
 
 def _suggest(wrong: str, candidates: Iterable[str], listed: Iterable[str]) -> str:
