@@ -179,10 +179,9 @@ class Subject:
     def is_at_edge(self) -> bool:
         """Whether the mismatches fill the last rows, or the last columns, of a part or of the output."""
         rows, cols = self.box.rows, self.box.cols
-        last_rows = rows[-1] + 1 in (part.rows.stop for part in self.parts) and len(rows) < self.height
+        ends = np.setdiff1d(rows + 1, rows)  # of each run of rows
+        last_rows = np.isin(ends, [part.rows.stop for part in self.parts]).all() and len(rows) < self.height
         last_cols = cols[-1] + 1 == self.width and len(cols) == cols[-1] + 1 - cols[0] < self.width
-        if last_rows and len(cols) == self.width and len(rows) == rows[-1] + 1 - rows[0]:
-            return True
         return bool((last_rows or last_cols) and self.wrong.sum() > 0.9 * len(rows) * len(cols))
 
     @cached_property
