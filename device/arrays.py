@@ -10,6 +10,7 @@ import numpy as np
 
 from zeroulp.device.errors import LaunchError
 from zeroulp.device.machine import driver_version, import_cupy
+from zeroulp.device.replays import note_one_off
 
 FLOATS = {"f16": ("float16",), "bf16": ("bfloat16", "uint16"), "f32": ("float32",)}
 """The types that stand for each format: its own first, then any that holds its codes."""
@@ -91,6 +92,7 @@ def require_one_device(*views: View | None) -> None:
 def empty_like(like: View, shape: tuple[int, ...], dtype: str) -> Any:
     """A new array of the same library as `like`, for use on CuPy's current stream."""
     cupy = import_cupy()
+    note_one_off()
     if not like.is_torch:
         return cupy.empty(shape, np.dtype(dtype))
     torch, handle = sys.modules["torch"], cupy.cuda.get_current_stream().ptr
@@ -143,6 +145,8 @@ def is_aligned(view: View) -> bool:
 
 
 def is_capturing() -> bool:
+    """Asked only before work that a graph cannot hold."""
+    note_one_off()
     return bool(import_cupy().cuda.get_current_stream().is_capturing())
 
 

@@ -23,6 +23,7 @@ from zeroulp.device.arrays import (
 from zeroulp.device.compiler import PORTABLE, Kernel
 from zeroulp.device.errors import LaunchError
 from zeroulp.device.machine import find_gpu, import_cupy
+from zeroulp.device.replays import replayed
 from zeroulp.device.runtime import launch, on_stream
 from zeroulp.device.tiling import require_choice
 
@@ -139,7 +140,7 @@ def _defines(dtype: str, kv_format: str, head_size: int) -> tuple[tuple[str, int
 
 def _shared_bytes(kv_format: str, head_size: int, heads: int, stages: int) -> int:
     bits = _FORMATS[kv_format][1]
-    return max(stages * (8 * head_size * bits + (16 if bits == 16 else 2048)), 16 * heads * (head_size + 2))
+    return max(stages * (8 * head_size * bits + (64 if bits == 16 else 256)), 16 * heads * (head_size + 2))
 
 
 @cache
@@ -192,6 +193,7 @@ def append_kv(
         launch(append_kernel(keys.format, cache.kv_format, size), (count, heads), 64, (tokens, argument))
 
 
+@replayed("out")
 def decode_attention(
     q: Any,
     cache: PagedCache,
@@ -284,7 +286,7 @@ def decode_attention(
         kernel = attention_kernel(
             queries.format, cache.kv_format, size, heads, stages, fused_sum, result.format == "f32"
         )
-        launch(kernel, (query_heads // heads, splits, batch), 128, arguments, shared_bytes)
+        launch(kernel, (query_heads // heads, splits, batch), 128, arguments, shared_bytes, early=True)
         if splits > 1:
-            launch(replace(kernel, name="reduce_splits"), (query_heads, batch), size, arguments)
+            launch(replace(kernel, name="reduce_splits"), (query_heads, batch), size, arguments, early=True)
     return result.owner

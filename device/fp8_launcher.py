@@ -9,6 +9,7 @@ from zeroulp.device.compiler import Kernel
 from zeroulp.device.errors import LaunchError
 from zeroulp.device.indices import offsets_view
 from zeroulp.device.machine import find_gpu, require_hopper
+from zeroulp.device.replays import replayed
 from zeroulp.device.runtime import launch, on_stream, resident_clusters
 from zeroulp.device.tensor_map import NO_MAP, tensor_map
 from zeroulp.device.tiling import require_choice
@@ -70,10 +71,19 @@ class GemmFp8Config:
     def threads(self) -> int:
         return 128 * (self.teams * self._team_warpgroups + 1)
 
-    def shared_bytes(self, out_dtype: str) -> int:
+    @property
+    def _ring_bytes(self) -> int:
         stage = (self.tile_m + self.tile_n) * _BLOCK + 640 * -(-self.tile_m // 128)  # operands, then scales
-        warp_boxes = 32 if out_dtype == "f32" else 16 * 2 * self.tile_n // (self.batch_n * self.pipe_n)
-        return self.stages * stage + (self.threads // 32 - 4) * warp_boxes + 128
+        return self.stages * stage + 128
+
+    @property
+    def boxes(self) -> int:
+        """The 1 KiB boxes through which each warp stores bf16: for all its share of a tile, if they fit."""
+        room = (_MAX_SHARED_BYTES - self._ring_bytes) // (self.threads // 32 - 4) // 1024
+        return max(min(self.tile_m // self._team_warpgroups // 64 * self.tile_n // 32, room), 1)
+
+    def shared_bytes(self, out_dtype: str) -> int:
+        return self._ring_bytes + (self.threads // 32 - 4) * (32 if out_dtype == "f32" else 1024 * self.boxes)
 
     def log_band(self, m: int, n: int) -> int:
         tiles = -(-m // self.tile_m) if self.raster == "row" else -(-n // self.tile_n)
@@ -99,11 +109,13 @@ def kernel_for(config: GemmFp8Config, out_dtype: str) -> Kernel:
         field.name: getattr(config, field.name) for field in fields(config) if field.name not in at_run_time
     }
     macros |= {"row_raster": config.raster == "row", "float_out": out_dtype == "f32", "shared_bytes": needed}
+    macros["boxes"] = config.boxes
     return Kernel(
         "gemm_fp8.cu", "gemm_fp8", tuple((f"CFG_{name.upper()}", int(v)) for name, v in macros.items())
     )
 
 
+@replayed("out")
 def gemm_fp8(
     a: Any,
     b: Any,
@@ -172,5 +184,5 @@ def gemm_fp8(
             resident_clusters(kernel, gpu, cluster, config.threads, shared_bytes),
             max((config.max_blocks or gpu.multiprocessors) // cluster, 1),
         )
-        launch(kernel, (clusters * cluster,), config.threads, arguments, shared_bytes)
+        launch(kernel, (clusters * cluster,), config.threads, arguments, shared_bytes, early=True)
     return out_view.owner

@@ -1,4 +1,4 @@
-"""The launcher of `cuda/gemm_int8.cu`, the int8 GEMM with an epilogue visitor."""
+"""The launcher of the int8 GEMMs with an epilogue visitor: with `mma.sync`, and on Hopper with `wgmma`."""
 
 from dataclasses import replace
 from functools import cache
@@ -7,30 +7,39 @@ from typing import Any, Literal
 from zeroulp.device.arrays import FLOATS, View, aligned, output_view, record, require_one_device, view_of
 from zeroulp.device.compiler import Kernel
 from zeroulp.device.errors import LaunchError
-from zeroulp.device.machine import find_gpu
+from zeroulp.device.machine import Gpu, find_gpu
+from zeroulp.device.replays import replayed
 from zeroulp.device.runtime import launch, on_stream
-from zeroulp.device.tiling import Tiling, first_that_fits, pitch_in_chunks, require_choice
+from zeroulp.device.tensor_map import tensor_map
+from zeroulp.device.tiling import MAX_EXTENT, Tiling, first_that_fits, pitch_in_chunks, require_choice
 
 DEPTH = 128
 _MAX_K = 2**17 - 1  # beyond it a sum could leave int32
 _VISITORS = {"visitor": "ScalesFirst", "sm90": "ColumnThenRow"}
 LARGE = Tiling(tile_m=128, tile_n=256, warps_m=2, warps_n=4, stages=3, swizzle=3)
 MEDIUM = replace(LARGE, tile_n=128, warps_n=2)  # for GPUs with less shared memory
+_WGMMA_SHARED_BYTES = 4 * (LARGE.tile_m + LARGE.tile_n) * DEPTH + 8 * 16 * 64 * 4 + 128  # stages, strips, barriers
 SMALL = Tiling(stages=4, swizzle=3)
 
 
-def choose_tiling(batches: int, m: int, n: int, multiprocessors: int, shared_limit: int) -> Tiling:
-    fills_the_gpu = m > 64 and batches * -(-m // LARGE.tile_m) * -(-n // LARGE.tile_n) > multiprocessors // 2
-    return first_that_fits([LARGE, MEDIUM, SMALL] if fills_the_gpu else [SMALL], DEPTH, 1, shared_limit)
+def choose_tiling(batches: int, m: int, n: int, gpu: Gpu) -> Tiling | Literal["wgmma"]:
+    tiles = batches * -(-m // LARGE.tile_m) * -(-n // LARGE.tile_n)
+    fills_the_gpu = m > 64 and tiles > gpu.multiprocessors // 2
+    if fills_the_gpu and gpu.capability == (9, 0) and tiles < 2**30:
+        return "wgmma"
+    return first_that_fits([LARGE, MEDIUM, SMALL] if fills_the_gpu else [SMALL], DEPTH, 1, gpu.shared_bytes)
 
 
 @cache
-def kernel_for(tiling: Tiling, variant: str, out: str) -> Kernel:
-    return tiling.kernel(
-        "gemm_int8.cu", "gemm_int8", "i8", DEPTH, 1, out=out.upper(), visitor=_VISITORS[variant]
-    )
+def kernel_for(tiling: Tiling | Literal["wgmma"], variant: str, out: str) -> Kernel:
+    macros = {"out": out.upper(), "visitor": _VISITORS[variant]}
+    if isinstance(tiling, Tiling):
+        return tiling.kernel("gemm_int8.cu", "gemm_int8", "i8", DEPTH, 1, **macros)
+    defines = {**macros, "shared_bytes": str(_WGMMA_SHARED_BYTES)}.items()
+    return Kernel("gemm_int8_wgmma.cu", "gemm_int8", tuple((f"CFG_{name.upper()}", x) for name, x in defines))
 
 
+@replayed("out")
 def gemm_int8(
     a: Any,
     b: Any,
@@ -41,7 +50,7 @@ def gemm_int8(
     variant: Literal["visitor", "sm90"] = "visitor",
     out: Any = None,
     out_dtype: Literal["f16", "bf16", "f32"] | None = None,
-    tiling: Tiling | None = None,
+    tiling: Tiling | Literal["wgmma"] | None = None,
     stream: Any = None,
 ) -> Any:
     """int8 a·bᵀ with float32 scales [M, 1] and [N, 1], and a bias [N]: the model `sglang.gemm_int8`.
@@ -73,10 +82,12 @@ def gemm_int8(
     if not 0 < k <= _MAX_K:
         raise LaunchError(f"K is {k}, but must be 1 to {_MAX_K}, so that no sum can overflow int32")
     batches, gpu = max(counts, default=1), find_gpu(a_view.device)
-    if tiling:
+    if isinstance(tiling, Tiling):
         tiling = first_that_fits([tiling], DEPTH, 1, gpu.shared_bytes)
-    else:
-        tiling = choose_tiling(batches, m, n, gpu.multiprocessors, gpu.shared_bytes)
+    elif tiling is None:
+        tiling = choose_tiling(batches, m, n, gpu)
+    elif tiling != "wgmma":
+        raise LaunchError(f"tiling is {tiling!r:.60}, but must be a Tiling, 'wgmma' or None")
 
     with on_stream(stream, a_view):
         result = output_view(
@@ -87,25 +98,6 @@ def gemm_int8(
         require_one_device(a_view, b_view, u, v, add, result)
         if 0 in result.shape:
             return result.owner
-        a_view, b_view = _aligned_batch(a_view), _aligned_batch(b_view)
-        grid, log_band = tiling.grid(-(-m // tiling.tile_m), n, batches)
-        strides = [
-            stride
-            for view in (a_view, b_view)
-            for stride in ((0, *view.strides)[-3], 16 * pitch_in_chunks(view))
-        ]
-        problem = record(
-            "3Q6q4i",
-            a_view.address,
-            b_view.address,
-            result.address,
-            *strides,
-            *(0, *result.strides)[-3:-1],
-            m,
-            n,
-            k,
-            log_band,
-        )
         vectors = record(
             "Qqq" * 3,
             *(u.address, *(0, *u.strides)[-3:-1]),
@@ -113,8 +105,31 @@ def gemm_int8(
             *((add.address, *(0, *add.strides)[-2:]) if add else (0, 0, 0)),
         )
         kernel = kernel_for(tiling, variant, result.format)
-        launch(kernel, grid, tiling.threads(1), (problem, vectors), tiling.shared_bytes(DEPTH, 1))
+        if isinstance(tiling, Tiling):
+            _launch_mma(kernel, tiling, a_view, b_view, result, vectors)
+        else:
+            _launch_wgmma(kernel, gpu, a_view, b_view, result, vectors)
     return result.owner
+
+
+def _launch_mma(kernel: Kernel, tiling: Tiling, a: View, b: View, out: View, vectors: Any) -> None:
+    (batches, m, n), (a, b) = (1, *out.shape)[-3:], (_aligned_batch(view, True) for view in (a, b))
+    grid, log_band = tiling.grid(-(-m // tiling.tile_m), n, batches)
+    strides = [stride for view in (a, b) for stride in ((0, *view.strides)[-3], 16 * pitch_in_chunks(view))]
+    addresses, out_strides = (a.address, b.address, out.address), (0, *out.strides)[-3:-1]
+    problem = record("3Q6q4i", *addresses, *strides, *out_strides, m, n, a.shape[-1], log_band)
+    launch(kernel, grid, tiling.threads(1), (problem, vectors), tiling.shared_bytes(DEPTH, 1))
+
+
+def _launch_wgmma(kernel: Kernel, gpu: Gpu, a: View, b: View, out: View, vectors: Any) -> None:
+    (batches, m, n), (a, b) = (1, *out.shape)[-3:], (_aligned_batch(view, False) for view in (a, b))
+    tiles = batches * -(-m // LARGE.tile_m) * -(-n // LARGE.tile_n)
+    if max(m, n, tiles) > MAX_EXTENT:
+        raise LaunchError(f"the output has shape {list(out.shape)}; M, N and its tiles must be below 2^30")
+    sizes = batches, len(a.shape) > 2, len(b.shape) > 2, -(-a.shape[-1] // DEPTH)
+    problem = record("Q4iQ2q4i", 0, 1, m, n, LARGE.swizzle, out.address, *(0, *out.strides)[-3:-1], *sizes)
+    arguments = tensor_map(a, LARGE.tile_m, DEPTH), tensor_map(b, LARGE.tile_n, DEPTH), problem, vectors
+    launch(kernel, (min(tiles, gpu.multiprocessors),), 384, arguments, _WGMMA_SHARED_BYTES, early=True)
 
 
 def _batched(name: str, x: Any, dtypes: tuple[str, ...], shape: tuple[int | None, ...]) -> View:
@@ -126,8 +141,8 @@ def _batched(name: str, x: Any, dtypes: tuple[str, ...], shape: tuple[int | None
     return view_of(name, x, dtypes, (None, *shape) if len(view.shape) > len(shape) else shape)
 
 
-def _aligned_batch(view: View) -> View:
+def _aligned_batch(view: View, whole_chunks: bool) -> View:
     """As `aligned`, but a matrix that a stride of 0 repeats is not copied for each of the batch."""
     if len(view.shape) == 3 and view.strides[0] == 0:
         view = replace(view, shape=view.shape[1:], strides=view.strides[1:])
-    return aligned(view, whole_chunks=True)
+    return aligned(view, whole_chunks)

@@ -20,16 +20,20 @@ class Gpu:
 
 
 @cache
-def driver_version() -> str:
-    """The newest CUDA that the driver supports."""
+def driver_library() -> ctypes.CDLL:
     try:
-        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError:
         raise DeviceUnavailable(
             "no NVIDIA driver is installed; use a machine with a GPU (in a container, pass the GPU through)"
         ) from None
+
+
+@cache
+def driver_version() -> str:
+    """The newest CUDA that the driver supports."""
     version = ctypes.c_int()
-    driver.cuDriverGetVersion(ctypes.byref(version))
+    driver_library().cuDriverGetVersion(ctypes.byref(version))
     return f"CUDA {version.value // 1000}.{version.value % 1000 // 10}"
 
 

@@ -14,6 +14,7 @@ from zeroulp.device.arrays import (
 )
 from zeroulp.device.compiler import PORTABLE, Kernel
 from zeroulp.device.errors import LaunchError
+from zeroulp.device.replays import replayed
 from zeroulp.device.runtime import launch, on_stream
 
 _WARPS = 8
@@ -25,6 +26,7 @@ def kernel_for(input_format: str, block_rows: int) -> Kernel:
     return Kernel("quantize_fp8.cu", "quantize_fp8", defines, PORTABLE)
 
 
+@replayed("out", "out_scale")
 def quantize_fp8(
     x: Any, *, block: tuple[int, int] = (1, 128), out: Any = None, out_scale: Any = None, stream: Any = None
 ) -> tuple[Any, Any]:

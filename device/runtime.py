@@ -1,16 +1,20 @@
-"""Loading and launching a compiled kernel through CuPy, on the caller's GPU and stream."""
+"""Loading a compiled kernel through CuPy, and launching it on the caller's GPU and stream."""
 
+import ctypes
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
-from zeroulp.device.arrays import View
+import numpy as np
+
+from zeroulp.device.arrays import View, is_on_gpu
 from zeroulp.device.compiler import Kernel, cubin_path
 from zeroulp.device.errors import INSTALL_HINT, DeviceUnavailable, LaunchError
-from zeroulp.device.machine import Gpu, find_gpu, import_cupy, require_hopper
+from zeroulp.device.machine import Gpu, driver_library, find_gpu, import_cupy, require_hopper
+from zeroulp.device.replays import note_launch
 
 
 @dataclass(frozen=True)
@@ -59,12 +63,51 @@ def _load(kernel: Kernel, device: int, shared_bytes: int) -> Any:
     return function
 
 
+class _Attribute(ctypes.Structure):
+    _fields_ = (("id", ctypes.c_int), ("value", ctypes.c_uint64 * 8))
+
+
+class _LaunchConfig(ctypes.Structure):
+    _fields_ = (
+        ("sizes", ctypes.c_uint * 7),  # the grid, the block, and the bytes of shared memory
+        ("stream", ctypes.c_void_p),
+        ("attributes", ctypes.POINTER(_Attribute)),
+        ("attribute_count", ctypes.c_uint),
+    )
+
+
+_STARTS_EARLY = _Attribute(6, (1,))  # CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+
+
 def launch(
-    kernel: Kernel, grid: tuple[int, ...], threads: int, arguments: tuple[Any, ...], shared_bytes: int = 0
+    kernel: Kernel,
+    grid: tuple[int, ...],
+    threads: int,
+    arguments: tuple[Any, ...],
+    shared_bytes: int = 0,
+    early: bool = False,
 ) -> None:
-    """Launch on CuPy's current GPU and stream. Scalars must be NumPy's, so that their width is known."""
-    function = _load(kernel, import_cupy().cuda.runtime.getDevice(), shared_bytes)
-    function(grid, (threads,), arguments, shared_mem=shared_bytes)
+    """Launch on CuPy's current GPU and stream. Scalars must be NumPy's, so that their width is known.
+
+    With `early` the kernel may start before the one ahead of it has ended, so it must `await_earlier_launch`.
+    """
+    cuda = import_cupy().cuda
+    cuda.runtime.setDevice(device := cuda.runtime.getDevice())  # a new thread has no context yet
+    values = [np.uint64(x.data.ptr) if is_on_gpu(x) else x for x in arguments]
+    buffers = [ctypes.create_string_buffer(x.tobytes()) for x in values]
+    pointers = (ctypes.c_void_p * len(buffers))(*map(ctypes.addressof, buffers))
+    vars(pointers)["buffers"] = buffers  # kept for as long as the launch may be repeated
+    config = _LaunchConfig(
+        (*(*grid, 1, 1)[:3], threads, 1, 1, shared_bytes),
+        cuda.get_current_stream().ptr,
+        ctypes.pointer(_STARTS_EARLY),
+        early and find_gpu(device).capability >= (9, 0),
+    )
+    function = ctypes.c_void_p(_load(kernel, device, shared_bytes).kernel.ptr)
+    again = partial(driver_library().cuLaunchKernelEx, ctypes.byref(config), function, pointers, None)
+    if status := again():
+        raise RuntimeError(f"the launch of {kernel.name} failed: {import_driver().CUresult(status).name}")
+    note_launch(again, device)
 
 
 @cache

@@ -22,6 +22,7 @@ from zeroulp.device.compiler import Kernel
 from zeroulp.device.errors import LaunchError
 from zeroulp.device.indices import indices_view, offsets_view
 from zeroulp.device.machine import find_gpu, import_cupy
+from zeroulp.device.replays import replayed
 from zeroulp.device.runtime import launch, on_stream
 from zeroulp.device.tiling import MAX_EXTENT, Tiling, first_that_fits, pitch_in_chunks, require_choice
 
@@ -163,6 +164,7 @@ def epilogue_kernel(out: str) -> Kernel:
     return EPILOGUE_TILING.kernel("gemm_split_k.cu", "epilogue_alone", "f16", 32, 1, out=out.upper())
 
 
+@replayed("out")
 def gemm_split_k(
     a: Any,
     b: Any,
@@ -248,10 +250,12 @@ def gemm_split_k(
             tiling.threads(k_groups),
             (problem, epilogue.argument(workspace, tiling, row_tiles * -(-n // tiling.tile_n), splits)),
             tiling.shared_bytes(2 * tile_k, k_groups),
+            early=True,
         )
     return epilogue.out.owner
 
 
+@replayed("out")
 def epilogue(
     partials: Any,
     c: Any = None,

@@ -103,5 +103,8 @@ INLINE void tma_store(const TensorMap& map, int x, int y, u32 from) {
 
 INLINE void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
-// Returns when this thread's stores have read their source, which may then be overwritten.
-INLINE void tma_store_wait() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+// Returns when all but the last PENDING of this thread's stores have read their source, which may then be overwritten.
+template <int PENDING>
+INLINE void tma_store_wait() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
+}

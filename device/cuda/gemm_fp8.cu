@@ -32,7 +32,8 @@ struct Problem {
 };
 
 // A warp stores its 16 rows of an atom as boxes of 32 bf16 columns, each with the 64-byte swizzle.
-constexpr int BOX_COLUMNS = 32, BOX_BYTES = 16 * BOX_COLUMNS * 2;
+// It has a ring of BOXES of them.
+constexpr int BOXES = CFG_BOXES, BOX_COLUMNS = 32, BOX_BYTES = 16 * BOX_COLUMNS * 2;
 
 // A box of U has 4 spare rows (see load_scales), and starts on a multiple of 128 bytes.
 constexpr int U_BOXES = ceil_div(TILE_M, 128), U_BOX_ROWS = TILE_M / U_BOXES + 4, U_PITCH = 160;
@@ -40,7 +41,7 @@ constexpr int U_BOXES = ceil_div(TILE_M, 128), U_BOX_ROWS = TILE_M / U_BOXES + 4
 struct Shared {
   u8 a[STAGES][TILE_M * TILE_K];
   u8 b[STAGES][TILE_N * TILE_K];
-  u8 boxes[4 * MATH_WARPGROUPS][FLOAT_OUT ? 32 : Gmma::OP_N / BOX_COLUMNS * BOX_BYTES];
+  u8 boxes[4 * MATH_WARPGROUPS][FLOAT_OUT ? 32 : BOXES * BOX_BYTES];
   struct alignas(128) {
     float u[(U_BOXES - 1) * U_PITCH + U_BOX_ROWS], v[4];
     u64 full, empty;
@@ -158,25 +159,24 @@ INLINE void store_guarded(Gmma::Atom& atom, const Problem& problem, int row, int
 }
 
 // The same rows through shared memory and TMA, which clips them at the edges of the whole output.
-INLINE void store_by_tma(Gmma::Atom& atom, const TensorMap& map_out, int warp, int row, int column) {
-  const u32 boxes = shared_address(shared->boxes[warp]), lane = threadIdx.x % 32;
-  if (lane == 0) tma_store_wait();
-  __syncwarp();
-  UNROLL for (int c = 0; c < Gmma::OP_N; c += 16) {
-    const u32 r = lane % 16, chunk = (c % BOX_COLUMNS / 8 + lane / 16) ^ (r / 2 % 4);
-    const float* d = atom + c / 2;
-    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                     boxes + c / BOX_COLUMNS * BOX_BYTES + r * 64 + chunk * 16),
-                 "r"(to_bf16x2(d[0], d[1])), "r"(to_bf16x2(d[2], d[3])), "r"(to_bf16x2(d[4], d[5])),
-                 "r"(to_bf16x2(d[6], d[7]))
-                 : "memory");
-  }
-  fence_for_async_readers();
-  __syncwarp();
-  if (lane == 0) {
-    UNROLL for (int box = 0; box < Gmma::OP_N / BOX_COLUMNS; ++box)
-      tma_store(map_out, column + box * BOX_COLUMNS, row, boxes + box * BOX_BYTES);
-    tma_store_commit();
+INLINE void store_by_tma(Gmma::Atom& atom, const TensorMap& map_out, int warp, u32& next_box, int row, int column) {
+  const u32 lane = threadIdx.x % 32;
+  UNROLL for (int first = 0; first < Gmma::OP_N; first += BOX_COLUMNS) {
+    const u32 box = shared_address(shared->boxes[warp]) + next_box * BOX_BYTES;
+    next_box = next_box + 1 == BOXES ? 0 : next_box + 1;
+    if (lane == 0) tma_store_wait<BOXES - 1>();
+    __syncwarp();
+    UNROLL for (int c = 0; c < BOX_COLUMNS; c += 16) {
+      const u32 r = lane % 16, chunk = (c / 8 + lane / 16) ^ (r / 2 % 4);
+      const float* d = atom + (first + c) / 2;
+      asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(box + r * 64 + chunk * 16),
+                   "r"(to_bf16x2(d[0], d[1])), "r"(to_bf16x2(d[2], d[3])), "r"(to_bf16x2(d[4], d[5])),
+                   "r"(to_bf16x2(d[6], d[7]))
+                   : "memory");
+    }
+    fence_for_async_readers();
+    __syncwarp();
+    if (lane == 0) tma_store(map_out, column + first, row, box), tma_store_commit();
   }
 }
 
@@ -190,6 +190,7 @@ INLINE void multiply_tiles(const TensorMap& map_out, const Problem& problem, int
 
   Cursor at;
   at.skip(team * problem.k_blocks);
+  u32 next_box = 0;
   u32 turn_parity = team ^ 1;  // a wait for parity 1 passes on a fresh barrier, so team 0 goes first
   for_each_tile(problem, team, TEAMS, [&](const Tile& tile) {
     Gmma::AccumC accum = {};
@@ -227,12 +228,12 @@ INLINE void multiply_tiles(const TensorMap& map_out, const Problem& problem, int
       if (row >= tile.row_end || column >= problem.extent.n) return;
       const bool clear_of_next_group = row + 16 <= tile.row_end || tile.row_end == problem.extent.m;
       if (!FLOAT_OUT && clear_of_next_group && column + Gmma::OP_N <= problem.tma_columns)
-        store_by_tma(atom, map_out, warp, row, column);
+        store_by_tma(atom, map_out, warp, next_box, row, column);
       else
         store_guarded(atom, problem, row, tile.row_end, column);
     });
   });
-  if (lane == 0) tma_store_wait();
+  if (lane == 0) tma_store_wait<0>();
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
@@ -256,6 +257,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   }
   if (CLUSTER > 1) cluster_sync();
   else __syncthreads();
+  await_earlier_launch();
 
   if (warp >= 4 * MATH_WARPGROUPS) {
     if constexpr (MATH_WARPGROUPS > 1) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(PRODUCER_REGISTERS));

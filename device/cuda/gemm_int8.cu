@@ -1,57 +1,6 @@
-// A batched int8 GEMM whose epilogue is a visitor. The kernel owns the tiles and the stores; the visitor
-// turns each exact sum into a float32.
-//
-// A visitor has a Params struct, a constructor (params, batch, first of four columns, N), begin_row(row),
-// and visit(sum, which of the four columns).
+// A batched int8 GEMM with mma.sync, whose epilogue is a visitor.
 #include "block_mma.cuh"
-#include "elements.cuh"
-
-using Out = CFG_OUT;
-
-// What both visitors read: a scale for each row and each column, and perhaps a bias for each column.
-struct RowAndColumnScales {
-  template <class T>
-  struct Vector {
-    const T* base;
-    i64 batch, step;  // strides, in elements
-    INLINE T at(int b, int i) const { return base[b * batch + i * step]; }
-  };
-  struct Params {
-    Vector<float> row_scale, column_scale;
-    Vector<Out::Bits> bias;
-  };
-
-  const Params& params;
-  int batch;
-  float row_scale, column_scale[4], bias[4];
-
-  INLINE RowAndColumnScales(const Params& params, int batch, int first, int n) : params(params), batch(batch) {
-    UNROLL for (int i = 0; i < 4; ++i) {
-      const int column = min(first + i, n - 1);
-      column_scale[i] = params.column_scale.at(batch, column);
-      // Adding -0 changes nothing, not even the sign of a zero.
-      bias[i] = params.bias.base ? Out::widen(params.bias.at(batch, column)) : -0.0f;
-    }
-  }
-
-  INLINE void begin_row(int row) { row_scale = params.row_scale.at(batch, row); }
-};
-
-// SGLang's order up to Ada: the scales meet first, and the bias is not fused.
-struct ScalesFirst : RowAndColumnScales {
-  using RowAndColumnScales::RowAndColumnScales;
-  INLINE float visit(int sum, int i) const {
-    return add_ftz(mul_ftz(__int2float_rn(sum), mul_ftz(column_scale[i], row_scale)), bias[i]);
-  }
-};
-
-// SGLang's order on Hopper: the column's scale, then the row's, fused with the bias.
-struct ColumnThenRow : RowAndColumnScales {
-  using RowAndColumnScales::RowAndColumnScales;
-  INLINE float visit(int sum, int i) const {
-    return fma_ftz(row_scale, mul_ftz(column_scale[i], __int2float_rn(sum)), bias[i]);
-  }
-};
+#include "int8_visitors.cuh"
 
 struct Problem {
   const u8 *a, *b;

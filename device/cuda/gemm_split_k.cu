@@ -23,6 +23,7 @@ INLINE int first_tile(const Problem& problem, int group) { return offset(problem
 
 extern "C" __global__ void __launch_bounds__(Block::THREADS)
     gemm_split_k(const __grid_constant__ Problem problem, const __grid_constant__ EpilogueParam param) {
+  await_earlier_launch();
   const int2 tile = swizzled_tile(problem.log_band);
   int group = 0, row = tile.x * TILE_M, row_end = problem.m;
   if (problem.offsets) {

@@ -24,12 +24,24 @@ struct Cache {
   const int* page_table;  // [sequences, table_width]
   int pages, kv_heads, page_tokens, table_width;
 
+  INLINE const int* entry(int sequence, int position) const {
+    return page_table + i64(sequence) * table_width + position / page_tokens;
+  }
+
   // The number of a token's row. The page is clamped, since the host may not have checked it.
+  INLINE i64 row_of(int page, int head, int slot) const {
+    return (u64(min(u32(page), u32(pages - 1))) * u32(kv_heads) + head) * u32(page_tokens) + slot;
+  }
+
   INLINE i64 row(int sequence, int head, int position) const {
-    const int page = min(max(page_table[i64(sequence) * table_width + position / page_tokens], 0), pages - 1);
-    return (i64(page) * kv_heads + head) * page_tokens + position % page_tokens;
+    return row_of(*entry(sequence, position), head, position % page_tokens);
   }
 };
+
+// An instruction takes one immediate. Hiding the other constant keeps it in a register, instead of being
+// moved there before every use. Nor can what comes of it be moved to a uniform register, which waits for it.
+// Blocks are one thread high.
+INLINE u32 in_register(u32 constant) { return constant + threadIdx.y; }
 
 INLINE u32 fma_pair(u32 a, u32 b, u32 c) {
   u32 d;
@@ -39,6 +51,24 @@ INLINE u32 fma_pair(u32 a, u32 b, u32 c) {
 
 INLINE u32 mul_pair(u32 a, u32 b) { return fma_pair(a, b, 0x80008000); }  // adding -0 changes nothing
 INLINE u32 twice(u32 half) { return __byte_perm(half, 0, 0x1010); }
+
+// Written as moves, these become part of the instruction that uses them.
+INLINE u32 low_twice(u32 pair) {
+#if CFG_PRMT
+  return __byte_perm(pair, 0, in_register(0x1010));
+#endif
+  asm("{ .reg .b16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {low, low}; }" : "+r"(pair));
+  return pair;
+}
+
+INLINE u32 high_twice(u32 pair) {
+#if CFG_PRMT
+  return __byte_perm(pair, 0, in_register(0x3232));
+#endif
+  asm("{ .reg .b16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {high, high}; }" : "+r"(pair));
+  return pair;
+}
+
 INLINE float low_of(u32 pair) { return T::widen(pair); }
 INLINE float high_of(u32 pair) { return T::widen(pair >> 16); }
 
@@ -52,11 +82,14 @@ INLINE u32 pair_of(float low, float high) {
 #endif
 }
 
-// An instruction takes one immediate. Hiding the other constant keeps it in a register, instead of being
-// moved there before every use. Blocks are one thread deep.
-INLINE u32 in_register(u32 constant) { return constant * blockDim.z; }
+// Which elements share a pair: neighbours, or else those that lie 16 bits apart in a word of 4-bit codes.
+constexpr bool APART = FORMAT == U4 || FORMAT == FP4 && BFLOAT;
+__device__ constexpr int low_element(int pair) { return APART ? pair / 4 * 8 + pair % 4 : 2 * pair; }
+__device__ constexpr int high_element(int pair) { return low_element(pair) + (APART ? 4 : 1); }
+__device__ constexpr int pair_with(int element) { return APART ? element / 8 * 4 + element % 4 : element / 2; }
+__device__ constexpr bool is_high(int element) { return APART ? element / 4 % 2 : element % 2; }
 
-// The exact values of codes 2i and 2i + 1 of a word.
+// The exact values of pair i of a word's codes.
 INLINE u32 code_pair(u32 word, int i) {
   constexpr u32 ONE = BFLOAT ? 0x3F803F80 : 0x3C003C00;
   constexpr int FRACTION_BITS = BFLOAT ? 7 : 10, BIAS = BFLOAT ? 127 : 15;
@@ -76,13 +109,15 @@ INLINE u32 code_pair(u32 word, int i) {
     const u32 nan = ((magnitude + 0x01000100) >> 15 & 0x00010001) * 0x7FFF;
     return mul_pair(both & 0x80008000 | magnitude >> (11 - FRACTION_BITS) | nan, twice(2 * BIAS - 7 << FRACTION_BITS));
   } else if constexpr (FORMAT == FP4 && !BFLOAT) {  // each value has a low byte of zero, so one lookup gives four
-    const u32 magnitudes = __byte_perm(0x3E3C3800, in_register(0x46444240), word >> i / 2 * 16 & 0x7777);
+    const u32 magnitudes = __byte_perm(0x3E3C3800, in_register(0x46444240), (word & 0x77777777) >> i / 2 * 16);
     const u32 signs = __byte_perm(word << 4, word, 0x5140 + i / 2 * 0x2222) & 0x80808080;
     return __byte_perm(magnitudes | signs, 0, 0x1404 + i % 2 * 0x2020);
+  } else if constexpr (FORMAT == U4) {  // the code goes where a power of two has its units, which f16 has room for twice
+    const bool upper = !BFLOAT && i % 2;
+    const u32 base = BFLOAT ? 0x43004300 : upper ? 0x54005400 : 0x64006400;
+    return fma_pair(word >> 4 * (i - upper) & (upper ? 0x00F000F0 : 0x000F000F) | in_register(base), ONE, base | 0x80008000);
   } else {
-    const u32 both = __byte_perm(word, word >> 4, 0x4400 + 0x1111 * i);  // each code in the low bits of its half
-    constexpr u32 BASE = BFLOAT ? 0x43004300 : 0x64006400;
-    if constexpr (FORMAT == U4) return fma_pair(both & 0x000F000F | in_register(BASE), ONE, BASE | 0x80008000);
+    const u32 both = word >> 4 * i;
     return mul_pair((both & 0x00080008) << 12 | (both & 0x00070007) << (FRACTION_BITS - 1), twice(2 * BIAS - 1 << FRACTION_BITS));
   }
 }

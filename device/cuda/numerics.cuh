@@ -19,6 +19,17 @@ INLINE u32 coarse_time() {
   return time;
 }
 
+// On Hopper a kernel may start while the one before it on the stream still runs. It calls this before it touches
+// global memory, and so lets the next one start too.
+INLINE void await_earlier_launch() {
+#if __CUDA_ARCH__ >= 900
+#ifndef CFG_NO_TRIGGER
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
 INLINE float mul_ftz(float a, float b) {
   float d;
   asm("mul.rn.ftz.f32 %0, %1, %2;" : "=f"(d) : "f"(a), "f"(b));

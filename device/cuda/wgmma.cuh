@@ -24,20 +24,30 @@ INLINE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
 
-// The compiler takes a wgmma's results as ready at once. This keeps their readers behind the wait.
-template <int COUNT>
-INLINE void pin(float (&registers)[COUNT]) {
-  UNROLL for (int i = 0; i < COUNT; ++i) asm volatile("" : "+f"(registers[i])::"memory");
-}
-
-// The part of the instruction's name that follows its N, and what follows its operands.
+// WGMMA_TYPES is the part of the instruction's name that follows its N, and WGMMA_MODIFIERS what follows its operands.
+#ifdef WGMMA_INTEGERS
+using Accumulator = int;
+#define WGMMA_IN_OUT "+r"
+#define WGMMA_TYPES "k32.s32.s8.s8"
+#define WGMMA_TAIL
+#else
+using Accumulator = float;
+#define WGMMA_IN_OUT "+f"
+#define WGMMA_TAIL ", " WGMMA_MODIFIERS
+#endif
 #ifndef WGMMA_TYPES
 #define WGMMA_TYPES "k32.f32.e4m3.e4m3"
 #define WGMMA_MODIFIERS "1, 1"
 #endif
 
+// The compiler takes a wgmma's results as ready at once. This keeps their readers behind the wait.
+template <int COUNT>
+INLINE void pin(Accumulator (&registers)[COUNT]) {
+  UNROLL for (int i = 0; i < COUNT; ++i) asm volatile("" : WGMMA_IN_OUT(registers[i])::"memory");
+}
+
 // Inline PTX cannot loop over operands, so each width extends the lists of the one before.
-#define WGMMA_4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
+#define WGMMA_4(i) WGMMA_IN_OUT(d[i]), WGMMA_IN_OUT(d[i + 1]), WGMMA_IN_OUT(d[i + 2]), WGMMA_IN_OUT(d[i + 3])
 #define WGMMA_16(i) WGMMA_4(i), WGMMA_4(i + 4), WGMMA_4(i + 8), WGMMA_4(i + 12)
 #define WGMMA_REGISTERS_32 WGMMA_16(0)
 #define WGMMA_REGISTERS_64 WGMMA_REGISTERS_32, WGMMA_16(16)
@@ -66,10 +76,10 @@ INLINE void pin(float (&registers)[COUNT]) {
 
 // d = a·bᵀ, or d += a·bᵀ, for 64 rows of A, N rows of B and 32 bytes of K.
 #define WGMMA_ATOM(N, A, B, ACCUMULATE)                                                   \
-  INLINE void wgmma(float (&d)[N / 2], u64 a, u64 b, bool accumulate) {                   \
+  INLINE void wgmma(Accumulator (&d)[N / 2], u64 a, u64 b, bool accumulate) {             \
     asm volatile("{ .reg .pred p; setp.ne.b32 p, " ACCUMULATE ", 0;\n"                    \
                  "wgmma.mma_async.sync.aligned.m64n" #N WGMMA_TYPES " {" WGMMA_NAMES_##N  \
-                 "}, " A ", " B ", p, " WGMMA_MODIFIERS "; }"                             \
+                 "}, " A ", " B ", p" WGMMA_TAIL "; }"                                    \
                  : WGMMA_REGISTERS_##N                                                    \
                  : "l"(a), "l"(b), "r"(int(accumulate)));                                 \
   }
