@@ -1,0 +1,72 @@
+"""Running a user's kernel on our inputs, in the kind of array that it takes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from importlib import import_module
+from pkgutil import resolve_name
+from typing import Any
+
+import numpy as np
+
+from zeroulp.conformance.devices import Observation
+from zeroulp.conformance.host import to_numpy
+from zeroulp.conformance.results import Cause
+from zeroulp.simulator.errors import InputError
+from zeroulp.simulator.formats import Array, bits, find_format
+from zeroulp.simulator.models import Model
+from zeroulp.simulator.models.own import REFERENCE
+
+
+def host_inputs(model: Model, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The model's tensors among the arguments, as NumPy arrays. Python's numbers stay as they are."""
+    given = {name: x for name, x in arguments.items() if name in model.inputs and x is not None}
+    model.require_inputs(given)
+    return {name: x if isinstance(x, int | float) else to_numpy(name, x) for name, x in given.items()}
+
+
+def _placed(x: Array, arrays: str) -> Any:
+    """A row-major copy. A 4-bit code takes a byte, since neither library has such a type."""
+    x, fmt = np.array(x, order="C"), find_format(x.dtype)
+    if arrays == "numpy":
+        return x
+    x, library = bits(x) if fmt and fmt.width_bits == 4 else x, import_module(arrays)
+    if arrays == "cupy":
+        return library.asarray(bits(x)).view(x.dtype)
+    return library.from_numpy(x.view(f"i{x.itemsize}")).cuda().view(getattr(library, x.dtype.name))
+
+
+@dataclass(frozen=True)
+class UserKernel:
+    function: Any
+    """A callable, or package.module:name, which only a live run imports."""
+    arrays: str
+    options: Mapping[str, Any]
+
+    def __post_init__(self) -> None:
+        if not (
+            REFERENCE.fullmatch(self.function) if type(self.function) is str else callable(self.function)
+        ):
+            raise InputError(
+                "the kernel must be a function or 'package.module:name'; for an output, use assert_exact"
+            )
+        if self.arrays not in ("numpy", "cupy", "torch"):
+            raise InputError(f"arrays is {self.arrays!r:.60}, but must be numpy, cupy or torch")
+
+    def observe(self, model: Model, inputs: Mapping[str, Any], origin: dict[str, str]) -> Observation:
+        """It launches twice, on fresh copies of the inputs."""
+        outputs, again = self._launch(model, inputs), self._launch(model, inputs)
+        faults = [
+            Cause("unrepeatable", f"{name} differs between two launches: unwritten, or a race", True)
+            for name, x in outputs.items()
+            if not np.array_equal(bits(x), bits(again[name]))
+        ]
+        return Observation(outputs, origin, faults)
+
+    def _launch(self, model: Model, inputs: Mapping[str, Any]) -> dict[str, Array]:
+        function = self.function if callable(self.function) else resolve_name(self.function)
+        placed = {name: _placed(x, self.arrays) if np.ndarray is type(x) else x for name, x in inputs.items()}
+        got = function(**placed, **self.options)
+        values = got if isinstance(got, tuple | list) else (got,)
+        if got is None or len(values) not in (len(model.outputs), len(model.all_outputs)):
+            raise InputError(f"the kernel must return {' and '.join(model.outputs)}")
+        return {name: to_numpy(name, x).copy() for name, x in zip(model.all_outputs, values, strict=False)}

@@ -1,0 +1,425 @@
+"""The plugin as a user meets it. A CPU function stands in for the kernel, and a fixed record for the GPU."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import zeroulp
+from zeroulp.conformance.captures import load_capture
+from zeroulp.conformance.hard_cases import hard_cases
+from zeroulp.conformance.tensor_files import open_tensors, serialise
+from zeroulp.pytest_plugin import gpus
+from zeroulp.simulator import InputError, Model, models, register_model
+from zeroulp.simulator.models import own
+
+pytest_plugins = ["pytester"]
+
+H100 = {"gpu": "Fake H100", "capability": "9.0"}
+KERNEL = """
+import numpy as np
+from lab.tiles import TILE
+from zeroulp.simulator import gemm
+
+def matmul(a, b, gain: int = 1):
+    return gemm(a, b) * np.float32(gain)
+"""
+TEST = """
+import numpy as np
+
+def test_it(zeroulp_check):
+    a = np.arange(64, dtype=np.float16).reshape(2, 32)
+    zeroulp_check("lab.kernel:matmul", "gemm", sources="kernel.cu", options={"gain": 1}, a=a, b=a)
+"""
+MODEL = '''
+from zeroulp.simulator import Model, chain
+
+def squared(a, b, *, gain: float = 1.0, rows=slice(None), cols=slice(None), oracle):
+    """Two chains, multiplied."""
+    first, second = (chain(a[rows], b[cols], oracle=oracle) for _ in range(2))
+    return oracle.mul(oracle.mul(first, second), gain)
+
+SQUARED = Model("lab.squared", squared)
+'''
+A = np.arange(64, dtype=np.float16).reshape(2, 32)
+
+
+class Libraries:
+    """pytester forgets all that a run imports, but Numba breaks if it is imported twice."""
+
+    def __init__(self):
+        self.modules = {}
+
+    def pytest_unconfigure(self):
+        self.modules = {
+            name: x for name, x in sys.modules.items() if name.split(".")[0] not in ("lab", "test_it")
+        }
+
+
+@pytest.fixture
+def libraries():
+    yield (kept := Libraries())
+    sys.modules.update(kept.modules)
+
+
+@pytest.fixture
+def project(libraries, pytester, monkeypatch):  # in this order, so that `libraries` ends last
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]))
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    pytester.makeini("[pytest]\naddopts = -p zeroulp.pytest_plugin")
+    pytester.makepyfile(**{"lab/__init__": "", "lab/kernel": KERNEL, "lab/tiles": "TILE = 64"}, test_it=TEST)
+    pytester.makefile(".cu", kernel="int tile = 64;")
+
+    def run(*arguments, gpu=None):
+        monkeypatch.setattr(gpus, "first_gpu", lambda: gpu)
+        done = pytester.runpytest_inprocess(*arguments, plugins=[libraries])
+        sys.modules.update(libraries.modules)
+        return done
+
+    def edit(name, old, new):
+        text = (pytester.path / name).read_text()
+        assert old in text
+        (pytester.path / name).write_text(text.replace(old, new))
+
+    def record():
+        run("--zeroulp-record", gpu=H100).assert_outcomes(passed=1)
+        (path,) = pytester.path.glob("zeroulp-recordings/test_it/*")
+        return path
+
+    yield SimpleNamespace(run=run, edit=edit, record=record, report=pytester.path / "zeroulp-report/pytest")
+    libraries.pytest_unconfigure()
+
+
+@pytest.fixture
+def undrawn(monkeypatch):
+    """For tests that do not look at the page, which is the slow part of a report."""
+    monkeypatch.setattr("zeroulp.reports.page.render_page", lambda *_: ("<title>zeroulp: ", []))
+
+
+def results(folder):
+    return json.loads((folder / "results.json").read_text())["results"]
+
+
+def fails_with(done, text):
+    done.assert_outcomes(failed=1)
+    assert text in done.stdout.str()
+
+
+def test_a_replay_imports_no_kernel_and_says_that_it_is_a_replay(project, pytester):
+    project.run(gpu=H100).stdout.fnmatch_lines(["zeroulp: 1 cases ran live on a GPU, 0 were replayed*"])
+    assert not (pytester.path / "zeroulp-recordings").exists()
+    project.record()
+    project.edit("lab/kernel.py", "    return", "    # a comment\n\n    return")
+    project.edit("kernel.cu", "64;", "64;  // a comment")
+    pytester.makepyfile(**{"lab/__init__": "import a_gpu_library"})
+    done = project.run("-v", "--junitxml=junit.xml")
+    done.assert_outcomes(passed=1)
+    done.stdout.fnmatch_lines(["*PASSED (replayed)*", "*0 cases ran live*1 were replayed*", "*Fake H100*"])
+    assert 'name="zeroulp_device" value="recorded"' in (pytester.path / "junit.xml").read_text()
+    assert not project.report.exists()
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new", "named"),
+    [
+        ("lab/kernel.py", "* np", "/ np", "kernel.py"),
+        ("lab/kernel.py", "gain: int", "gain", "kernel.py"),
+        ("lab/tiles.py", "64", "32", "lab.tiles"),
+        ("kernel.cu", "64", "32", "kernel.cu"),
+        ("test_it.py", 'sources="kernel.cu", ', "", "kernel.cu"),
+        ("test_it.py", "b=a", "b=-a", "inputs"),
+        ("test_it.py", '"gain": 1', '"gain": 2', "the kernel's name or options"),
+    ],
+)
+def test_a_change_makes_the_recording_stale(project, undrawn, file, old, new, named):
+    project.record()
+    project.edit(file, old, new)
+    fails_with(project.run(), f"stale: changed since the recording: {named};")
+    assert results(project.report)[0]["status"] == "stale"
+
+
+def test_a_kernel_in_the_test_file_is_not_stale_for_another_test(project, pytester, undrawn):
+    project.edit("test_it.py", '"lab.kernel:matmul"', "matmul")
+    project.edit("test_it.py", "import numpy as np", KERNEL)
+    project.record()
+    project.edit("test_it.py", "def test_it", "def test_other():\n    pass\n\ndef test_it")
+    project.run().assert_outcomes(passed=2)
+    project.edit("test_it.py", "* np", "/ np")
+    fails_with(project.run("-k", "not other"), "changed since the recording: test_it.py;")
+
+
+def test_what_did_not_run_never_passes(project, undrawn):
+    fails_with(project.run(), "not run: no kernel ran, and there is no recording")
+    path = project.record()
+    for flag in ("--zeroulp-device=gpu", "--zeroulp-record"):
+        fails_with(project.run(flag), "CUDA finds no GPU")
+    assert project.run("--zeroulp-record", "--zeroulp-device=recorded").ret == pytest.ExitCode.USAGE_ERROR
+    content, metadata = path.read_bytes(), open_tensors(path).metadata
+    newer = {key: text.replace('"format": 1', '"format": 2') for key, text in metadata.items()}
+    for damaged, text in (
+        (content[:-1] + b"\x01", "its outputs are not the ones recorded"),
+        (content[:40], "is damaged"),
+        (serialise({"out": A}, newer), "has format 2; update zeroulp"),
+    ):
+        path.write_bytes(damaged)
+        fails_with(project.run(), text)
+
+
+def test_a_recording_holds_the_kernels_wrong_bits_and_a_mend_clears_the_report(project, cli, undrawn):
+    project.edit("test_it.py", '"gain": 1', '"gain": 2')
+    folder = f"--zeroulp-recordings={project.report.parents[1] / 'elsewhere'}"
+    tests = project.report.parents[1]
+    cause = "cause: exact if the result is multiplied by 2"
+    fails_with(project.run(tests, folder, "--zeroulp-record", gpu=H100), cause)
+    done = project.run(tests, folder)
+    fails_with(done, cause)
+    done.stdout.fnmatch_lines(["E*place: *", "E*no kernel ran here*", "zeroulp: report: *index.html"])
+    (result,) = results(project.report)
+    assert (result["name"], result["device"]) == ("test_it.py::test_it", "recorded")
+    assert cli("check", project.report / result["capture"], "--json").json["results"][0]["mismatches"] == 4
+    project.edit("test_it.py", '"gain": 2', '"gain": 1')
+    project.run(tests, gpu=H100).assert_outcomes(passed=1)
+    assert results(project.report)[0]["status"] == "exact"
+    assert not (project.report / "captures").exists()
+
+
+def test_launches_that_disagree_fail_in_the_replay_too(project, undrawn):
+    project.edit("lab/kernel.py", "def matmul", "GAINS = [2, 1]\n\ndef matmul")
+    project.edit("lab/kernel.py", "(gain)", "(GAINS.pop())")
+    fails_with(project.run("--zeroulp-record", gpu=H100), "differs between two launches")
+    fails_with(project.run(), "differs between two launches")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "text"),
+    [
+        ('"lab.kernel:matmul"', "a", "for an output, use assert_exact"),
+        ("lab.kernel:", "lab.kernal:", "lab.kernal:matmul is not found"),
+        ('"kernel.cu"', '"lost.cu"', "cannot read the source"),
+        ("a=a", 'arrays="jax", a=a', "must be numpy, cupy or torch"),
+        ('"gain": 1', '"gain": object()', "cannot be recorded"),
+        (", b=a", "", "needs the tensor b"),
+        ('"gemm"', '"gem"', "did you mean gemm?"),
+        ("(zeroulp_check)", "(zeroulp_check, zeroulp_case)", "zeroulp_case needs a mark"),
+    ],
+)
+def test_bad_arguments_get_a_short_message(project, old, new, text):
+    project.edit("test_it.py", old, new)
+    done = project.run(gpu=H100)
+    assert done.ret == pytest.ExitCode.TESTS_FAILED
+    assert text in done.stdout.str()
+    assert "checks.py" not in done.stdout.str()
+    assert "During handling" not in done.stdout.str()
+
+
+def test_another_architecture_is_not_called_a_bug(project):
+    fails_with(project.run(gpu={"gpu": "A100", "capability": "8.0"}), "A100 is no Hopper GPU")
+
+
+def test_a_foreign_folder_is_left_alone(project, pytester):
+    page = pytester.makefile(".html", index="mine")
+    fails_with(project.run("--zeroulp-report=."), "give --zeroulp-report another folder")
+    assert page.read_text() == "mine"
+
+
+def test_hard_cases_become_parameters(project, pytester):
+    test = """
+import pytest
+
+@pytest.mark.zeroulp_cases("gemm", formats="f16", multiple_of={"k": 64})
+def test_it(zeroulp_check, zeroulp_case):
+    zeroulp_check("lab.kernel:matmul", "gemm", **zeroulp_case)
+"""
+    pytester.makepyfile(test_it=test)
+    project.run("--zeroulp-record", "--strict-markers", gpu=H100).assert_outcomes(passed=8)
+    project.run("-k", "cancellation_f16").assert_outcomes(passed=1)
+    project.edit("test_it.py", '"f16"', '"f8"')
+    done = project.run()
+    done.assert_outcomes(errors=1)
+    done.stdout.fnmatch_lines(["test_it: zeroulp_cases: formats is 'f8', but these cases come in e4m3*"])
+
+
+@pytest.mark.parametrize("multiples", [{}, {"m": 64, "n": 256, "k": 256}])
+@pytest.mark.parametrize(
+    ("model", "scaling"),
+    [
+        *(("gemm", scaling) for scaling in (None, "tensor", "row", "block")),
+        *((model, None) for model in ("torch.scaled_mm", "lmdeploy.gemm_fp8", "sglang.gemm_int8")),
+    ],
+)
+def test_the_model_takes_every_product(model, scaling, multiples):
+    for case in hard_cases(model, scaling=scaling, multiple_of=multiples).values():
+        sizes = {"m": len(case["a"]), "n": len(case["b"]), "k": case["a"].shape[1]}
+        assert all(sizes[axis] % step == 0 for axis, step in multiples.items())
+        assert zeroulp.predict(model, rows=[-1], cols=[-1], **case).shape == (1, 1)
+
+
+def test_growing_a_case_keeps_its_sums(same_bits):
+    small, grown = (
+        zeroulp.predict("gemm", **hard_cases("gemm", formats="e4m3", scaling="block", **options)["ties_e4m3"])
+        for options in ({}, {"multiple_of": {"m": 64, "n": 128, "k": 512}})
+    )
+    same_bits(grown[:48, :136], small)
+
+
+def test_other_models_get_their_suites_cases():
+    cases = hard_cases("lmdeploy.decode_attention", formats="u4", where=lambda case: len(case["k"]) < 200)
+    for case in cases.values():
+        assert case["kv_format"] == "u4"
+        assert zeroulp.predict("lmdeploy.decode_attention", **case).shape == case["q"].shape
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "text"),
+    [
+        ("gemm", {"multiple_of": {"K": 16}}, "give m, n or k"),
+        ("lmdeploy.gemm_fp8", {"scaling": "row"}, "must be 'block'"),
+        ("lmdeploy.quantize_fp8", {"multiple_of": {"m": 2}}, "use where"),
+        ("sglang.gemm_int8", {"where": lambda case: False}, "nothing would be tested"),
+    ],
+)
+def test_impossible_filters_are_refused(model, options, text):
+    with pytest.raises(InputError, match=text):
+        hard_cases(model, **options)
+
+
+def test_workers_have_a_gpu_each_and_share_one_report(project, pytester, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,3")
+    pytester.makeconftest(
+        """
+from zeroulp.pytest_plugin import gpus
+gpus.first_gpu, gpus.cuda_has_started = lambda: {"gpu": "Fake H100", "capability": "9.0"}, lambda: False
+"""
+    )
+    test = """
+import os, numpy as np, pytest, zeroulp
+
+@pytest.mark.parametrize("size", [1, 2, 3, 4])
+def test_it(zeroulp_check, worker_id, size):
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == {"gw0": "5", "gw1": "3"}[worker_id]
+    x = np.ones(size, np.float32)
+    zeroulp_check(lambda x: x, "convert", x=x, oracle="numpy")
+    zeroulp.assert_exact(x * (size > 2), "convert", x=x, oracle="numpy")
+"""
+    pytester.makepyfile(test_it=test)
+    done = pytester.runpytest_subprocess("-p", "xdist.plugin", "-n", "2", "--zeroulp-record")
+    done.assert_outcomes(passed=2, failed=2)
+    done.stdout.fnmatch_lines(["zeroulp: 4 cases ran live on a GPU*"])
+    assert len(list(pytester.path.glob("zeroulp-recordings/*/*"))) == 4
+    saved = [result["capture"] for result in results(project.report) if result["status"] != "exact"]
+    assert [load_capture(project.report / name).outputs["out"].size for name in saved] == [1, 2]
+    assert "test_it[2]" in (project.report / "index.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("visible", "started", "flag", "fixture", "left"),
+    [
+        (None, False, "auto", "zeroulp_check", "GPU-b"),
+        ("7,2,-1,4", False, "auto", "zeroulp_check", "7"),
+        ("", False, "auto", "zeroulp_check", ""),
+        ("0,1,2", False, "auto", "", "0,1,2"),
+        ("0,1,2", False, "spread", "", "1"),
+        ("0,1,2", False, "shared", "zeroulp_check", "0,1,2"),
+        ("0,1,2", True, "auto", "zeroulp_check", "0,1,2"),
+    ],
+)
+def test_which_gpu_the_fifth_worker_gets(
+    project, pytester, monkeypatch, visible, started, flag, fixture, left
+):
+    listing = "".join(f"GPU {i}: NVIDIA H100 (UUID: GPU-{name})\n" for i, name in enumerate("abc"))
+    monkeypatch.setattr(subprocess, "run", lambda *_, **__: SimpleNamespace(stdout=listing))
+    monkeypatch.setattr(gpus, "cuda_has_started", lambda: started)
+    monkeypatch.setenv("PYTEST_XDIST_WORKER", "gw4")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible or "")
+    if visible is None:
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    pytester.makepyfile(test_it=f"def test_it({fixture}): pass")
+    done = project.run(f"--zeroulp-gpus={flag}")
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == left
+    assert ("pass --zeroulp-gpus=spread" in done.stdout.str()) == started
+
+
+def test_other_projects_are_not_disturbed(project, pytester):
+    pytester.makeconftest("import atexit, sys\natexit.register(lambda: print('numpy' in sys.modules))")
+    pytester.makepyfile(test_it="def test_it():\n    assert 0")
+    done = pytester.runpytest_subprocess("-q")
+    done.assert_outcomes(failed=1)
+    assert done.outlines[-1] == "False"
+    assert "zeroulp" not in done.stdout.str()
+    assert not project.report.exists()
+
+
+@pytest.fixture
+def lab(tmp_path, monkeypatch):
+    """A user's module with a model, not yet imported."""
+    (tmp_path / "lab_models.py").write_text(MODEL)
+    monkeypatch.chdir(tmp_path)
+    forget()
+    yield tmp_path
+    forget()
+
+
+def forget():
+    sys.modules.pop("lab_models", None)
+    models.OWN_MODELS.clear()
+    own.load_installed.cache_clear()
+
+
+def install(lab, monkeypatch):
+    info = lab / "lab-1.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text("Name: lab\nVersion: 1\n")
+    entries = "[zeroulp.models]\nlab.broken = nowhere:X\nlab.squared = lab_models:SQUARED\n"
+    (info / "entry_points.txt").write_text(entries)
+    monkeypatch.syspath_prepend(lab)
+
+
+def test_a_users_model_is_checked_and_traced(lab, cli):
+    want = zeroulp.predict("lab_models:SQUARED", a=A, b=A, gain=3)
+    zeroulp.assert_exact(want, sys.modules["lab_models"].SQUARED, a=A, b=A, gain=3)
+    zeroulp.assert_exact(want[1:], "lab.squared", a=A[1:], b=A, gain=3)
+    assert zeroulp.predict("lab.squared", a=A, b=A, rows=[1]).shape == (1, 2)
+    with pytest.raises(zeroulp.MismatchError, match="4 of 4 elements differ from lab"):
+        zeroulp.assert_exact(want, "lab.squared", a=A, b=A)
+    zeroulp.capture("c.safetensors", "lab.squared", a=A, b=A, gain=3, out=want)
+    steps = cli("trace", "c.safetensors", "--at", "1,0", "--json").json["steps"]
+    assert [step["op"] for step in steps] == ["mma"] * 4 + ["mul"] * 2
+    assert steps[-1]["value"] == want[1, 0]
+
+
+def test_installed_models_are_found_beside_a_broken_one(lab, monkeypatch):
+    install(lab, monkeypatch)
+    assert zeroulp.predict("lab.squared", a=A, b=A).shape == (2, 2)
+    with pytest.raises(InputError, match="does not load: cannot import nowhere:X"):
+        zeroulp.predict("lab.broken", a=A, b=A)
+
+
+def test_a_files_metadata_imports_nothing(lab, cli, monkeypatch):
+    monkeypatch.syspath_prepend(lab)
+    tensors = {"a": A, "b": A, "out": np.zeros((2, 2), np.float32)}
+    (lab / "c.safetensors").write_bytes(serialise(tensors, {"model": "lab_models:SQUARED"}))
+    done = cli("check", "c.safetensors")
+    assert (done.code, "lab_models" in sys.modules) == (2, False)
+    assert "--model package.module:name" in done.err
+
+
+@pytest.mark.parametrize(
+    ("model", "text"),
+    [
+        (Model("gemm", lambda x: x), "cannot be named 'gemm'"),
+        (Model("mine", lambda x, *, gain=1: x), "annotate each keyword-only argument"),
+        (Model("mine", lambda x: x, outputs=("y",)), "begins with 'out'"),
+        (Model("mine", lambda x, *, rows=None: x), "both rows and cols"),
+        (Model("mine", lambda x: (x, x)), "must return a NumPy array for out"),
+    ],
+)
+def test_faulty_models_are_refused(lab, model, text):
+    with pytest.raises(InputError, match=text):
+        zeroulp.predict(register_model(model).name, x=A)

@@ -1,0 +1,138 @@
+"""Exact tests of users' kernels, and zeroulp's own cases, as pytest items.
+
+pytest loads this in every project where zeroulp is installed, so it imports nothing heavy until a test asks.
+"""
+
+import itertools
+import sys
+from collections.abc import Callable, Generator
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from zeroulp.pytest_plugin import gpus
+from zeroulp.pytest_plugin.findings import Findings, attach, note
+
+_ON_A_GPU = {"zeroulp_check", "zeroulp_case", "zeroulp_result"}
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    add = parser.getgroup("zeroulp").addoption
+    add(
+        "--zeroulp-device",
+        choices=("auto", "gpu", "recorded"),
+        default="auto",
+        help="auto runs kernels live where it can, and replays recordings where not",
+    )
+    add("--zeroulp-record", action="store_true", help="run zeroulp_check's kernels live, and record them")
+    add("--zeroulp-recordings", type=Path, metavar="DIR", help="keep recordings here")
+    add("--zeroulp-report", type=Path, metavar="DIR", help="write the report here, even if nothing fails")
+    add(
+        "--zeroulp-gpus",
+        choices=("auto", "spread", "shared"),
+        default="auto",
+        help="give each xdist worker one GPU: if a test uses zeroulp, from the start, or never",
+    )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    if early_config.known_args_namespace.zeroulp_gpus == "spread":
+        gpus.take_own_gpu()
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers",
+        "zeroulp_cases(model, formats, scaling, multiple_of, where): the hard cases for zeroulp_case",
+    )
+    if config.getoption("zeroulp_record") and config.getoption("zeroulp_device") == "recorded":
+        raise pytest.UsageError("--zeroulp-record needs a live run; leave out --zeroulp-device=recorded")
+    if not hasattr(config, "workerinput"):
+        config.pluginmanager.register(Findings(config))
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    if "zeroulp_result" in metafunc.fixturenames:
+        from zeroulp.conformance.suites import all_cases
+
+        metafunc.parametrize("zeroulp_result", all_cases(), ids=lambda case: case.name, indirect=True)
+    if mark := metafunc.definition.get_closest_marker("zeroulp_cases"):
+        from zeroulp.conformance.hard_cases import hard_cases
+        from zeroulp.simulator.errors import InputError
+
+        try:
+            cases = hard_cases(*mark.args, **mark.kwargs)
+        except (InputError, TypeError) as error:
+            problem = f"{metafunc.definition.name}: zeroulp_cases: {error}"
+            raise pytest.Collector.CollectError(problem) from None
+        if "zeroulp_case" in metafunc.fixturenames:
+            metafunc.parametrize("zeroulp_case", cases.values(), ids=list(cases), indirect=True)
+
+
+def pytest_collection_finish(session: pytest.Session) -> None:
+    asked = any(_ON_A_GPU.intersection(getattr(item, "fixturenames", ())) for item in session.items)
+    if asked and session.config.getoption("zeroulp_gpus") == "auto" and not gpus.take_own_gpu():
+        text = "CUDA started while tests were collected, so workers share a GPU; pass --zeroulp-gpus=spread"
+        session.config.issue_config_time_warning(pytest.PytestWarning(f"zeroulp: {text}"), stacklevel=1)
+
+
+@pytest.fixture
+def zeroulp_case(request: pytest.FixtureRequest) -> dict[str, Any]:
+    """A hard case, as keyword arguments for its model. The mark `zeroulp_cases` says which."""
+    if not hasattr(request, "param"):
+        pytest.fail('zeroulp_case needs a mark such as @pytest.mark.zeroulp_cases("gemm")', pytrace=False)
+    return {name: x.copy() if hasattr(x, "copy") else x for name, x in request.param.items()}
+
+
+@pytest.fixture
+def zeroulp_check(request: pytest.FixtureRequest) -> Callable[..., None]:
+    """zeroulp_check(kernel, model, **arguments) runs or replays a kernel, and fails unless it is exact."""
+    from zeroulp.pytest_plugin.checks import check
+
+    return partial(check, request.node, itertools.count(1))
+
+
+@pytest.fixture(scope="session")
+def _zeroulp_runner(pytestconfig: pytest.Config) -> Any:
+    from zeroulp.conformance.runner import Runner
+    from zeroulp.simulator.oracles import get_oracle
+
+    return Runner(
+        pytestconfig.getoption("zeroulp_device"), get_oracle(), pytestconfig.getoption("zeroulp_recordings")
+    )
+
+
+@pytest.fixture
+def zeroulp_result(request: pytest.FixtureRequest, _zeroulp_runner: Any) -> dict[str, Any]:
+    """A case's result, with the fields of an entry of results.json."""
+    captures = []
+
+    def keep(result: Any, capture: Any) -> Any:
+        captures.append(capture)
+        return result
+
+    result = asdict(_zeroulp_runner.run(request.param, keep))
+    note(request.node, result, *captures)
+    if result["status"] != "exact":
+        from zeroulp.reports.text import describe
+
+        print(*describe(result), sep="\n")
+    return result
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(
+    item: pytest.Item, call: pytest.CallInfo[None]
+) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    report = yield
+    error: Any = call.excinfo and call.excinfo.value
+    mismatch: Any = getattr(sys.modules.get("zeroulp.api"), "MismatchError", ())
+    if isinstance(error, mismatch) and error._capture:  # from assert_exact
+        note(item, error.result, error._capture)
+    if call.when != "setup" or not report.passed:
+        attach(item, report)
+    return report

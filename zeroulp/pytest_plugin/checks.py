@@ -1,0 +1,111 @@
+"""`zeroulp_check`: a user's kernel, live or from its recording, against a model."""
+
+import hashlib
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import asdict, replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from zeroulp.api import MismatchError, check_call
+from zeroulp.conformance.devices import NoObservation, Observation
+from zeroulp.conformance.results import Result, Source
+from zeroulp.conformance.user_kernels import UserKernel, host_inputs
+from zeroulp.conformance.user_recordings import load_recording, save_recording
+from zeroulp.conformance.user_sources import digests_of
+from zeroulp.pytest_plugin import gpus
+from zeroulp.pytest_plugin.findings import note
+from zeroulp.reports.text import describe, provenance
+from zeroulp.simulator.errors import InputError
+from zeroulp.simulator.models import Model
+from zeroulp.simulator.models.own import load_model
+
+
+def check(
+    item: pytest.Function,
+    calls: Iterator[int],
+    /,
+    kernel: Any,
+    model: str | Model,
+    *,
+    arrays: str = "numpy",
+    options: Mapping[str, Any] | None = None,
+    sources: str | Path | Iterable[str | Path] = (),
+    oracle: str = "auto",
+    **arguments: Any,
+) -> None:
+    __tracebackhide__ = True
+    path = _recording_path(item, next(calls))
+    try:
+        model = load_model(model)
+        inputs, subject = host_inputs(model, arguments), UserKernel(kernel, arrays, options or {})
+        named = [sources] if isinstance(sources, str | Path) else sources
+        files = {Path(name).as_posix(): item.path.parent / name for name in named}
+        digests = digests_of(subject, inputs, files, item.config.rootpath)
+    except InputError as error:
+        raise _plain_failure(error) from None
+    device: Source = "gpu"
+    try:
+        if gpu := _live_gpu(item.config, arrays):
+            seen = subject.observe(model, inputs, gpu)
+            if item.config.getoption("zeroulp_record"):
+                save_recording(path, digests, seen)
+        else:
+            device = "recorded"
+            seen = load_recording(path, digests)
+        _require_architecture(model, arguments, seen)
+        outputs = [seen.outputs[name] for name in model.all_outputs if name in seen.outputs]
+        got = tuple(outputs) if outputs[1:] else outputs[0]
+        result, capture = check_call(got, model, oracle, arguments | inputs)
+    except NoObservation as missing:
+        note(item, asdict(Result("", model.name, missing.status, device, message=str(missing))))
+        raise _plain_failure(f"{missing.status}: {missing}") from None
+    except InputError as error:
+        raise _plain_failure(error) from None
+    result |= {"device": device, "origin": seen.origin}
+    if seen.faults:
+        result |= {"status": "differs", "causes": [*map(asdict, seen.faults), *result["causes"]]}
+    if result["status"] == "exact":
+        return note(item, result)
+    note(item, result, replace(capture, origin={"source": item.nodeid, "gpu": seen.origin.get("gpu", "")}))
+    raise MismatchError("\n".join(describe(result) + provenance([result])), result)
+
+
+def _plain_failure(reason: object) -> BaseException:
+    """No `MismatchError`, so that a test which expects one does not pass for another reason."""
+    return pytest.fail.Exception(f"zeroulp: {reason}", pytrace=False)
+
+
+def _live_gpu(config: pytest.Config, arrays: str) -> dict[str, str] | None:
+    """The GPU to run on, or None to replay."""
+    choice = "gpu" if config.getoption("zeroulp_record") else config.getoption("zeroulp_device")
+    if choice == "recorded":
+        return None
+    gpu = gpus.first_gpu()
+    if gpu and find_spec(arrays):
+        return gpu
+    if choice == "gpu":
+        reason = f"{arrays} is not installed" if gpu else "CUDA finds no GPU; check nvidia-smi"
+        raise NoObservation("not run", f"a live run was asked for, but {reason}")
+    return None
+
+
+def _require_architecture(model: Model, arguments: Mapping[str, Any], seen: Observation) -> None:
+    if "arch" in model.parameters and not arguments.get("arch") and seen.origin.get("capability") != "9.0":
+        raise InputError(f"{seen.origin.get('gpu')} is no Hopper GPU; name its architecture with arch")
+
+
+def _recording_path(item: pytest.Function, call: int) -> Path:
+    """A file of its own for each call, so that no two workers write the same one."""
+    if chosen := item.config.getoption("zeroulp_recordings"):
+        module = item.nodeid.partition("::")[0].removesuffix(".py") or item.path.stem
+        folder = item.config.invocation_params.dir / chosen / module
+    else:
+        folder = item.path.parent / "zeroulp-recordings" / item.path.stem
+    name = item.getmodpath()
+    words = "-".join(re.findall("[a-z0-9_]+", name.lower()))[:80]
+    mark = hashlib.sha256(f"{name} {call}".encode(errors="backslashreplace")).hexdigest()[:8]
+    return Path(folder, f"{words}-{mark}.safetensors")

@@ -1,0 +1,61 @@
+"""The GPUs as the driver sees them, since a user may have PyTorch, CuPy or neither."""
+
+import ctypes
+import os
+import re
+import subprocess
+import sys
+from itertools import takewhile
+from typing import Any
+
+_NOT_INITIALISED = 3
+_CAPABILITY = (75, 76)  # the driver's attributes for its major and minor number
+
+
+def _driver() -> Any:
+    try:
+        return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return None
+
+
+def cuda_has_started() -> bool:
+    driver = _driver()
+    return bool(driver) and driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) != _NOT_INITIALISED
+
+
+def visible_gpus() -> list[str]:
+    """As CUDA_VISIBLE_DEVICES names them. It does not start CUDA, which reads that variable only once."""
+    if (setting := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        names = (name.strip() for name in setting.split(","))
+        return list(takewhile(lambda name: name and not name.startswith("-"), names))
+    try:
+        listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=60).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return []
+    return re.findall(r"UUID: (MIG-[^)]+)", listing) or re.findall(r"UUID: (GPU-[^)]+)", listing)
+
+
+def take_own_gpu() -> bool:
+    """In an xdist worker, hide all GPUs but one. False if it is too late for that."""
+    worker = re.fullmatch(r"gw(\d+)", os.environ.get("PYTEST_XDIST_WORKER", ""))
+    if worker and len(gpus := visible_gpus()) > 1:
+        if cuda_has_started():
+            return False
+        os.environ["CUDA_VISIBLE_DEVICES"] = gpus[int(worker[1]) % len(gpus)]
+    return True
+
+
+def first_gpu() -> dict[str, str] | None:
+    """The first visible GPU, as a result's `origin`."""
+    driver, device = _driver(), ctypes.c_int()
+    if not driver or driver.cuInit(0) or driver.cuDeviceGet(ctypes.byref(device), 0):
+        return None
+    from zeroulp.device.machine import driver_version
+
+    name, numbers = ctypes.create_string_buffer(256), [ctypes.c_int(), ctypes.c_int()]
+    driver.cuDeviceGetName(name, len(name), device)
+    for number, attribute in zip(numbers, _CAPABILITY, strict=True):
+        driver.cuDeviceGetAttribute(ctypes.byref(number), attribute, device)
+    capability = ".".join(str(number.value) for number in numbers)
+    return {"gpu": name.value.decode(), "capability": capability, "driver": driver_version()}
