@@ -147,4 +147,5 @@ def filled(value: Array, r: Replay) -> Replay:
 
 
 def edge_or_race(subject: Subject) -> Kind:
-    return "ragged_edge" if subject.is_at_edge or subject.wrong.all() else "race"
+    whole_line = subject.wrong[-1].all() or subject.wrong[:, -1].all()
+    return "ragged_edge" if subject.is_at_edge or whole_line else "race"
