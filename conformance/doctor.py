@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from zeroulp.conformance.devices import LiveGpu, NoObservation, Recordings
+from zeroulp.conformance.record_check import check_record
 from zeroulp.conformance.runner import run_case
 from zeroulp.conformance.suites import all_cases
 from zeroulp.device.compiler import compiler_version
@@ -35,7 +36,13 @@ def examine() -> list[Finding]:
             findings.append(Finding(name, True, check()))
         except DeviceUnavailable as error:
             findings.append(Finding(name, False, str(error)))
-    return [*findings, _live(findings[2:])]
+    if lacking := ", ".join(finding.name for finding in findings[2:] if not finding.ok):
+        return [
+            *findings,
+            Finding("arch", False, f"lacks {lacking}, so no tensor core is probed"),
+            Finding("live", False, f"lacks {lacking}, so zeroulp run replays recordings"),
+        ]
+    return [*findings, _arch(), _live()]
 
 
 def _gpu() -> str:
@@ -60,10 +67,15 @@ def _recordings() -> str:
     return f"fresh for all {len(cases)} cases"
 
 
-def _live(needs: list[Finding]) -> Finding:
+def _arch() -> Finding:
+    try:
+        return Finding("arch", *check_record(find_gpu()))
+    except DeviceUnavailable as error:
+        return Finding("arch", False, str(error))
+
+
+def _live() -> Finding:
     """Run one case for real: nothing less shows that the parts work together."""
-    if lacking := [finding.name for finding in needs if not finding.ok]:
-        return Finding("live", False, f"lacks {', '.join(lacking)}, so zeroulp run replays recordings")
     result = run_case(all_cases()[0], LiveGpu(), get_oracle("numpy"))
     return Finding(
         "live", result.status == "exact", result.message or f"{result.name} ran here: {result.status}"

@@ -2,25 +2,36 @@
 
 import numpy as np
 
-from zeroulp.simulator.architectures import tensor_core
-from zeroulp.simulator.errors import InputError
+from zeroulp.simulator.architectures import Instruction, tensor_core
 from zeroulp.simulator.formats import Array, type_name
-from zeroulp.simulator.models.matrices import new_output, product_shape, shape_text
+from zeroulp.simulator.models.matrices import narrow, new_output, product_shape, require_format, require_shape
 from zeroulp.simulator.oracles import Oracle, get_oracle
 
 
 def chain(
-    a: Array, b: Array, c: Array | None = None, *, arch: str = "hopper", oracle: str | Oracle = "auto"
+    a: Array,
+    b: Array,
+    c: Array | None = None,
+    *,
+    arch: str = "hopper",
+    instruction: Instruction | None = None,
+    oracle: str | Oracle = "auto",
 ) -> Array:
-    """c + a·bᵀ in float32, for a [M, K] and b [N, K], as an unbroken run of tensor-core steps.
+    """c + a·bᵀ for a [M, K] and b [N, K], as an unbroken run of tensor-core steps.
 
-    A step takes 32 FP8 products or 16 of f16 or bf16, so with that K this is a single instruction.
+    The accumulator and the result have the type of `c`, f32 or f16; no `c` means f32 zeros. `instruction` is
+    by default the one that tuned kernels use on `arch`.
     """
-    (m, n, _), core, form = product_shape(a, b), tensor_core(a, b, arch), get_oracle(oracle)
-    if c is not None and (c.dtype != np.float32 or c.shape != (m, n)):
-        raise InputError(f"c is {type_name(c)} {shape_text(c)}, but must be f32 [{m}, {n}]")
-    out = new_output(m, n, "f32")
-    form.fill(
-        out, lambda rows, cols: form.chain(a[rows], b[cols], None if c is None else c[rows, cols], core)
-    )
+    (m, n, _), form = product_shape(a, b), get_oracle(oracle)
+    if c is not None:
+        require_format("c", c, "f32", "f16")
+        require_shape("c", c, (m, n))
+    accumulator = "f32" if c is None else type_name(c)
+    core, out = tensor_core(a, b, arch, instruction, accumulator), new_output(m, n, accumulator)
+
+    def tile(rows: slice, cols: slice) -> Array:
+        start = None if c is None else np.asarray(c[rows, cols], np.float32)
+        return narrow(form.chain(a[rows], b[cols], start, core), accumulator)
+
+    form.fill(out, tile)
     return out

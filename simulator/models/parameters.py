@@ -10,9 +10,9 @@ from typing import Any, Literal, ParamSpec, TypeVar
 
 import numpy as np
 
-from zeroulp.simulator.architectures import check_architecture
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import find_format
+from zeroulp.simulator.models.coverage import coverage_of
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -77,15 +77,15 @@ def parameters_of(function: Callable[..., Any]) -> Mapping[str, Parameter]:
 
 
 def checked(function: Callable[_P, _R]) -> Callable[_P, _R]:
-    """Hold a model's parameters to their annotations on every call."""
+    """Hold a model's parameters to their annotations, and `arch` to its coverage, on every call."""
 
     @functools.wraps(function)
     def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
         for name, parameter in parameters_of(function).items():
             if name in kwargs:
                 kwargs[name] = parameter.check(kwargs[name])
-        if isinstance(arch := kwargs.get("arch"), str):
-            check_architecture(arch)
+        if isinstance(kwargs.get("arch"), str):
+            coverage_of(function).check(kwargs)
         return function(*args, **kwargs)
 
     return call

@@ -58,6 +58,8 @@ def trace_output(problem: Problem, index: Index) -> Trace:
     """For a problem that `checked_outline` has accepted, and an index within its `out`."""
     if problem.model.takes("rows") and problem.model.takes("oracle"):
         steps, outputs = _of_matrix(problem, index)
+    elif problem.model.name == "mma":
+        steps, outputs = _of_dot_product(problem, index)
     elif problem.model.name in _BLOCKS:
         steps, outputs = _of_block(problem, index)
     elif problem.model.name in (_ATTENTION, _FLASH):
@@ -74,10 +76,11 @@ def trace_output(problem: Problem, index: Index) -> Trace:
 def _of_matrix(problem: Problem, index: Index) -> Trace:
     *batch, row, col = index
     inputs, params = problem.inputs, problem.params
+    factors = () if problem.model.name == "mx_gemm" else ("scale_a", "scale_b", "bias")  # its steps scale
     log = Log(
         k_order=_k_order(problem),
         lanes=("gate", "value") if params.get("gated_silu") else (),
-        named={name: inputs[name] for name in ("scale_a", "scale_b", "bias") if name in inputs},
+        named={name: inputs[name] for name in factors if name in inputs},
         tile=batch[0] if batch else 0,
     )
     if "a" in inputs and inputs["a"].dtype == np.int8:
@@ -85,6 +88,14 @@ def _of_matrix(problem: Problem, index: Index) -> Trace:
         log.add("int8 sum", exact_sums(a[row, None], b[col, None]).item(), products=a.shape[1])
     out = problem.predict(log.oracle(), [row], [col])["out"]
     return Trace(log.steps, [Element("out", index, out.reshape(-1, 1)[log.tile])])
+
+
+def _of_dot_product(problem: Problem, index: Index) -> Trace:
+    inputs = {name: x[index[0], None] for name, x in problem.inputs.items()}
+    log = Log(k_order=_k_order(problem))
+    log.add("load", widen(inputs["c"]).item(), format=type_name(inputs["c"]))
+    out = replace(problem, inputs=inputs).predict(log.oracle())["out"]
+    return Trace(log.steps, [Element("out", index, out)])
 
 
 def _k_order(problem: Problem) -> Array:

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from zeroulp.simulator import float32, half, special_functions, tensor_core
 from zeroulp.simulator.architectures import TensorCore
-from zeroulp.simulator.formats import F32, Array, Format, exponents, widen
+from zeroulp.simulator.formats import Array, Format, exponents
 from zeroulp.simulator.oracles import Oracle, get_oracle
 
 Index = tuple[int, ...]
@@ -62,7 +62,7 @@ class Log:
                 total[i, j] = tensor_core.step(*operands)
                 value, span = total[i, j].item(), [int(ks[k]), int(ks[part][-1])]
                 details = self._lane(lane, total.size) | _losses(*operands, value)
-                self.add("mma", value, k=span, starts_chain=k == 0, **details)
+                self.add("mma", value, k=span, starts_chain=k == 0 and c is None, **details)
         return total
 
     def _fma(self, a: ArrayLike, b: ArrayLike, c: ArrayLike, *, ftz: bool = False) -> Array:
@@ -112,17 +112,17 @@ class Log:
 
 
 def _losses(a: Array, b: Array, c: Array, core: TensorCore, result: float) -> dict[str, Any]:
-    """What a step cut off its terms, and off their sum. Nothing, if any of them is not finite."""
-    total, exponent = tensor_core.aligned_sum(a, b, c, core)
-    if not math.isfinite(result):
+    """What a step cut off its terms, and off their sum. Nothing, if it is not finite or not one sum."""
+    if core.widened or not math.isfinite(result):
         return {}
-    terms = [*(widen(a) * widen(b)).tolist(), c.item()]
+    total, exponent = tensor_core.aligned_sum(a, b, c, core)
+    terms = [*tensor_core.products(a, b, core)[0].tolist(), c.item()]
     cuts = [_bits_below(term, int(exponent) - core.aligned_bits) for term in terms]
     return {
         "exponent": int(exponent),
         "terms_cut": sum(cut > 0 for cut in cuts),
         "term_bits_lost": max(cuts),
-        "sum_bits_lost": _bits_below(float(total), int(exponents(total, F32)) - core.kept_bits),
+        "sum_bits_lost": _bits_below(float(total), int(exponents(total, core.accumulator)) - core.kept_bits),
         "lost": math.fsum([*terms, -result]),
     }
 
