@@ -124,15 +124,12 @@ def zeroulp_result(request: pytest.FixtureRequest, _zeroulp_runner: Any) -> dict
     return result
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(
-    item: pytest.Item, call: pytest.CallInfo[None]
-) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-    report = yield
+@pytest.hookimpl(hookwrapper=True)  # the older form, since other projects' pytest may be old
+def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) -> Generator[None, Any, None]:
+    report = (yield).get_result()
     error: Any = call.excinfo and call.excinfo.value
     mismatch: Any = getattr(sys.modules.get("zeroulp.api"), "MismatchError", ())
     if isinstance(error, mismatch) and error._capture:  # from assert_exact
         note(item, error.result, error._capture)
     if call.when != "setup" or not report.passed:
         attach(item, report)
-    return report

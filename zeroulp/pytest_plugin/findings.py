@@ -47,12 +47,12 @@ class Findings:
             if capture and (folder := self._open()):
                 folder.keep_packed(result, base64.b64decode(capture))
 
-    @pytest.hookimpl(wrapper=True)
+    @pytest.hookimpl(tryfirst=True)
     def pytest_report_teststatus(self, report: pytest.TestReport) -> Any:
-        category, letter, word = status = yield
-        if category == "passed" and ("zeroulp_device", "recorded") in getattr(report, "user_properties", ()):
-            return category, letter, f"{word} (replayed)" if isinstance(word, str) else word
-        return status
+        replayed = ("zeroulp_device", "recorded") in getattr(report, "user_properties", ())
+        if replayed and report.when == "call" and report.passed and not hasattr(report, "wasxfail"):
+            return "passed", ".", "PASSED (replayed)"
+        return None
 
     def _open(self) -> Any:
         from zeroulp.pytest_plugin.folder import Folder
