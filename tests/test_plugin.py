@@ -394,8 +394,21 @@ def test_a_users_model_is_checked_and_traced(lab, cli):
     assert steps[-1]["value"] == want[1, 0]
 
 
-def test_installed_models_are_found_beside_a_broken_one(lab, monkeypatch):
+@pytest.mark.parametrize(
+    "command", [("check", "--out", "r"), ("predict", "-o", "o"), ("trace", "--at", "0,0")]
+)
+def test_commands_import_the_model_that_is_named(lab, cli, undrawn, command):
+    out = zeroulp.predict("lab_models:SQUARED", a=A, b=A, gain=3)
+    zeroulp.capture("c.safetensors", "lab.squared", a=A, b=A, gain=3, out=out)
+    forget()
+    assert cli(*command, "c.safetensors").code == 2
+    assert cli(*command, "c.safetensors", "--model", "lab_models:SQUARED").code == 0
+
+
+def test_installed_models_are_found_beside_a_broken_one(lab, cli, monkeypatch):
     install(lab, monkeypatch)
+    assert "lab.squared(a, b) -> out" in cli("models").out
+    forget()
     assert zeroulp.predict("lab.squared", a=A, b=A).shape == (2, 2)
     with pytest.raises(InputError, match="does not load: cannot import nowhere:X"):
         zeroulp.predict("lab.broken", a=A, b=A)
