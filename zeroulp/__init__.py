@@ -5,16 +5,19 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from zeroulp.api import InputError, MismatchError, assert_exact, capture, predict
+    from zeroulp.probing import identify
     from zeroulp.reports.layouts.catalogue import layout
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "MismatchError", "assert_exact", "capture", "layout", "predict"]
+__all__ = ["InputError", "MismatchError", "assert_exact", "capture", "identify", "layout", "predict"]
 
 
 def __getattr__(name: str) -> Any:
     # Loaded on first use, so that `zeroulp --help` and the pytest plugin start without NumPy.
     if name == "layout":
         return import_module("zeroulp.reports.layouts.catalogue").layout
+    if name == "identify":
+        return import_module("zeroulp.probing").identify
     if name in __all__:
         return getattr(import_module("zeroulp.api"), name)
     if name in ("simulator", "device"):

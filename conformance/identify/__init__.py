@@ -1,0 +1,1 @@
+"""Finding the models and parameters that reproduce a dump, or that a function follows."""

@@ -1,0 +1,80 @@
+"""A family is the recipes that one model could have used on a dump."""
+
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from inspect import Parameter
+from itertools import product
+from typing import Any
+
+from zeroulp.conformance.captures import Capture, typed_outputs
+from zeroulp.simulator.errors import InputError
+from zeroulp.simulator.formats import Array, bits
+from zeroulp.simulator.models import Problem, get_model, outline_of
+from zeroulp.simulator.oracles import Oracle
+
+Params = Mapping[str, Any]
+Spelling = tuple[str, Params]
+"""A model's name, and values for the parameters that are searched."""
+
+
+def _keep_all(recipes: Sequence[Any], capture: Capture, wrong: Array) -> Sequence[Any]:
+    return recipes
+
+
+@dataclass
+class Family:
+    capture: Capture
+    recipes: Sequence[Hashable]
+    """Those not yet ruled out. Equal recipes are the same arithmetic, in any family."""
+    spell: Callable[[Any], list[Spelling]]
+    searched: str
+    screen: Callable[[Sequence[Any], Capture, Array], Sequence[Any]] = _keep_all
+    """The recipes that give a capture's bits on a part of `out` with some of the places marked `wrong`."""
+    cost: Callable[[Any], float] = lambda recipe: 0.0
+    """Of a recipe on the whole capture, in about the time of an FP8 multiply-add."""
+    notes: list[str] = field(default_factory=list)
+
+    def screened(self, capture: Capture, wrong: Array) -> "Family":
+        return replace(self, recipes=self.screen(self.recipes, capture, wrong)) if self.recipes else self
+
+
+def grid(axes: Mapping[str, Iterable[Any]], pins: Params) -> list[dict[str, Any]]:
+    """Every combination of the axes' values. A pinned axis has just its pin."""
+    values = [[pins[name]] if name in pins else list(axis) for name, axis in axes.items()]
+    return [dict(zip(axes, combination, strict=True)) for combination in product(*values)]
+
+
+def choices(model: str, name: str) -> list[Any]:
+    """The values of a parameter that has few, with the default first."""
+    rule = get_model(model).parameters[name]
+    values = (False, True) if rule.kind is bool else rule.choices
+    return list(dict.fromkeys(values if rule.default is Parameter.empty else [rule.default, *values]))
+
+
+def complexity(spelling: Spelling) -> int:
+    """How many choices differ from the model's defaults."""
+    rules, params = get_model(spelling[0]).parameters, spelling[1]
+    return sum(value != rules[name].default for name, value in params.items() if name != "out_dtype")
+
+
+def respelled(capture: Capture, spelling: Spelling) -> Capture:
+    """The capture under another model or other parameters. Those that the model knows carry over."""
+    (name, params), problem = spelling, capture.problem
+    model = get_model(name)
+    known = {key: value for key, value in problem.params.items() if key in model.parameters}
+    return replace(capture, problem=Problem(model, problem.inputs, {**known, **params}))
+
+
+def mismatches(capture: Capture, oracle: Oracle) -> dict[str, Array]:
+    """For each output that the capture holds, where its model gives other bits."""
+    want = capture.problem.predict(oracle)
+    got = typed_outputs(capture, outline_of(want))
+    if unknown := got.keys() - want.keys():
+        raise InputError(f"{capture.problem.model.name} gives no {min(unknown)}")
+    return {name: bits(x) != bits(want[name]) for name, x in got.items()}
+
+
+def checked_with(capture: Capture, params: Params, oracle: Oracle) -> Capture:
+    """With typed outputs, once the capture's model, with these parameters, has checked all the tensors."""
+    checked = respelled(capture, (capture.problem.model.name, params))
+    return replace(capture, outputs=typed_outputs(checked, checked.problem.outline(oracle)))

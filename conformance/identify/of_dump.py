@@ -1,0 +1,155 @@
+"""The recipes that reproduce a file: which models suit its tensors, and what its metadata may tell."""
+
+import json
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from zeroulp.conformance.captures import Capture
+from zeroulp.conformance.dumps import Dump
+from zeroulp.conformance.identify.cores import CORE_PARAMETERS
+from zeroulp.conformance.identify.family import Family, Params, choices
+from zeroulp.conformance.identify.fits import Fit, Fits
+from zeroulp.conformance.identify.gemm_family import gemm_family
+from zeroulp.conformance.identify.lmdeploy_family import LMDEPLOY, lmdeploy_family
+from zeroulp.conformance.identify.presets import PRESETS
+from zeroulp.conformance.identify.recipes import Switches
+from zeroulp.conformance.identify.search import search
+from zeroulp.conformance.identify.small_families import SEARCHED, small_family
+from zeroulp.simulator.errors import InputError
+from zeroulp.simulator.models import MODELS, Model, get_model
+from zeroulp.simulator.oracles import Oracle
+
+_OF_PRODUCTS = {*CORE_PARAMETERS, *Switches._fields, "promote_every", "split_length", "fast_accum"}
+_OF_PRODUCTS |= {"max_num_imprecise_acc", "tile_k", "k_groups", "splits", "gated_silu"}
+
+
+def identify_dump(
+    dump: Dump,
+    model: str | None,
+    pins: Params,
+    oracle: Oracle,
+    on_progress: Callable[[float], None] = lambda fraction: None,
+) -> Fits:
+    """`model` and `pins` confine the search. The file's values for searched parameters are ignored.
+
+    Its others, such as `alpha`, are used unless nothing fits with them.
+    """
+    stored, models = _stored(dump), _models(model, pins)
+
+    def attempt(hints: Params) -> Fits:
+        return search(_families(dump, models, hints, pins, oracle), oracle, on_progress)
+
+    storage = {name: x for name, x in stored.items() if any(name in model.settings for model in models)}
+    try:
+        fits = attempt(stored)
+        if not fits and stored.keys() - {*storage, *_OF_PRODUCTS, "out_dtype"}:
+            fits = attempt(storage) or fits
+    except InputError as error:
+        try:
+            fits = attempt(storage)
+        except InputError:
+            raise error from None
+    fits[:] = [_standing_alone(fit, stored, pins, model) for fit in fits]
+    if fits.recipes > 1:
+        fits.notes.append(_advice(fits[0]))
+    return fits
+
+
+def _stored(dump: Dump) -> dict[str, Any]:
+    try:
+        return dict(json.loads(dump.metadata.get("params", "{}")))
+    except (ValueError, TypeError, RecursionError):
+        return {}
+
+
+def _models(name: str | None, pins: Params) -> list[Model]:
+    models = [get_model(name)] if name else list(MODELS.values())
+    for pin in pins:
+        if not (models := [model for model in models if pin in model.parameters | model.settings]):
+            whose = (
+                f"model {name}" if name else "a model that has the others" if len(pins) > 1 else "any model"
+            )
+            raise InputError(f"{pin!r:.60} is not a parameter of {whose}; zeroulp models lists them")
+    return models
+
+
+def _families(dump: Dump, models: list[Model], hints: Params, pins: Params, oracle: Oracle) -> list[Family]:
+    """Where no model suits the tensors, the refusal is that of the model that comes nearest."""
+    refusals: list[tuple[tuple[bool, ...], int, InputError]] = []
+    builders: list[tuple[Model, Callable[[], Family]]] = []
+    alike: dict[Hashable, list[str]] = {}  # `gemm` and those of its presets that read the file as it does
+
+    def refuse(model: Model, error: InputError) -> None:
+        tensors = dump.tensors(model)
+        complete = all(name in tensors for name, required in model.inputs.items() if required)
+        is_named = model.name == dump.metadata.get("model")
+        refusals.append(((complete, is_named, model.name == "gemm"), len(tensors), error))
+
+    for model in models:
+        try:
+            capture = _capture(dump, model, hints, pins)
+        except InputError as error:
+            refuse(model, error)
+            continue
+        inputs, checked = capture.problem.inputs, _checked(model, pins)
+        is_gemm = model.name in ("gemm", *PRESETS) and "offsets" not in inputs
+        if is_gemm:
+            group = alike.setdefault(tuple((name, x.dtype, x.shape) for name, x in inputs.items()), [])
+            if not group:
+                builders.append((model, partial(gemm_family, capture, checked, group, oracle)))
+            group.append(model.name)
+        if model.name == LMDEPLOY:
+            builders.append((model, partial(lmdeploy_family, capture, checked, oracle)))
+        elif not is_gemm or (model.name == "triton.dot" and inputs["a"].itemsize == 1):
+            builders.append((model, partial(small_family, capture, checked, oracle)))
+    families = []
+    for model, build in builders:
+        try:
+            families.append(build())
+        except InputError as error:
+            refuse(model, error)
+    if not families:
+        raise max(refusals, key=lambda refusal: refusal[:2])[2]
+    return families
+
+
+def _checked(model: Model, pins: Params) -> Params:
+    return {name: model.parameters[name].check(x) for name, x in pins.items() if name in model.parameters}
+
+
+def _capture(dump: Dump, model: Model, hints: Params, pins: Params) -> Capture:
+    """With no value for a parameter that is searched, unless the model must have one."""
+    searched = {*_OF_PRODUCTS, *SEARCHED.get(model.name, ())} if model.name in MODELS else set()
+    params = {name: x for name, x in hints.items() if name in model.parameters | model.settings}
+    params |= dict.fromkeys(searched & model.parameters.keys())
+    params |= {name: choices(model.name, name)[0] for name in searched & {"op", "kv_format"}}
+    capture = replace(dump, metadata={**dump.metadata, "params": "{}"}).capture(
+        model.name, {**params, **pins}
+    )
+    if "out" not in capture.outputs:
+        raise InputError(
+            "it has no tensor named out, so there is nothing to reproduce; "
+            "say which is the kernel's output with --map out=NAME, or add its file with --with"
+        )
+    if not capture.outputs["out"].size:
+        raise InputError("the output has no elements, so there is nothing to reproduce")
+    return capture
+
+
+def _standing_alone(fit: Fit, stored: Params, pins: Params, model: str | None) -> Fit:
+    """With all that `check` needs: the pins, and the defaults of parameters that the file sets otherwise."""
+    rules = get_model(fit.model).parameters
+    resets = {
+        name: rule.default for name, rule in rules.items() if stored.get(name, rule.default) != rule.default
+    }
+    more = {name: x for name, x in {**resets, **pins}.items() if name not in fit.params}
+    return replace(fit, model=model or fit.model, params=fit.params | more)
+
+
+def _advice(fit: Fit) -> str:
+    if "out_dtype" not in fit.params or fit.model not in ("gemm", LMDEPLOY, *PRESETS):
+        return "This dump cannot tell them apart. A larger one may, or one with a float32 output."
+    wider = "A float32 output may, and " if fit.params["out_dtype"] != "f32" else ""
+    return f"This dump cannot tell them apart. {wider}zeroulp.identify(function, ...) builds inputs that do."

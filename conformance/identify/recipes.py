@@ -1,0 +1,92 @@
+"""The arithmetic of `gemm` as a value, so that parameters which mean the same are equal."""
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from zeroulp.conformance.identify.family import Params
+from zeroulp.simulator.architectures import TensorCore
+from zeroulp.simulator.formats import F32, Array, bits, exponents, find_format, widen
+from zeroulp.simulator.models.matrices import SCALE_BLOCK
+
+_INNER_INTERVALS = (1024, 512, 256, 128, 64, 32)
+
+
+class Switches(NamedTuple):
+    scale_order: str = "product"
+    fused: bool = True
+    fused_bias: bool = False
+    plus_zero: bool = False
+    ftz: bool = False
+
+
+class Recipe(NamedTuple):
+    core: TensorCore
+    chain: int
+    """The length of a chain, at most K."""
+    split: int
+    """The length of a split, which is K unless the splits group the chains."""
+    switches: Switches
+
+
+def recipe_of(
+    core: TensorCore, k: int, cut: tuple[int | None, int | None], switches: Switches, blocks: bool, bare: bool
+) -> Recipe:
+    """For a `cut` of promote_every and split_length. A `bare` product has neither scales nor a bias."""
+    split = min(cut[1] or k, k)
+    chain = min(cut[0] or (SCALE_BLOCK if blocks else k), split)
+    # A widened step ends in a float32 addition, so a chain of one such step is no break at all.
+    no_break = core.products if core.widened and core.accumulator == F32 and not blocks else 0
+    if chain == no_break or split - chain <= no_break:
+        chain = split
+    if split == chain or (k - split <= chain and split % chain == 0):
+        split = split if blocks and switches.fused else k
+    if split == k and (chain == no_break or k - chain <= no_break):
+        chain = k
+    if bare and chain == k and switches.ftz:  # there is no float32 operation to flush
+        switches = switches._replace(ftz=False)
+    return Recipe(core, chain, split, switches)
+
+
+def cuts(k: int, step: int, blocks: bool, pins: Params) -> Iterator[tuple[int | None, int | None]]:
+    """Values of promote_every and split_length, the fewest chains first."""
+
+    def axis(name: str, values: list[int]) -> list[int | None]:
+        wanted = [pins[name]] if name in pins else [None, *(x for x in values if x < k)]
+        return [x for x in wanted if x is None or x >= k or (x > 0 and x % step == 0)]
+
+    lengths = list(reversed(range(step, k, step)))
+    inner = axis("promote_every", [64, 32, 16, 8, 4] if blocks else list(_INNER_INTERVALS))
+    for split in axis("split_length", lengths):
+        for interval in inner if split or blocks else axis("promote_every", lengths):
+            chain = interval or (SCALE_BLOCK if blocks else 0)
+            useful = not split or (chain < split and not (blocks and split % chain))
+            if useful or ("split_length" in pins and (interval is None or "promote_every" in pins)):
+                yield interval, split
+
+
+def may_flush(inputs: Mapping[str, Array]) -> bool:
+    """Every value on the way is a multiple of the bias's last place, or of the product of the others'."""
+    places = {name: min(_last_place(x), 0) for name, x in inputs.items()}
+    return min(places.pop("bias", 0), sum(places.values())) < F32.min_exponent
+
+
+def _last_place(x: Array) -> int:
+    """The exponent of the last place of the smallest value but zero."""
+    fmt = find_format(x.dtype) or F32
+    codes = bits(x.astype(fmt.dtype, copy=False)) & (fmt.sign_bit - 1)
+    least = codes.min(initial=fmt.largest_code, where=codes > 0)
+    return int(exponents(widen(np.array(least).view(fmt.dtype)), fmt)) - fmt.fraction_bits
+
+
+def idle_switches(inputs: Mapping[str, Array], out: Array) -> set[str]:
+    """Those that cannot change a bit of this output."""
+    zeros = (widen(out) == 0).any()
+    if may_flush(inputs):
+        return set() if zeros else {"plus_zero"}
+    scales = [np.frexp(widen(inputs[name])) for name in ("scale_a", "scale_b") if name in inputs]
+    idle = {"ftz"} if zeros and any((x <= 0).any() for x, _ in scales) else {"ftz", "plus_zero"}
+    if all((np.abs(x) == 0.5).all() and (power < 32).all() for x, power in scales):  # they scale exactly
+        idle |= {"scale_order", "fused", "fused_bias"}
+    return idle
