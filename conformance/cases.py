@@ -8,6 +8,7 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
+from zeroulp.conformance.libraries.trials import Trial
 from zeroulp.conformance.results import Result
 from zeroulp.device.compiler import Kernel
 from zeroulp.simulator.errors import InputError
@@ -25,12 +26,14 @@ class Case:
     """suite/case"""
     about: str
     model: str
-    kernel: Kernel
+    kernel: Kernel | Trial
+    """One of ours, or a call for which a library picks the kernel."""
     launcher: ModuleType
-    """The module of the device package that launches the kernel."""
+    """The module that launches the kernel."""
     inputs: Callable[[], Tensors]
-    launch: partial[None]
-    """Called with a `Harness` and the inputs. Its source and keywords are part of a recording's digest."""
+    launch: partial[Any]
+    """Its source and keywords are part of a recording's digest. For our kernels it is called with a
+    `Harness` and the inputs."""
     predict: Callable[[Tensors, Oracle], Tensors]
     float64: Callable[[Tensors], Array] | None = None
     """The first output without its roundings."""

@@ -1,11 +1,11 @@
-"""Where a case's outputs come from: the GPU in this machine, or a recording of one."""
+"""Where a case's outputs come from: the GPU in this machine, a library on it, or a recording."""
 
 import json
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import ClassVar, Protocol
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
@@ -13,14 +13,18 @@ from zeroulp.conformance.cases import Case, Tensors
 from zeroulp.conformance.digests import case_digests, tensors_digest
 from zeroulp.conformance.files import write_atomically
 from zeroulp.conformance.harness import Harness
+from zeroulp.conformance.host import to_numpy
+from zeroulp.conformance.libraries import calls, watching
+from zeroulp.conformance.libraries.trials import Trial
 from zeroulp.conformance.results import Cause, Source, Status
 from zeroulp.conformance.tensor_files import open_tensors, serialise
-from zeroulp.device.compiler import compiler_version
+from zeroulp.device.compiler import Kernel, compiler_version
 from zeroulp.device.errors import DeviceUnavailable
 from zeroulp.device.machine import driver_version, find_gpu, require_hopper
 from zeroulp.device.runtime import for_gpu
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import bits
+from zeroulp.simulator.models import get_model
 
 SHIPPED_RECORDINGS = Path(__file__).parent / "recorded"
 RECORDING_FORMAT = 1
@@ -33,6 +37,8 @@ class Observation:
     origin: dict[str, str]
     faults: list[Cause]
     """What went wrong that the outputs do not show."""
+    params: dict[str, Any] = field(default_factory=dict)
+    """What a library chose for itself, as parameters of the model."""
 
 
 class NoObservation(Exception):
@@ -65,6 +71,7 @@ class LiveGpu:
         return None
 
     def observe(self, case: Case, inputs: Tensors) -> Observation:
+        assert isinstance(case.kernel, Kernel)
         if reason := self.why_not():
             raise NoObservation("not run", reason)
         (outputs, damaged), (again, damaged_again) = (
@@ -91,6 +98,38 @@ class LiveGpu:
             return harness.collect()
         except (RuntimeError, MemoryError) as error:  # CuPy's and CUDA's errors
             raise NoObservation("error", f"the launch failed: {error}") from error
+
+
+@dataclass(frozen=True)
+class LiveLibrary:
+    """Calls PyTorch or Triton, which need no CuPy. With `store`, records what it sees."""
+
+    store: "Recordings | None" = None
+    source: ClassVar[Source] = "gpu"
+
+    @staticmethod
+    def why_not(trial: Trial) -> str | None:
+        try:
+            watching.origin(trial)
+        except DeviceUnavailable as error:
+            return str(error)
+        return None
+
+    def observe(self, case: Case, inputs: Tensors) -> Observation:
+        assert isinstance(case.kernel, Trial)
+        if reason := self.why_not(case.kernel):
+            raise NoObservation("not run", reason)
+        try:
+            run = watching.watch(case.kernel, {name: calls.upload(x) for name, x in inputs.items()})
+        except Exception as error:  # Triton's errors have no narrower base
+            raise NoObservation("error", f"the library refused the call: {error!s:.300}") from error
+        origin = watching.origin(case.kernel) | {"kernels": run.kernels}
+        observation = Observation(
+            {"out": np.ascontiguousarray(to_numpy("out", run.out))}, origin, [], run.params
+        )
+        if self.store:
+            self.store.save(case, inputs, observation, ())
+        return observation
 
 
 @dataclass(frozen=True)
@@ -122,7 +161,11 @@ class Recordings:
             if tensors_digest(outputs) != entry["outputs"]:
                 raise InputError("its outputs are not the ones recorded")
             origin = {str(key): str(value) for key, value in entry["origin"].items()}
-            return Observation(outputs, origin, [Cause(**fault) for fault in entry["faults"]])
+            params = {
+                name: get_model(case.model).parameters[name].check(value)
+                for name, value in entry.get("params", {}).items()
+            }
+            return Observation(outputs, origin, [Cause(**fault) for fault in entry["faults"]], params)
         except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
             raise NoObservation("error", f"the recording {path} is damaged ({error}); {again}") from error
 
@@ -136,6 +179,7 @@ class Recordings:
             "digests": case_digests(case, inputs),
             "outputs": digest,
             "faults": [asdict(fault) for fault in observation.faults],
+            **({"params": observation.params} if observation.params else {}),
         }
         write_atomically(self._entry(case), json.dumps(entry, indent=1) + "\n")
 

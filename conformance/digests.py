@@ -15,6 +15,7 @@ import numpy as np
 
 from zeroulp.conformance.cases import Case, Tensors
 from zeroulp.conformance.harness import Harness
+from zeroulp.conformance.libraries.trials import Trial
 from zeroulp.simulator.formats import bits
 
 _CUDA_TOKEN = re.compile(
@@ -23,14 +24,21 @@ _CUDA_TOKEN = re.compile(
     | [-+*/%&|^<>=!]= | \S""",
     re.DOTALL | re.VERBOSE,
 )
+_TRITON_KERNEL = "zeroulp.conformance.libraries.triton_kernel"
 _IGNORED_FIELDS = {"annotation", "returns", "type_comment", "kind", "ctx"}
 
 
 def case_digests(case: Case, inputs: Tensors) -> dict[str, str]:
+    settings = [python_form(inspect.getsource(case.launch.func)), _setting_form(case.launch.keywords)]
+    if isinstance(case.kernel, Trial):
+        modules = [case.launcher.__name__, *[_TRITON_KERNEL] * (case.model == "triton.dot")]
+        return {
+            "inputs": tensors_digest(inputs),
+            "launcher": _digest([*map(_module_form, modules), *settings]),
+        }
     sources = sorted(case.kernel.sources.items())
     modules = sorted({*_device_modules(case.launcher.__name__), Harness.__module__})
     launcher = [_module_form(name) for name in modules]
-    settings = [python_form(inspect.getsource(case.launch.func)), _setting_form(case.launch.keywords)]
     return {
         "inputs": tensors_digest(inputs),
         "CUDA source": _digest(part for name, text in sources for part in (name, cuda_form(text))),

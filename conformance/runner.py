@@ -6,12 +6,21 @@ from pathlib import Path
 
 from zeroulp.conformance.accuracy import error_budget, error_profile
 from zeroulp.conformance.captures import Capture
-from zeroulp.conformance.cases import Case
+from zeroulp.conformance.cases import Case, from_model
 from zeroulp.conformance.compare import FIRST_COUNT, compare
-from zeroulp.conformance.devices import SHIPPED_RECORDINGS, Device, LiveGpu, NoObservation, Recordings
+from zeroulp.conformance.devices import (
+    SHIPPED_RECORDINGS,
+    Device,
+    LiveGpu,
+    LiveLibrary,
+    NoObservation,
+    Recordings,
+)
 from zeroulp.conformance.diagnosis import diagnose
 from zeroulp.conformance.files import make_folder
-from zeroulp.conformance.results import Result
+from zeroulp.conformance.libraries.trials import Trial
+from zeroulp.conformance.libraries.watching import unmodelled
+from zeroulp.conformance.results import Cause, Result
 from zeroulp.conformance.samples import sample_of
 from zeroulp.device.errors import DeviceUnavailable
 from zeroulp.simulator.errors import InputError
@@ -22,7 +31,10 @@ Keep = Callable[[Result, Capture], Result]
 
 
 class Runner:
-    """`device` is gpu, recorded, or auto: live where this machine can, and from recordings where not."""
+    """`device` is gpu, recorded, or auto: live where this machine can, and from recordings where not.
+
+    PyTorch and Triton are never required, so even with gpu their cases are replayed where they cannot run.
+    """
 
     def __init__(
         self, device: str, oracle: Oracle, recordings: Path | None = None, record: bool = False
@@ -31,6 +43,7 @@ class Runner:
             raise InputError(f"{recordings}: no such folder of recordings; make one with zeroulp record")
         self.recordings, self._oracle = Recordings(recordings or SHIPPED_RECORDINGS), oracle
         self._may_replay, self._live = device != "gpu", None
+        self._library = None if device == "recorded" else LiveLibrary(self.recordings if record else None)
         self.notes: list[str] = []
         """Why cases were replayed instead of run."""
         if device != "recorded":
@@ -55,8 +68,17 @@ class Runner:
             return self.recordings
         return self._live
 
+    def _device_for(self, trial: Trial) -> Device:
+        if self._library is None:
+            return self.recordings
+        if not self._library.store and (reason := self._library.why_not(trial)):
+            self._note_replay(reason)
+            return self.recordings
+        return self._library
+
     def run(self, case: Case, keep: Keep | None = None) -> Result:
-        return run_case(case, self.device(), self._oracle, keep)
+        device = self._device_for(case.kernel) if isinstance(case.kernel, Trial) else self.device()
+        return run_case(case, device, self._oracle, keep)
 
 
 def _with_parts(result: Result, parts: Iterable[Result]) -> Result:
@@ -81,6 +103,9 @@ def run_case(case: Case, device: Device, oracle: Oracle, keep: Keep | None = Non
     except NoObservation as missing:
         return replace(result, status=missing.status, message=str(missing))
 
+    if seen.params:
+        case = replace(case, **from_model(case.model, **{**case.params, **seen.params}))
+        result = replace(result, params=dict(case.params))
     got, want = dict(seen.outputs), dict(case.predict(inputs, oracle))
     if got.keys() != want.keys():
         return replace(result, message=f"the device gave {sorted(got)}, but the oracle gives {sorted(want)}")
@@ -89,7 +114,11 @@ def run_case(case: Case, device: Device, oracle: Oracle, keep: Keep | None = Non
         got[f"{name} against the capture"], want[f"{name} against the capture"] = got[name], captured
     result = compare(replace(result, oracle=oracle.name, origin=seen.origin, causes=seen.faults), got, want)
     problem = case.problem(inputs) if case.problem else None
-    result = diagnose(result, got, want, problem, oracle, case.tile)
+    if not isinstance(case.kernel, Trial):
+        result = diagnose(result, got, want, problem, oracle, case.tile)
+    elif result.mismatches:
+        text = unmodelled(seen.origin.get("kernels", "a kernel"))
+        result = replace(result, causes=[Cause("unmodelled", text, proved=False, legal=True)])
     if case.exhaustive and device.source == "gpu":
         result = _with_parts(result, case.exhaustive(oracle))
     elif case.exhaustive:
@@ -98,8 +127,9 @@ def run_case(case: Case, device: Device, oracle: Oracle, keep: Keep | None = Non
         result = replace(result, float64_error=error_profile(first, got[first], case.float64(inputs)))
     if problem is None:
         return result
-    sample = sample_of(problem, {}, want["out"].shape)
-    result = replace(result, error_budget=error_budget(sample, got["out"], want["out"], oracle))
+    if problem.model.float64:
+        sample = sample_of(problem, {}, want["out"].shape)
+        result = replace(result, error_budget=error_budget(sample, got["out"], want["out"], oracle))
     outputs = {name: got[name] for name in problem.model.all_outputs if name in got}
     if keep and any(tensor.mismatches for tensor in result.tensors if tensor.tensor in outputs):
         origin = {"source": f"zeroulp's case {case.name}", "gpu": seen.origin.get("gpu", "")}

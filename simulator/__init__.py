@@ -18,10 +18,14 @@ from zeroulp.simulator.models.lmdeploy_gemm import lmdeploy_gemm
 from zeroulp.simulator.models.lmdeploy_gemm_fp8 import lmdeploy_gemm_fp8
 from zeroulp.simulator.models.lmdeploy_quantize_fp8 import lmdeploy_quantize_fp8
 from zeroulp.simulator.models.lmdeploy_quantize_kv import dequantize_kv, lmdeploy_quantize_kv
+from zeroulp.simulator.models.mma import mma
+from zeroulp.simulator.models.mx_gemm import mx_gemm
 from zeroulp.simulator.models.sfu import sfu
 from zeroulp.simulator.models.sglang_gemm_int8 import Visit, gemm_int8_with_visitor, sglang_gemm_int8
 from zeroulp.simulator.models.torch_flash_attention import torch_flash_attention
+from zeroulp.simulator.models.torch_matmul import torch_int_mm, torch_matmul
 from zeroulp.simulator.models.torch_scaled_mm import torch_scaled_mm
+from zeroulp.simulator.models.triton_dot import triton_dot
 from zeroulp.simulator.scaled_gmma import ScaledGmma
 from zeroulp.simulator.scheduler import v5_schedule
 from zeroulp.simulator.softmax import SoftmaxState, merge_splits, merge_streams, online_softmax
@@ -60,8 +64,10 @@ __all__ = [
     "logf",
     "merge_splits",
     "merge_streams",
+    "mma",
     "mma_fragment",
     "mul",
+    "mx_gemm",
     "online_softmax",
     "pack_nibbles",
     "paged_cache",
@@ -75,7 +81,10 @@ __all__ = [
     "swizzle",
     "threadblock_swizzle",
     "torch_flash_attention",
+    "torch_int_mm",
+    "torch_matmul",
     "torch_scaled_mm",
+    "triton_dot",
     "unpack_nibbles",
     "v5_schedule",
     "wgmma_accumulator",

@@ -44,14 +44,23 @@ def made_up():
         names = name, f"{name}_scale", f"{name}_zero"
         cache |= zip(names, lmdeploy_quantize_kv(x, kv_format="u4"), strict=True)
     flash = {"q": bell("f16", 1, 4, 3, 96), "k": bell("f16", 1, 2, 300, 96), "v": bell("f16", 1, 2, 300, 96)}
+    nvfp4 = {name: bell("e2m1", 3, 150) for name in "ab"}
+    nvfp4 |= {f"scale_{name}": bell("e4m3", 3, 10) for name in "ab"}
     return {
         "convert": ("convert", {"x": bell("f32", 2, 3, 4)}, {"out_dtype": "e2m1"}),
         "scalar": ("convert", {"x": np.array(0.1)}, {"out_dtype": "f32"}),
         "sfu": ("sfu", {"x": bell("f32", 3, 3)}, {"op": "ex2.approx.ftz"}),
         "splits": ("gemm", fp8 | blocks, {"split_length": 128, "promote_every": 64, "fused": False}),
         "specials": ("gemm", wild, {"out_dtype": "e4m3"}),
+        "dots": ("mma", {"a": fp8["a"], "b": fp8["b"][:3], "c": bell("f16", 3)}, {}),
+        "tf32": ("gemm", {name: bell("f32", 3, 20) for name in "ab"}, {"arch": "ampere"}),
+        "nvfp4": ("mx_gemm", nvfp4, {"alpha": 0.3, "a_dtype": "e2m1", "b_dtype": "e2m1"}),
         "no_k": ("gemm", {name: x[:, :0] for name, x in fp8.items()}, {}),
         "rows": ("torch.scaled_mm", fp8 | rows, {}),
+        "bias": ("torch.scaled_mm", fp8 | rows | {"bias": bell("bf16", 130)}, {}),
+        "matmul": ("torch.matmul", {"a": half["a"], "b": half["b"][0]}, {"split_length": 128}),
+        "int_mm": ("torch.int_mm", {"a": batch["a"][0], "b": batch["b"]}, {}),
+        "dot": ("triton.dot", fp8, {"block_m": 16}),
         "blocks": ("lmdeploy.gemm_fp8", fp8 | blocks, {}),
         "gated": ("lmdeploy.gemm", half, {"k_groups": 2, "splits": 2, "beta": 0.3, "gated_silu": True}),
         "untouched": ("lmdeploy.epilogue", {"partials": bell("f32", 1, 2, 2)}, {}),
@@ -97,7 +106,8 @@ def test_a_trace_ends_in_what_predict_gives(source):
         for tensor, at, value in outputs:
             assert value.tobytes() == want[tensor][at].tobytes()
         np.testing.assert_equal(steps[-1]["value"], widen(want["out"][index]))
-        if steps[-1]["op"] == "store" and len(steps) > 1 and "quantize_kv" not in problem.model.name:
+        rounds = problem.model.name not in ("lmdeploy.quantize_kv", "torch.int_mm")
+        if steps[-1]["op"] == "store" and len(steps) > 1 and rounds:
             stored = narrow(np.array(steps[-2]["value"], np.float32), steps[-1]["format"])
             np.testing.assert_equal(steps[-1]["value"], widen(stored))
 

@@ -10,12 +10,13 @@ import numpy as np
 from zeroulp.conformance.diagnosis.replay import Part, Replay, Subject, Tensors, Window, spread
 from zeroulp.simulator.formats import Array, type_name, widen
 from zeroulp.simulator.models import Problem
-from zeroulp.simulator.models.gemm import BY_BLOCK, gemm, scaled_factors, scaling_mode
+from zeroulp.simulator.models.gemm import BY_BLOCK, finish, gemm, scaled_factors, scaling_mode
 from zeroulp.simulator.models.lmdeploy_epilogue import lmdeploy_epilogue
 from zeroulp.simulator.models.lmdeploy_gemm import lmdeploy_gemm
 from zeroulp.simulator.models.matrices import SCALE_BLOCK, as_float32, product_shape, view_codes
 from zeroulp.simulator.models.sglang_gemm_int8 import batch_vectors, exact_sums, scale_sums
-from zeroulp.simulator.models.torch_scaled_mm import recipe
+from zeroulp.simulator.models.torch_scaled_mm import recipe, torch_scaling
+from zeroulp.simulator.models.triton_dot import as_gemm
 from zeroulp.simulator.oracles import Oracle
 
 _STAGES = ("alpha", "beta", "gated_silu")
@@ -61,12 +62,11 @@ def gemm_sums(r: Replay) -> Array:
 
 
 def _gemm_finish(r: Replay, x: Array) -> Array:
-    if by_block(r) or "scale_a" not in r.tensors:
-        return x
-    order, ftz = r.params.get("scale_order", "product"), r.params.get("ftz", False)
-    return r.oracle.mul(
-        *scaled_factors(x, r.tensors["scale_a"], r.tensors["scale_b"].T, order, ftz, r.oracle), ftz=ftz
-    )
+    fused_bias, plus_zero, ftz = (r.params.get(name, False) for name in ("fused_bias", "plus_zero", "ftz"))
+    order, factors = r.params.get("scale_order", "product"), None
+    if "scale_a" in r.tensors and not by_block(r):
+        factors = scaled_factors(x, r.tensors["scale_a"], r.tensors["scale_b"].T, order, ftz, r.oracle)
+    return finish(x, factors, r.tensors.get("bias"), fused_bias, plus_zero, ftz, r.oracle)
 
 
 def _split_k_sums(r: Replay) -> Array:
@@ -132,7 +132,15 @@ class Product(Subject):
             if scaling not in BY_BLOCK:
                 x |= {name: x[name].reshape(-1, 1) for name in ("scale_a", "scale_b")}
         if self.model == "torch.scaled_mm":
-            self.params |= recipe(scaling, self.params.get("fast_accum", False))
+            scaling = torch_scaling(x["a"], x["b"], x["scale_a"], x["scale_b"], scaling)
+            split = self.params.get("split_length", np.inf) < x["a"].shape[1]
+            self.params |= recipe(scaling, self.params.get("fast_accum", False), split)
+        elif self.model == "triton.dot":
+            x["a"], x["b"], self.params["promote_every"] = as_gemm(x["a"], x["b"], **self.params)
+        if scaling == "block_row":
+            scaling, x["scale_a"] = "row_block", x["scale_a"][np.arange(self.height) // SCALE_BLOCK]
+        if "bias" in x:
+            x["bias"] = as_float32("bias", x["bias"]).ravel()
         self.params.setdefault("ftz", self.model == "lmdeploy.gemm_fp8")
         self.params |= {"scaling": scaling, "b_span": SCALE_BLOCK if scaling == "block" else 1}
         self.parts = _groups(x, self.height)
@@ -205,6 +213,8 @@ class Product(Subject):
 FAMILIES: Mapping[str, str] = {
     "gemm": "gemm",
     "torch.scaled_mm": "gemm",
+    "torch.matmul": "gemm",
+    "triton.dot": "gemm",
     "lmdeploy.gemm_fp8": "gemm",
     "lmdeploy.gemm": "split_k",
     "lmdeploy.epilogue": "split_k",

@@ -7,13 +7,27 @@ from zeroulp.conformance.suites import (
     gemm_int8,
     instructions,
     layouts,
+    libraries,
     mma,
     quantize_fp8,
     sfu,
     split_k,
+    steps,
 )
 
-SUITES = (gemm_fp8, split_k, gemm_int8, quantize_fp8, attention, instructions, sfu, layouts, mma)
+SUITES = (
+    gemm_fp8,
+    split_k,
+    gemm_int8,
+    quantize_fp8,
+    attention,
+    instructions,
+    sfu,
+    layouts,
+    mma,
+    steps,
+    libraries,
+)
 
 
 def all_cases() -> list[Case]:

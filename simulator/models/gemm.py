@@ -5,7 +5,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from zeroulp.simulator.architectures import tensor_core
+from zeroulp.simulator.architectures import Accumulator, Instruction, tensor_core
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, widen
 from zeroulp.simulator.models.matrices import (
@@ -23,8 +23,8 @@ from zeroulp.simulator.models.parameters import checked
 from zeroulp.simulator.oracles import Oracle, get_oracle
 
 OutDtype = Literal["f32", "f16", "bf16", "e4m3", "e5m2"]
-Scaling = Literal["tensor", "row", "block", "row_block"]
-BY_BLOCK = ("block", "row_block")
+Scaling = Literal["tensor", "row", "block", "row_block", "block_row"]
+BY_BLOCK = ("block", "row_block", "block_row")
 
 
 @checked
@@ -33,6 +33,7 @@ def gemm(
     b: Array,
     scale_a: ArrayLike | None = None,
     scale_b: ArrayLike | None = None,
+    bias: Array | None = None,
     *,
     out_dtype: OutDtype = "f32",
     promote_every: int | None = None,
@@ -40,7 +41,11 @@ def gemm(
     scaling: Scaling | None = None,
     scale_order: Literal["product", "a_first", "b_first"] = "product",
     fused: bool = True,
+    fused_bias: bool = False,
+    plus_zero: bool = False,
     ftz: bool = False,
+    accumulator: Accumulator = "f32",
+    instruction: Instruction | None = None,
     arch: str = "hopper",
     rows: Selection = None,
     cols: Selection = None,
@@ -50,14 +55,15 @@ def gemm(
 
     K is cut into splits of `split_length`, and each split into chains of `promote_every`. Chains are added
     in order in float32, and then so are the splits. Tensor and row scales multiply the total; block scales
-    multiply each chain as it is added. The result is rounded once to `out_dtype`.
+    multiply each chain as it is added. Then the bias is added, and the result is rounded once to `out_dtype`.
     """
     m, n, k = product_shape(a, b)
-    core, form = tensor_core(a, b, arch), get_oracle(oracle)
+    core, form = tensor_core(a, b, arch, instruction, accumulator), get_oracle(oracle)
     scaling, u, v = _scales(scale_a, scale_b, m, n, k, scaling)
     if scaling in BY_BLOCK:
         promote_every = SCALE_BLOCK if promote_every is None else promote_every
     splits = _cut(k, promote_every, split_length, core.products, scaling in BY_BLOCK)
+    added = None if bias is None else _bias(bias, n)
     row_index, col_index = select("rows", rows, m), select("cols", cols, n)
     out = new_output(len(row_index), len(col_index), out_dtype)
 
@@ -87,9 +93,9 @@ def gemm(
         total = split_sum(splits[0]) if splits else np.zeros((len(i), len(j)), np.float32)
         for parts in splits[1:]:
             total = form.add(total, split_sum(parts), ftz=ftz)
-        if scaling in ("tensor", "row"):
-            total = form.mul(*factors(total, 0), ftz=ftz)
-        return narrow(total, out_dtype)
+        scaled = factors(total, 0) if scaling in ("tensor", "row") else None
+        offsets = None if added is None else added[j]
+        return narrow(finish(total, scaled, offsets, fused_bias, plus_zero, ftz, form), out_dtype)
 
     form.fill(out, tile)
     return out
@@ -105,11 +111,29 @@ def scaled_factors(
     return form.mul(x, first, ftz=ftz), second
 
 
+def finish(
+    total: Array,
+    factors: tuple[Array, Array] | None,
+    bias: Array | None,
+    fused_bias: bool,
+    plus_zero: bool,
+    ftz: bool,
+    form: Oracle,
+) -> Array:
+    """The total, or the product of its `scaled_factors`, with the bias added."""
+    if factors and fused_bias and bias is not None:
+        return form.fma(*factors, bias, ftz=ftz)
+    if factors:
+        total = form.fma(*factors, 0.0 if plus_zero else -0.0, ftz=ftz)
+    return total if bias is None else form.add(total, bias, ftz=ftz)
+
+
 def gemm_float64(
     a: Array,
     b: Array,
     scale_a: ArrayLike | None = None,
     scale_b: ArrayLike | None = None,
+    bias: Array | None = None,
     *,
     scaling: Scaling | None = None,
     rows: Selection = None,
@@ -122,7 +146,8 @@ def gemm_float64(
     i, j = select("rows", rows, m), select("cols", cols, n)
     block = np.arange(k) // SCALE_BLOCK if scaling in BY_BLOCK else [0]
     with np.errstate(all="ignore"):
-        return np.asarray((widen(a[i]) * u[i][:, block]) @ (widen(b[j]) * v[j][:, block]).T)
+        total = (widen(a[i]) * u[i][:, block]) @ (widen(b[j]) * v[j][:, block]).T
+        return np.asarray(total if bias is None else total + _bias(bias, n)[j])
 
 
 def scaling_mode(scale_a: Array, scale_b: Array, m: int, n: int, k: int, asked: Scaling | None) -> Scaling:
@@ -135,6 +160,8 @@ def scaling_mode(scale_a: Array, scale_b: Array, m: int, n: int, k: int, asked: 
         "block": of_a == (m, blocks) and of_b == (ceil_div(n, SCALE_BLOCK), blocks),
         # With one block of K or one column, these shapes mean row or block scales.
         "row_block": (of_a, of_b) == ((m, blocks), (n, blocks)) and (asked is not None or min(blocks, n) > 1),
+        "block_row": (of_a, of_b) == ((ceil_div(m, SCALE_BLOCK), blocks), (n, blocks))
+        and (asked is not None or min(m, n) > 1),
     }
     modes = [mode for mode, fit in fits.items() if fit and asked in (None, mode)]
     if len(modes) > 1 and "tensor" in modes:  # single values: a scale for a tensor has no second axis
@@ -149,6 +176,7 @@ def scaling_mode(scale_a: Array, scale_b: Array, m: int, n: int, k: int, asked: 
         "row": f"[{m}, 1] and [{n}, 1]",
         "block": f"[{m}, {blocks}] and [{ceil_div(n, SCALE_BLOCK)}, {blocks}]",
         "row_block": f"[{m}, {blocks}] and [{n}, {blocks}]",
+        "block_row": f"[{ceil_div(m, SCALE_BLOCK)}, {blocks}] and [{n}, {blocks}]",
     }
     choices = ", or ".join(f"{shapes} ({mode})" for mode, shapes in wanted.items() if asked in (None, mode))
     raise InputError(f"{given}, but for M, N, K = {m}, {n}, {k} they must be {choices}")
@@ -166,8 +194,16 @@ def _scales(
     u, v = as_float32("scale_a", scale_a), as_float32("scale_b", scale_b)
     mode = scaling_mode(u, v, m, n, k, asked)
     if mode in BY_BLOCK:
+        u = u[np.arange(m) // SCALE_BLOCK] if mode == "block_row" else u
         return mode, u, v[np.arange(n) // SCALE_BLOCK] if mode == "block" else v
     return mode, np.broadcast_to(u.reshape(-1, 1), (m, 1)), np.broadcast_to(v.reshape(-1, 1), (n, 1))
+
+
+def _bias(bias: Array, n: int) -> Array:
+    added = as_float32("bias", bias)
+    if added.shape not in ((n,), (1, n)):
+        raise InputError(f"bias is {shape_text(added)}, but must be [{n}]: a value for each row of b")
+    return added.ravel()
 
 
 def _cut(

@@ -1,6 +1,6 @@
 """PyTorch's FP8 matrix product, as measured with PyTorch 2.11 and CUDA 13.0 on H100."""
 
-from typing import Any, Literal
+from typing import Any
 
 from numpy.typing import ArrayLike
 
@@ -18,28 +18,59 @@ def torch_scaled_mm(
     b: Array,
     scale_a: ArrayLike,
     scale_b: ArrayLike,
+    bias: Array | None = None,
     *,
     out_dtype: OutDtype = "bf16",
     fast_accum: bool = False,
-    scaling: Literal["tensor", "row", "block"] | None = None,
+    scaling: Scaling | None = None,
+    split_length: int | None = None,
     arch: str = "hopper",
     rows: Selection = None,
     cols: Selection = None,
     oracle: str | Oracle = "auto",
 ) -> Array:
-    """`torch._scaled_mm` with a scale for each tensor, each row, or each 1×128 and 128×128 block."""
+    """`torch._scaled_mm` with a scale for each tensor, each row, or each 1×128 or 128×128 block.
+
+    For few rows and a long K, cuBLAS cuts K into splits, whose length must then be given.
+    """
     require_format("a", a, "e4m3", "e5m2")
     require_format("b", b, "e4m3", "e5m2")
     u, v = as_float32("scale_a", scale_a), as_float32("scale_b", scale_b)
-    options = recipe(scaling_mode(u, v, *product_shape(a, b), scaling), fast_accum)
-    return gemm(a, b, u, v, out_dtype=out_dtype, **options, arch=arch, rows=rows, cols=cols, oracle=oracle)
+    split = split_length is not None and split_length < product_shape(a, b)[2]
+    options = recipe(torch_scaling(a, b, u, v, scaling), fast_accum, split)
+    options |= {"out_dtype": out_dtype, "split_length": split_length, "arch": arch}
+    return gemm(a, b, u, v, bias, **options, rows=rows, cols=cols, oracle=oracle)
 
 
-def recipe(scaling: Scaling, fast_accum: bool) -> dict[str, Any]:
+def torch_scaling(a: Array, b: Array, scale_a: Array, scale_b: Array, asked: Scaling | None) -> Scaling:
+    """As `scaling_mode`, but where the shapes fit several modes, PyTorch takes the coarsest."""
+    mode = scaling_mode(scale_a, scale_b, *product_shape(a, b), asked)
+    if mode in ("row_block", "block_row") and scale_a.shape == (len(a), 1):
+        return "row"
+    return "block_row" if mode == "row_block" and len(a) == 1 else mode
+
+
+def recipe(scaling: Scaling, fast_accum: bool, split: bool = False) -> dict[str, Any]:
     """The parameters with which `gemm` gives these bits."""
-    if scaling == "row_block":
-        raise InputError("PyTorch's recipe for 1×128 scales of b is not modelled; use the model gemm")
     if fast_accum and scaling in BY_BLOCK:
-        raise InputError("fast_accum with block scales is not modelled; set fast_accum to false")
-    order = "b_first" if scaling == "row" else "product"
-    return {"scaling": scaling, "promote_every": None if fast_accum else 128, "scale_order": order}
+        raise InputError("PyTorch has no fast_accum with block scales; set fast_accum to false")
+    return {
+        "scaling": scaling,
+        "promote_every": None if fast_accum else 128,
+        "scale_order": {"row": "b_first", "row_block": "a_first"}.get(scaling, "product"),
+        "plus_zero": scaling == "tensor" and not split,
+    }
+
+
+def torch_scaled_mm_hazards(
+    a: Array, b: Array, scale_a: ArrayLike, scale_b: ArrayLike, scaling: Scaling | None = None, **_: Any
+) -> list[str]:
+    u, v = as_float32("scale_a", scale_a), as_float32("scale_b", scale_b)
+    of_blocks = {"block": v, "block_row": u}.get(torch_scaling(a, b, u, v, scaling))
+    if of_blocks is None or len(of_blocks) < 2 or of_blocks.shape[1] % 4 == 0:
+        return []
+    return [
+        f"K has {of_blocks.shape[1]} blocks of 128. cuBLAS reads 128×128 scales as if each row were "
+        "padded to a multiple of 4, and torch._scaled_mm of PyTorch 2.11 does not pad them, so its result is "
+        "wrong past the first 128 rows or columns; pad K with zeros to a multiple of 512"
+    ]

@@ -1,0 +1,96 @@
+"""A library's call at one shape, paired with the model that should give its bits."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+from zeroulp.conformance.libraries import calls
+from zeroulp.simulator.models.matrices import SCALE_BLOCK, ceil_div
+
+
+class Spec(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: str
+
+
+@dataclass(frozen=True)
+class Trial:
+    model: str
+    tensors: Mapping[str, Spec]
+    launch: partial[Any]
+    params: Mapping[str, Any]
+
+    def __str__(self) -> str:
+        tensors = (f"{name} {x.dtype} {list(x.shape)}" for name, x in self.tensors.items())
+        return ", ".join([*tensors, *(f"{name}={value}" for name, value in self.launch.keywords.items())])
+
+
+def _operands(m: int, n: int, k: int, a: str, b: str) -> dict[str, Spec]:
+    return {"a": Spec((m, k), a), "b": Spec((n, k), b)}
+
+
+def scaled_mm(
+    m: int,
+    n: int,
+    k: int,
+    scaling: str,
+    out_dtype: str = "bf16",
+    fast_accum: bool = False,
+    bias: bool = False,
+    formats: tuple[str, str] = ("e4m3", "e4m3"),
+) -> Trial:
+    blocks = ceil_div(k, SCALE_BLOCK)
+    of_a, of_b = {
+        "tensor": ((1, 1), (1, 1)),
+        "row": ((m, 1), (n, 1)),
+        "block": ((m, blocks), (ceil_div(n, SCALE_BLOCK), blocks)),
+        "row_block": ((m, blocks), (n, blocks)),
+        "block_row": ((ceil_div(m, SCALE_BLOCK), blocks), (n, blocks)),
+    }[scaling]
+    tensors = _operands(m, n, k, *formats) | {"scale_a": Spec(of_a, "f32"), "scale_b": Spec(of_b, "f32")}
+    if bias:
+        tensors["bias"] = Spec((n,), "f16" if out_dtype == "f16" else "bf16")
+    params: dict[str, Any] = {"scaling": scaling, "out_dtype": out_dtype, "fast_accum": fast_accum}
+    return Trial("torch.scaled_mm", tensors, partial(calls.scaled_mm, **params), params)
+
+
+def matmul(m: int, n: int, k: int, dtype: str, b_layout: str = "nk") -> Trial:
+    """`b_layout` is how b lies in the GPU's memory, which decides the kernel."""
+    return Trial(
+        "torch.matmul", _operands(m, n, k, dtype, dtype), partial(calls.matmul, b_layout=b_layout), {}
+    )
+
+
+def int_mm(m: int, n: int, k: int) -> Trial:
+    return Trial("torch.int_mm", _operands(m, n, k, "int8", "int8"), partial(calls.int_mm), {})
+
+
+def triton_dot(
+    m: int,
+    n: int,
+    k: int,
+    formats: tuple[str, str],
+    tile: tuple[int, int, int],
+    out_dtype: str = "f32",
+    max_num_imprecise_acc: int | None = None,
+) -> Trial:
+    params: dict[str, Any] = {"out_dtype": out_dtype, "max_num_imprecise_acc": max_num_imprecise_acc}
+    launch = partial(calls.triton_dot, tile=tile, **params)
+    return Trial("triton.dot", _operands(m, n, k, *formats), launch, params | {"block_m": tile[0]})
+
+
+def flash_attention(
+    batch: int,
+    heads: int,
+    kv_heads: int,
+    queries: int,
+    keys: int,
+    size: int,
+    dtype: str,
+    causal: bool = False,
+) -> Trial:
+    cache = Spec((batch, kv_heads, keys, size), dtype)
+    tensors = {"q": Spec((batch, heads, queries, size), dtype), "k": cache, "v": cache}
+    launch = partial(calls.flash_attention, causal=causal)
+    return Trial("torch.flash_attention", tensors, launch, {"causal": causal})

@@ -1,0 +1,97 @@
+"""What a library does with a trial on this machine: whether it runs, on which kernels, and how it cuts K."""
+
+import importlib
+import warnings
+from typing import Any, NamedTuple
+
+from zeroulp.conformance.libraries.calls import OnGpu
+from zeroulp.conformance.libraries.trials import Trial
+from zeroulp.device.errors import DeviceUnavailable
+from zeroulp.device.machine import Gpu, driver_version, require_hopper
+from zeroulp.simulator.models import get_model
+from zeroulp.simulator.models.torch_flash_attention import choose_splits
+
+_TITLES = {"torch": "PyTorch", "triton": "Triton"}
+_NAME_LENGTH = 120
+_SMALL, _LARGE = 2.0**-6, 2.0**8  # every format holds them, and no float32 sum holds both their squares
+
+
+class Run(NamedTuple):
+    out: Any
+    kernels: str
+    params: dict[str, Any]
+    """The library's choices, as parameters of the model. They are found without a look at `out`."""
+
+
+def origin(trial: Trial) -> dict[str, str]:
+    """The card and the libraries' versions. It raises `DeviceUnavailable` where the trial cannot run."""
+    driver, versions = driver_version(), []
+    for package in dict.fromkeys([trial.model.partition(".")[0], "torch"]):
+        try:
+            versions.append(f"{_TITLES[package]} {importlib.import_module(package).__version__}")
+        except (ImportError, OSError) as error:
+            cause = "is not installed" if getattr(error, "name", "") == package else "does not load"
+            raise DeviceUnavailable(f"{_TITLES[package]} {cause}, which its own cases need") from None
+    gpu = _gpu()
+    require_hopper(gpu)
+    return {"gpu": gpu.name, "driver": driver, "library": ", ".join(versions)}
+
+
+def _gpu() -> Gpu:
+    """Through PyTorch, since its users need not have CuPy."""
+    import torch
+
+    if not torch.cuda.is_available():
+        raise DeviceUnavailable("PyTorch finds no GPU, which its own cases need")
+    index = torch.cuda.current_device()
+    found = torch.cuda.get_device_properties(index)
+    return Gpu(index, found.name, (found.major, found.minor), found.multi_processor_count, 0)
+
+
+def watch(trial: Trial, x: OnGpu) -> Run:
+    import torch
+
+    with warnings.catch_warnings(action="ignore"):  # the profiler's advice on schedules
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            out = trial.launch(x)
+            torch.cuda.synchronize()
+        names = [event.name for event in profile.events() if event.device_type.name == "CUDA"]
+    own = [name for name in names if "at::native" not in name and not name.startswith("Mem")]  # not copies
+    kernels = " + ".join(name.removeprefix("void ").partition("(")[0][:_NAME_LENGTH] for name in own)
+    return Run(out, kernels or "a kernel that torch.profiler did not see", _choices(trial, x))
+
+
+def unmodelled(kernels: str) -> str:
+    return f"the library picked {kernels}, which zeroulp does not model for this call; that shows no bug"
+
+
+def _choices(trial: Trial, x: OnGpu) -> dict[str, Any]:
+    if trial.model == "torch.flash_attention":
+        return {"splits": choose_splits(x["q"].shape, x["k"].shape, _gpu().multiprocessors)}
+    if "split_length" in get_model(trial.model).parameters and (length := probe_split_length(trial, x)):
+        return {"split_length": length}
+    return {}
+
+
+def probe_split_length(trial: Trial, x: OnGpu) -> int | None:
+    """Where the first split of K ends, from other inputs of the same shapes.
+
+    Each column asks about one place: it has a small product just before it, and after it two large ones that
+    cancel. The small one survives only if the large ones are summed apart from it.
+    """
+    import torch
+
+    a, b = x["a"], x["b"]
+    (m, k), n, unit = a.shape, len(b), 128 // a.element_size()
+    row = torch.zeros(k, dtype=torch.float16, device=a.device)
+    row[unit - 1 :: unit], row[::unit] = _SMALL, _LARGE
+    probe = {name: torch.full_like(x[name], name != "bias") for name in x.keys() - {"a", "b"}}
+    probe["a"] = row.repeat(m, 1).to(a.dtype)
+    for places in torch.arange(0, k, unit, device=a.device)[1:-1].split(n):
+        weights, columns = row.new_zeros((n, k)), torch.arange(len(places), device=a.device)
+        for offset, value in ((-1, _SMALL), (0, _LARGE), (unit, -_LARGE)):
+            weights[columns, places + offset] = value
+        kept = trial.launch(probe | {"b": weights.to(b.dtype)})[0, : len(places)].float() != 0
+        if kept.any():
+            return int(places[kept][0])
+    return None

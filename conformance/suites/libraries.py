@@ -1,0 +1,123 @@
+"""PyTorch's and Triton's kernels, against the presets that model them."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import numpy as np
+
+from zeroulp.conformance.cases import Case, Tensors, from_model
+from zeroulp.conformance.inputs import Draws, special_values
+from zeroulp.conformance.libraries import calls
+from zeroulp.conformance.libraries.trials import Trial, flash_attention, int_mm, matmul, scaled_mm, triton_dot
+from zeroulp.simulator.formats import FORMATS, Array
+from zeroulp.simulator.models import get_model
+
+_E4M3 = ("e4m3", "e4m3")
+_SCALES = {
+    "tensor": "A scale for each tensor",
+    "row": "A scale for each row and column",
+    "block": "1×128 and 128×128 scales",
+    "row_block": "1×128 and 1×128 scales",
+    "block_row": "128×128 and 1×128 scales",
+}
+
+
+def ordinary(trial: Trial) -> dict[str, Array]:
+    def values(name: str, shape: tuple[int, ...], dtype: str) -> Array:
+        draws = Draws((name, shape))
+        if dtype == "int8":
+            return draws.integers(shape, -128, 127).astype(np.int8)
+        if name.startswith("scale"):
+            return draws.floats(shape, -5, -3, signed=False)
+        return draws.floats(shape, *((-3, 0) if name in ("q", "k") else (-6, 2)), FORMATS[dtype])
+
+    return {name: values(name, *spec) for name, spec in trial.tensors.items()}
+
+
+def cancelling(trial: Trial) -> Tensors:
+    """The bias takes away all of the first row but its last bits, which a 16-bit output would else hide."""
+    x = ordinary(trial)
+    del x["bias"]
+    return x | {"bias": -get_model(trial.model).function(**x, **trial.params, rows=[0])[0]}
+
+
+def extreme(trial: Trial) -> Tensors:
+    """Zero sums, special values, and scales of either sign that take results down past the subnormals."""
+    x, draws = ordinary(trial), Draws("extreme")
+    specials = special_values(FORMATS[trial.tensors["a"].dtype])
+    x["a"][1] = 0
+    x["a"][2, 1:] = 0
+    x["a"][2, 0] = specials[1]
+    x["a"][3 : 3 + len(specials), 5] = specials
+    if "scale_a" in x:
+        x["scale_a"] = -draws.floats(x["scale_a"].shape, -73, -71, signed=False)
+        x["scale_b"] = draws.floats(x["scale_b"].shape, -73, -71, signed=x["scale_b"].size > 1)
+    return x
+
+
+def case(name: str, about: str, trial: Trial, inputs: Callable[[Trial], Tensors] = ordinary) -> Case:
+    return Case(
+        name=f"libraries/{name}",
+        about=about,
+        kernel=trial,
+        launcher=calls,
+        inputs=partial(inputs, trial),
+        launch=trial.launch,
+        **from_model(trial.model, **trial.params),
+    )
+
+
+def _scaled_mm_cases() -> Iterator[Case]:
+    for scaling, fast in [*((scaling, False) for scaling in _SCALES), ("tensor", True), ("row", True)]:
+        name, about = f"scaled_mm_{scaling}{'_fast' * fast}", _SCALES[scaling] + ", fast accumulation" * fast
+        m, n = (132, 16) if scaling == "block_row" else (16, 144)
+        small = partial(scaled_mm, m, n, 656, scaling, fast_accum=fast)
+        yield case(f"{name}_f32", about, small("f32"))
+        yield case(f"{name}_bias", f"{about}, and a bias that cancels", small("f16", bias=True), cancelling)
+        if not fast:
+            trial = small("f32", formats=("e5m2", "e4m3"))
+            yield case(f"{name}_extreme", f"{about}; zeros, special values and underflow", trial, extreme)
+        if scaling != "row":
+            trial = scaled_mm(8, 64, 8192, scaling, "f16", fast, bias=True)
+            yield case(f"{name}_long", f"{about}, a bias, and a K that cuBLAS splits", trial, cancelling)
+    trial = scaled_mm(16, 64, 8192, "tensor", "f32", formats=("e5m2", "e4m3"))
+    yield case(
+        "scaled_mm_tensor_long_extreme", "Zeros, special values and underflow in splits", trial, extreme
+    )
+    yield case("scaled_mm_to_e4m3", "An FP8 output", scaled_mm(16, 144, 656, "tensor", "e4m3", bias=True))
+
+
+def _triton_cases() -> Iterator[Case]:
+    for name, about, formats, tile, interval in (
+        ("f16", "f16 on mma.sync", ("f16", "f16"), (16, 64, 64), None),
+        ("bf16", "bf16, which is never promoted", ("bf16", "bf16"), (128, 64, 64), 32),
+        ("e4m3", "FP8 in one chain", _E4M3, (64, 64, 128), None),
+        ("promoted", "Mixed FP8, promoted every 64", ("e5m2", "e4m3"), (128, 64, 128), 64),
+        ("low_tile", "FP8 in tiles too low for wgmma", _E4M3, (16, 64, 128), 64),
+    ):
+        yield case(f"triton_{name}", about, triton_dot(19, 80, 528, formats, tile, "f32", interval))
+
+
+def _flash_cases() -> Iterator[Case]:
+    for name, about, trial in (
+        ("prefill_d64", "Causal, grouped heads", flash_attention(1, 2, 1, 70, 70, 64, "f16", True)),
+        ("prefill_d96", "Causal, two blocks of keys", flash_attention(1, 1, 1, 70, 70, 96, "bf16", True)),
+        ("prefill_d256", "Causal, with split keys", flash_attention(1, 1, 1, 66, 66, 256, "bf16", True)),
+        ("batch_d128", "A batch, without a mask", flash_attention(2, 2, 2, 9, 120, 128, "f16")),
+        ("decode_d64", "One token, split keys", flash_attention(2, 14, 2, 1, 600, 64, "bf16")),
+        ("decode_d128", "One token, split keys", flash_attention(2, 8, 2, 1, 700, 128, "f16")),
+        ("decode_d192", "One token, split keys", flash_attention(1, 12, 1, 1, 333, 192, "bf16")),
+        ("decode_d256", "One token, over 32 splits", flash_attention(1, 8, 1, 1, 2200, 256, "f16")),
+    ):
+        yield case(f"flash_{name}", about, trial)
+
+
+def cases() -> Iterator[Case]:
+    yield from _scaled_mm_cases()
+    for dtype, b_layout in (("f16", "nk"), ("bf16", "kn")):
+        trial = matmul(33, 136, 520, dtype, b_layout)
+        yield case(f"matmul_{dtype}", "One chain, with zeros and special values", trial, extreme)
+        yield case(f"matmul_{dtype}_long", "A K that cuBLAS splits", matmul(64, 64, 8192, dtype, b_layout))
+    yield case("int_mm", "Exact int32 sums", int_mm(33, 72, 4104))
+    yield from _triton_cases()
+    yield from _flash_cases()

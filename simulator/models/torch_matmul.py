@@ -1,0 +1,57 @@
+"""PyTorch's 16-bit and int8 matrix products, as measured with PyTorch 2.11 and CUDA 13.0 on H100."""
+
+from typing import Any, Literal
+
+import numpy as np
+
+from zeroulp.simulator.errors import InputError
+from zeroulp.simulator.formats import Array, type_name
+from zeroulp.simulator.models.gemm import gemm
+from zeroulp.simulator.models.matrices import Selection, new_output, product_shape, require_format, select
+from zeroulp.simulator.models.parameters import checked
+from zeroulp.simulator.models.sglang_gemm_int8 import MAX_K, exact_sums
+from zeroulp.simulator.oracles import Oracle, get_oracle
+
+
+@checked
+def torch_matmul(
+    a: Array,
+    b: Array,
+    *,
+    out_dtype: Literal["f16", "bf16", "f32"] | None = None,
+    split_length: int | None = None,
+    arch: str = "hopper",
+    rows: Selection = None,
+    cols: Selection = None,
+    oracle: str | Oracle = "auto",
+) -> Array:
+    """`torch.matmul` of two f16 or bf16 matrices. The output has their type by default.
+
+    For few rows and a long K, cuBLAS cuts K into splits, whose length must then be given.
+    """
+    require_format("a", a, "f16", "bf16")
+    require_format("b", b, type_name(a))
+    options: dict[str, Any] = {"out_dtype": out_dtype or type_name(a), "split_length": split_length}
+    return gemm(a, b, **options, arch=arch, rows=rows, cols=cols, oracle=oracle)
+
+
+@checked
+def torch_int_mm(
+    a: Array,
+    b: Array,
+    *,
+    arch: str = "hopper",
+    rows: Selection = None,
+    cols: Selection = None,
+    oracle: str | Oracle = "auto",
+) -> Array:
+    """`torch._int_mm`: the exact int32 sums of int8 products."""
+    if a.dtype != np.int8 or b.dtype != np.int8:
+        raise InputError(f"a is {type_name(a)} and b is {type_name(b)}, but both must be int8; view them so")
+    m, n, k = product_shape(a, b)
+    if k > MAX_K:
+        raise InputError(f"K is {k}, but only up to {MAX_K} is modelled, where no sum can overflow int32")
+    i, j = select("rows", rows, m), select("cols", cols, n)
+    out = new_output(len(i), len(j), "f32").view(np.int32)
+    get_oracle(oracle).fill(out, lambda tile_rows, tile_cols: exact_sums(a[i[tile_rows]], b[j[tile_cols]]))
+    return out

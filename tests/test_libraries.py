@@ -1,0 +1,194 @@
+"""The presets for PyTorch and Triton, their cases, and the parts of the sweep that need no GPU."""
+
+import json
+import sys
+from dataclasses import replace
+from functools import cache, partial
+from random import Random
+
+import numpy as np
+import pytest
+
+import zeroulp
+from zeroulp.conformance.devices import Recordings
+from zeroulp.conformance.host import to_numpy
+from zeroulp.conformance.libraries import calls, sweep, trials, watching
+from zeroulp.conformance.libraries.shapes import SWEEPS
+from zeroulp.conformance.runner import Runner, run_case
+from zeroulp.conformance.suites import libraries
+from zeroulp.simulator import InputError, gemm, torch_scaled_mm
+from zeroulp.simulator.models import get_model
+from zeroulp.simulator.models.torch_scaled_mm import recipe
+from zeroulp.simulator.oracles import get_oracle
+
+CASES = {case.name.removeprefix("libraries/"): case for case in libraries.cases()}
+
+
+@cache
+def recorded(name):
+    inputs = CASES[name].inputs()
+    return inputs, Recordings().observe(CASES[name], inputs)
+
+
+@pytest.mark.parametrize(
+    ("name", "wrong"),
+    [
+        ("tensor_bias", {"fused_bias": True}),
+        ("row_bias", {"fused_bias": True}),
+        ("tensor_long", {"fused_bias": True}),
+        ("tensor_fast_long", {"split_length": None}),
+        ("block_long", {"split_length": 2816}),
+        ("tensor_extreme", {"plus_zero": False}),
+        ("tensor_extreme", {"ftz": True}),
+        ("tensor_long_extreme", {"plus_zero": True}),
+        ("row_extreme", {"plus_zero": True}),
+        ("row_fast_f32", {"scale_order": "a_first"}),
+        ("row_block_f32", {"scale_order": "product"}),
+        ("block_row_f32", {"scale_order": "a_first"}),
+        ("block_row_f32", {"fused": False}),
+    ],
+    ids=str,
+)
+def test_a_recording_tells_the_recipe_from_its_neighbour(name, wrong, same_bits):
+    (x, seen), params = recorded(f"scaled_mm_{name}"), CASES[f"scaled_mm_{name}"].params
+    right = recipe(params["scaling"], params["fast_accum"], bool(seen.params)) | seen.params
+    product = partial(gemm, **x, out_dtype=params["out_dtype"])
+    same_bits(product(**right), seen.outputs["out"])
+    assert product(**right | wrong).tobytes() != seen.outputs["out"].tobytes()
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if name.endswith(("f32", "row_bias"))])
+def test_tensors_as_pytorch_takes_them_need_no_parameter(name):
+    x, seen = recorded(name)
+    x = x | {"b": x["b"].T, "scale_b": x["scale_b"].T}
+    zeroulp.assert_exact(seen.outputs["out"], "torch.scaled_mm", **x, fast_accum="fast" in name)
+
+
+@pytest.mark.parametrize(
+    "name", ["matmul_f16_long", "scaled_mm_tensor_fast_long", "scaled_mm_row_block_long"]
+)
+def test_a_split_that_was_not_given_is_a_legal_difference(name):
+    x, seen = recorded(name)
+    with pytest.raises(zeroulp.MismatchError, match=f"legal difference.*={seen.params['split_length']}"):
+        zeroulp.assert_exact(seen.outputs["out"], CASES[name].model, **x, **CASES[name].params)
+
+
+def test_recordings_name_the_library_and_its_kernels():
+    assert "Triton" in recorded("triton_e4m3")[1].origin["library"]
+    seen = recorded("matmul_f16_long")[1]
+    assert "PyTorch" in seen.origin["library"]
+    assert "splitKreduce" in seen.origin["kernels"]
+
+
+def test_a_mismatch_names_the_kernel_and_blames_nobody(tmp_path):
+    (x, seen), case, store = recorded("matmul_f16_long"), CASES["matmul_f16_long"], Recordings(tmp_path)
+    store.save(case, x, replace(seen, params={}), ())
+    result = run_case(case, store, get_oracle())
+    (cause,) = result.causes
+    assert (result.status, cause.kind, cause.proved) == ("differs", "unmodelled", False)
+    assert seen.origin["kernels"] in cause.text
+
+
+@pytest.mark.parametrize("params", [{"split_length": "long"}, {"splits": 2}, []], ids=str)
+def test_damaged_choices_are_an_error(tmp_path, params):
+    case, store = CASES["matmul_f16"], Recordings(tmp_path)
+    store.save(case, *recorded("matmul_f16"), ())
+    path = tmp_path / f"{case.name}.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"params": params}))
+    assert run_case(case, store, get_oracle()).status == "error"
+
+
+def test_a_changed_call_is_stale():
+    case = CASES["matmul_f16"]
+    for change in ({"launch": partial(case.launch, b_layout="kn")}, {"inputs": CASES["matmul_bf16"].inputs}):
+        assert run_case(replace(case, **change), Recordings(), get_oracle()).status == "stale"
+
+
+def test_without_the_library_a_case_is_replayed_and_says_why(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    monkeypatch.setattr(watching, "driver_version", lambda: "CUDA 13.0")
+    runner = Runner("auto", get_oracle())
+    result = runner.run(CASES["int_mm"])
+    assert (result.status, result.device) == ("exact", "recorded")
+    assert "PyTorch is not installed" in runner.notes[-1]
+
+
+@pytest.mark.parametrize(("k", "warned"), [(384, True), (512, False)])
+def test_scales_that_pytorch_leaves_unpadded_are_a_hazard(k, warned):
+    x = libraries.ordinary(trials.scaled_mm(4, 144, k, "block"))
+    assert bool(get_model("torch.scaled_mm").hazards(**x)) == warned
+
+
+@pytest.mark.parametrize(("m", "k", "coarsest"), [(1, 256, "block_row"), (4, 128, "row")])
+def test_scales_that_fit_several_modes_take_the_coarsest(m, k, coarsest, same_bits):
+    x = libraries.ordinary(trials.scaled_mm(m, 32, k, "row_block"))
+    same_bits(
+        torch_scaled_mm(**x, scaling="row_block", out_dtype="f32"), gemm(**x, **recipe(coarsest, False))
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("scaled_mm_row_bias", {"bias": np.ones(3, np.float16)}, r"must be \[144\]"),
+        ("scaled_mm_block_f32", {"fast_accum": True}, "no fast_accum with block scales"),
+        ("matmul_f16", {"a": np.ones((3, 520), np.float32)}, "must be f16 or bf16"),
+        ("int_mm", {"a": np.ones((3, 4104), np.int16)}, "must be int8"),
+        ("triton_e4m3", {"max_num_imprecise_acc": 48}, "multiple of 32"),
+    ],
+    ids=str,
+)
+def test_bad_arguments(name, change, message):
+    with pytest.raises(InputError, match=message):
+        get_model(CASES[name].model).function(**recorded(name)[0] | change)
+
+
+@pytest.mark.parametrize("name", SWEEPS)
+def test_a_sweep_runs_from_decoding_to_prefill(name):
+    firsts = [next(iter(SWEEPS[name](Random(seed)).tensors.values())).shape[-2] for seed in range(100)]
+    assert min(firsts) < 32 < 2048 < max(firsts)
+
+
+@pytest.fixture
+def torch(monkeypatch):
+    """PyTorch, with what is uploaded staying on the CPU."""
+    torch = pytest.importorskip("torch")
+    monkeypatch.setattr(torch.Tensor, "cuda", lambda tensor: tensor)
+    return torch
+
+
+def simulated(trial, x, **choices):
+    inputs = {name: to_numpy(name, tensor) for name, tensor in x.items()}
+    return calls.upload(get_model(trial.model).function(**inputs, **trial.params, **choices))
+
+
+def uploaded(trial):
+    return {name: calls.upload(x) for name, x in libraries.ordinary(trial).items()}
+
+
+@pytest.mark.parametrize("length", [None, 256, 2688])
+@pytest.mark.parametrize(
+    "trial",
+    [trials.matmul(2, 8, 3000, "bf16"), trials.scaled_mm(4, 16, 3008, "block", "f16", bias=True)],
+    ids=["matmul", "scaled_mm"],
+)
+def test_the_probe_finds_the_split(torch, trial, length):
+    splitting = replace(trial, launch=partial(simulated, trial, split_length=length))
+    assert watching.probe_split_length(splitting, uploaded(trial)) == length
+
+
+@pytest.mark.parametrize(
+    "trial",
+    [
+        *(trials.scaled_mm(400, 400, 256, mode, bias=True) for mode in ("tensor", "block", "block_row")),
+        trials.flash_attention(2, 4, 2, 40, 40, 64, "f16", causal=True),
+    ],
+    ids=str,
+)
+def test_a_part_of_a_problem_gives_that_part_of_its_output(torch, trial):
+    x = uploaded(trial)
+    x["out"] = simulated(trial, x)
+    part, _ = (sweep.some_heads if "q" in x else sweep.some_tiles)(x, Random(0), 1e6)
+    got = part.pop("out")
+    assert 0 < got.numel() < x["out"].numel()
+    assert torch.equal(got, simulated(trial, part))
