@@ -50,7 +50,9 @@ def provenance(results: Sequence[Entry]) -> list[str]:
     for result in results:
         if result["status"] in ("exact", "differs"):
             origin = result["origin"]
-            tools = ", ".join(origin[key] for key in ("driver", "compiler", "date") if key in origin)
+            tools = ", ".join(
+                origin[key] for key in ("driver", "compiler", "library", "date") if key in origin
+            )
             sources[
                 result["device"], origin.get("gpu", "an unnamed GPU") + (f" ({tools})" if tools else "")
             ] += 1

@@ -80,4 +80,4 @@ def expf(x: ArrayLike) -> Array:
 
 
 def evaluate(op: Op, x: Array) -> Array:
-    return dict(zip(get_args(Op), (ex2, rcp, exp2f, expf, lg2, logf), strict=True))[op](x)
+    return (ex2, rcp, exp2f, expf, lg2, logf)[get_args(Op).index(op)](x)

@@ -21,14 +21,16 @@ from zeroulp.device import (
     split_k_launcher,
 )
 from zeroulp.device.arrays import View, is_aligned
-from zeroulp.device.compiler import SOURCES, compile_cubin
+from zeroulp.device.compiler import SOURCES, Kernel, compile_cubin
 from zeroulp.device.fp8_launcher import kernel_for
 from zeroulp.device.runtime import for_gpu
+
+KERNELS = [case.kernel for case in all_cases() if isinstance(case.kernel, Kernel)]
 
 
 def test_every_kernel_compiles_to_a_cubin():
     pytest.importorskip("cuda.bindings")
-    kernels = list({case.kernel for case in all_cases()} | {*bank_probes.KERNELS.values()})
+    kernels = list({*KERNELS} | {*bank_probes.KERNELS.values()})
     assert {name for kernel in kernels for name in kernel.sources} == {
         path.name for path in SOURCES.iterdir()
     }
@@ -45,7 +47,7 @@ def test_every_kernel_compiles_to_a_cubin():
 def test_portable_kernels_compile_for_later_gpus(capability):
     """The test above compiles them for their oldest target, sm_75 or sm_80."""
     pytest.importorskip("cuda.bindings")
-    one_of_each = {case.kernel.file: case.kernel for case in all_cases() if case.kernel.target != "sm_90a"}
+    one_of_each = {kernel.file: kernel for kernel in KERNELS if kernel.target != "sm_90a"}
     for file in ("gemm_split_k.cu", "gemm_int8.cu", "quantize_fp8.cu", "decode_attention.cu", "append_kv.cu"):
         kernel = for_gpu(one_of_each[file], machine.Gpu(0, "", capability, 1, 0))
         assert "for 'sm_{}{}'".format(*capability) in compile_cubin(kernel)[1]

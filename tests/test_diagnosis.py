@@ -87,8 +87,9 @@ def proofs(result):
 )
 def test_a_replay_without_a_fault_is_the_model(case, same_bits):
     subject, whole = everywhere_wrong(case.problem(case.inputs()))
-    for name, x in whole.outputs(Hypothesis("race", "", lambda replay: replay)).items():
-        same_bits(x, subject.want[name])
+    outputs = whole.outputs(Hypothesis("race", "", lambda replay: replay))
+    for name, x in subject.want.items():
+        same_bits(outputs[name], x)
 
 
 @pytest.mark.parametrize("name", PROBLEMS)

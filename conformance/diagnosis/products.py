@@ -51,7 +51,11 @@ def by_block(replay: Replay) -> bool:
 
 
 def _chosen(replay: Replay, *names: str) -> dict[str, Any]:
-    return {name: replay.params[name] for name in (*names, "arch") if name in replay.params}
+    return {
+        name: replay.params[name]
+        for name in (*names, "arch", "instruction", "accumulator")
+        if name in replay.params
+    }
 
 
 def gemm_sums(r: Replay) -> Array:

@@ -18,6 +18,7 @@ from zeroulp.simulator.formats import Array
 from zeroulp.simulator.models.gemm import BY_BLOCK
 from zeroulp.simulator.models.lmdeploy_gemm import cut_k
 from zeroulp.simulator.models.matrices import SCALE_BLOCK, ceil_div
+from zeroulp.simulator.models.torch_scaled_mm import recipe
 
 Reduction = Callable[[Replay, list[Array]], Array]
 _HALVES = ("f16", "bf16")
@@ -63,14 +64,24 @@ def _gemm_settings(subject: Product) -> Iterator[Hypothesis]:
             if subject.model == "torch.scaled_mm" and other is None:
                 words += ", as with fast_accum"
             yield setting("late_promotion" if late else LEGAL, words, model, promote_every=other)
-    units = (SCALE_BLOCK,) if blocks else (64, 128, 32)
+    units = (SCALE_BLOCK, 512, 256) if blocks else (64, 128, 32)
     lengths = [
         ceil_div(ceil_div(k, count), unit) * unit for count in (*range(1, 17), 24, 32) for unit in units
     ]
     for length in dict.fromkeys(length if length < k else None for length in lengths):
         if length != p.get("split_length"):
             words = f"K is cut into {ceil_div(k, length)} splits" if length else "K is not split"
-            yield setting(LEGAL, words, model, split_length=length)
+            own = subject.model in ("torch.matmul", "torch.scaled_mm")
+            split = setting(LEGAL, words, "" if own else model, split_length=length)
+            if subject.model == "torch.scaled_mm":  # cuBLAS finishes a split sum in another kernel
+                plus_zero = recipe(p["scaling"], p.get("fast_accum", False), length is not None)["plus_zero"]
+                split = replace(split, change=partial(Replay.set, split_length=length, plus_zero=plus_zero))
+            yield split
+    for name, words in (
+        ("fused_bias", "the bias is {}fused"),
+        ("plus_zero", "a result of −0 does {}become +0"),
+    ):
+        yield setting(LEGAL, words.format("not " * p.get(name, False)), model, **{name: not p.get(name)})
     if blocks and k % SCALE_BLOCK == 0:
         backwards = np.arange(k).reshape(-1, SCALE_BLOCK)[::-1].ravel()
         yield Hypothesis(
@@ -252,7 +263,16 @@ def _block_walk(
 ) -> Array:
     """`step` takes the total, the chain as a function of its accumulator, and the product of the scales."""
     a, b, u, v = (r.tensors[name] for name in ("a", "b", "scale_a", "scale_b"))
-    core, total = tensor_core(a, b, r.params.get("arch", "hopper")), np.zeros((len(a), len(b)), np.float32)
+    core, total = (
+        tensor_core(
+            a,
+            b,
+            r.params.get("arch", "hopper"),
+            r.params.get("instruction"),
+            r.params.get("accumulator", "f32"),
+        ),
+        np.zeros((len(a), len(b)), np.float32),
+    )
     for start in range(0, a.shape[1], span):
         ks, block = (
             slice(start, start + span),

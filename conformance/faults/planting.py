@@ -40,6 +40,11 @@ class EditedKernel(compiler.Kernel):
         return texts
 
 
+def _kernel(case: Case) -> compiler.Kernel:
+    assert isinstance(case.kernel, compiler.Kernel)
+    return case.kernel
+
+
 @cache
 def _suite_cases() -> dict[str, Case]:
     return {case.name: case for case in all_cases()}
@@ -97,7 +102,7 @@ def _observe(planted: Planted, device: LiveGpu | Recordings) -> Sighting:
 def _observe_live(kernel: str, fault: Fault) -> Sighting:
     """It points the compiler at edited sources, and a fault can end a CUDA context: so one process each."""
     planted = Planted(kernel, fault)
-    texts = {name: text for case in planted.cases for name, text in case.kernel.sources.items()}
+    texts = {name: text for case in planted.cases for name, text in _kernel(case).sources.items()}
     with tempfile.TemporaryDirectory() as folder:
         for name, text in texts.items():
             Path(folder, name).write_text(text, encoding="utf-8")
@@ -114,7 +119,7 @@ def live_sightings(planted: Sequence[Planted], store: Recordings | None, workers
     for one, seen in zip(planted, sightings, strict=True):
         if store and isinstance(seen, list):
             for case, observation in zip(one.cases, seen, strict=True):
-                store.save(case, case.inputs(), observation, for_gpu(case.kernel, find_gpu()).flags)
+                store.save(case, case.inputs(), observation, for_gpu(_kernel(case), find_gpu()).flags)
         yield seen
 
 
