@@ -7,6 +7,7 @@ import numpy as np
 
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, find_format
+from zeroulp.simulator.models.storage.codes import E2M1_PAIR
 
 
 def to_numpy(name: str, x: Any) -> Array:
@@ -16,6 +17,8 @@ def to_numpy(name: str, x: Any) -> Array:
         x = x.detach().resolve_neg().cpu()
         if fmt := find_format(x.dtype):  # NumPy knows bf16 and FP8 only through ml_dtypes
             return np.asarray(x.view(getattr(torch, f"int{8 * x.element_size()}")).numpy().view(fmt.dtype))
+        if str(x.dtype) == "torch.float4_e2m1fn_x2":
+            return np.asarray(x.view(torch.uint8).numpy().view(E2M1_PAIR))
         try:
             return np.asarray(x.numpy())
         except TypeError:

@@ -10,10 +10,23 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from zeroulp.conformance.readers.base import checked_bytes, first_bytes, opened, read_exactly
 from zeroulp.simulator.errors import InputError
-from zeroulp.simulator.formats import BF16, E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, E8M0, Array, bits, find_format
+from zeroulp.simulator.formats import (
+    BF16,
+    E2M1,
+    E4M3,
+    E4M3FNUZ,
+    E5M2,
+    E5M2FNUZ,
+    E8M0,
+    Array,
+    bits,
+    find_format,
+    unpack_nibbles,
+)
+from zeroulp.simulator.models.storage.codes import E2M1_PAIR
 
-MAX_FILE_BYTES = 16 << 30
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
 _DTYPES: dict[str, np.dtype[Any]] = {
@@ -43,45 +56,31 @@ class TensorFile:
     data_start: int
 
     def read(self, name: str) -> Array:
-        entry = self.entries[name]
-        if entry["dtype"] not in _DTYPES:
-            raise InputError(f"{name} has the type {entry['dtype']}; store it as U8, one code a byte")
-        dtype, (begin, end) = _DTYPES[entry["dtype"]], entry["data_offsets"]
-        try:
-            return (
-                np.fromfile(self.path, np.uint8, end - begin, offset=self.data_start + begin)
-                .view(dtype)
-                .reshape(entry["shape"])
-            )
-        except ValueError:
-            raise InputError(
-                f"{name} has the shape {entry['shape']!s:.60}, which no array can; write it again"
-            ) from None
+        kind, shape, (begin, end) = (self.entries[name][key] for key in ("dtype", "shape", "data_offsets"))
+        if (dtype := E2M1.dtype if kind == "F4" else _DTYPES.get(kind)) is None:
+            raise InputError(f"its type {kind} is not supported; store it as U8, one code a byte")
+        checked_bytes(shape, dtype)
+        with opened(self.path) as file:
+            file.seek(self.data_start + begin)
+            data = read_exactly(file, end - begin)
+        if kind != "F4":
+            return data.view(dtype).reshape(shape)
+        if shape[-1] % 2:  # the shape counts nibbles, and these rows do not end with a byte
+            return unpack_nibbles(data, E2M1, "low_first").reshape(shape)
+        return data.view(E2M1_PAIR).reshape(*shape[:-1], shape[-1] // 2)
 
 
 def open_tensors(path: Path) -> TensorFile:
     """Errors leave the path out, since callers put it in front."""
+    start = first_bytes(path)
     try:
-        if not path.is_file():
-            raise InputError(
-                "not a regular file; name a .safetensors file"
-                if path.exists()
-                else "no such file; check the path"
-            )
-        size = path.stat().st_size
-        if size > MAX_FILE_BYTES:
-            raise InputError(
-                f"{size / 2**30:.1f} GiB is over the limit of {MAX_FILE_BYTES >> 30} GiB; capture fewer rows"
-            )
-        with path.open("rb") as file:
-            start = file.read(64)
+        with opened(path) as file:
+            size = path.stat().st_size
             header_bytes = _header_bytes(start, size)
             file.seek(8)
             header = file.read(header_bytes)
-        with safetensors.safe_open(path, "numpy") as checked:
-            metadata = checked.metadata() or {}
-    except OSError as error:
-        raise InputError(f"cannot be read: {error.strerror or error}") from None
+            with safetensors.safe_open(path, "numpy") as checked:
+                metadata = checked.metadata() or {}
     except safetensors.SafetensorError as error:
         if "not fully covered" in str(error):
             raise InputError(_wrong_size(json.loads(header), size - 8 - header_bytes)) from None
@@ -94,13 +93,11 @@ def open_tensors(path: Path) -> TensorFile:
 
 
 def _header_bytes(start: bytes, size: int) -> int:
-    if not size:
-        raise InputError("the file is empty; write or copy it again")
-    if start.startswith(b"version https://git-lfs"):
-        raise InputError("this is a Git LFS pointer, not the file; run: git lfs pull")
     length = int.from_bytes(start[:8], "little")
     if size > 8 and (length > _MAX_HEADER_BYTES or not start[8:].lstrip().startswith(b"{")):
-        raise InputError("not a safetensors file; save the tensors with zeroulp.capture")
+        raise InputError(
+            "not a safetensors file, nor .npy, .npz or .pt; if it holds bare elements, describe it with --raw"
+        )
     if 8 + length > size:
         raise InputError(f"truncated: it ends inside its header, after {size} bytes; write or copy it again")
     return length

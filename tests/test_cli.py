@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import zeroulp
 from zeroulp.conformance.files import write_atomically
-from zeroulp.conformance.tensor_files import MAX_FILE_BYTES, open_tensors, serialise
+from zeroulp.conformance.tensor_files import open_tensors, serialise
 from zeroulp.simulator import FORMATS
 from zeroulp.simulator.formats import E4M3, bits
 
@@ -162,10 +162,6 @@ def test_a_changed_header_never_crashes(cli, good, at, byte):
 
 
 def test_what_is_too_large_is_refused(cli):
-    with open("sparse.safetensors", "wb") as file:
-        file.truncate(MAX_FILE_BYTES + 1)
-    refused(cli("check", "sparse.safetensors"), "over the limit")
-    os.remove("sparse.safetensors")
     tall = np.zeros((10**6, 1), E4M3.dtype)
     refused(cli("predict", write({"a": tall, "b": tall}, model="gemm"), "-o", "x"), "too large")
 
@@ -176,8 +172,8 @@ def test_what_is_too_large_is_refused(cli):
         ({"out": None}, {}, "nothing to compare"),
         ({"scale_b": None}, {}, "needs the tensor scale_b"),
         ({"b": np.zeros((136, 256), E4M3.dtype)}, {}, "with one K"),
-        ({"b": np.zeros((272, 136), E4M3.dtype)}, {}, "set b_layout to kn"),
-        ({"scale_b": np.zeros((3, 2), np.float32)}, {}, "[5, 3] and [2, 3]"),
+        ({"b": np.zeros((272, 136), E4M3.dtype)}, {"params": '{"b_layout": "nk"}'}, "set b_layout to kn"),
+        ({"scale_b": np.zeros((3, 3), np.float32)}, {}, "[5, 3] and [2, 3]"),
         ({}, {"params": '{"bogus": null}'}, "no parameter 'bogus'"),
         ({"out": np.zeros((136, 5), np.float32)}, {}, "these inputs give [5, 136]"),
         ({}, {"model": "lmdeploy.gemm_f8"}, "did you mean lmdeploy.gemm_fp8"),

@@ -8,15 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from zeroulp.conformance.captures import (
-    Capture,
-    assemble,
-    check_capture,
-    original_names,
-    save_capture,
-    typed_outputs,
-    with_originals,
-)
+from zeroulp.conformance.assembly import Capture, assemble, original_names, typed_outputs, with_originals
+from zeroulp.conformance.captures import check_capture, save_capture
 from zeroulp.conformance.host import to_numpy
 from zeroulp.reports.text import describe
 from zeroulp.simulator.errors import InputError
@@ -64,7 +57,9 @@ def assert_exact(got: Any, model: str | Model, *, oracle: str = "auto", **argume
     __tracebackhide__ = True
     result, made = check_call(got, model, oracle, arguments)
     if result["status"] != "exact":
-        error = MismatchError("\n".join(describe(result)), result)
+        error = MismatchError(
+            "\n".join([*describe(result), *(f"note: {text}" for text in made.remarks)]), result
+        )
         error._capture = made
         raise error
 

@@ -109,7 +109,9 @@ def record(
 
 @app.command()
 def predict(
-    file: Annotated[Path, typer.Argument(help="A capture; it needs inputs only.", readable=False)],
+    file: Annotated[
+        Path, typer.Argument(help="A file or folder of tensors; inputs suffice.", readable=False)
+    ],
     out: Annotated[Path, typer.Option("-o", "--out", metavar="OUT", help="The safetensors file to write.")],
     model: ModelName = None,
     settings: Settings = None,
@@ -128,7 +130,9 @@ def predict(
 
 @app.command()
 def check(
-    paths: Annotated[list[Path], typer.Argument(help="Captures, or folders of them.", readable=False)],
+    paths: Annotated[
+        list[Path], typer.Argument(help="Files of tensors, or folders of them.", readable=False)
+    ],
     out: Annotated[Path | None, typer.Option(metavar="DIR", help=_REPORT_HELP)] = None,
     model: ModelName = None,
     settings: Settings = None,
@@ -145,7 +149,7 @@ def check(
 
 @app.command()
 def trace(
-    file: Annotated[Path, typer.Argument(help="A capture.", readable=False)],
+    file: Annotated[Path, typer.Argument(help="A file or folder of tensors.", readable=False)],
     at: Annotated[str, typer.Option(metavar="I,J", help="The index of one output.")],
     model: ModelName = None,
     settings: Settings = None,

@@ -4,7 +4,7 @@ import difflib
 import inspect
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -27,20 +27,23 @@ from zeroulp.simulator.models.lmdeploy_quantize_fp8 import (
     lmdeploy_quantize_fp8_float64,
 )
 from zeroulp.simulator.models.lmdeploy_quantize_kv import lmdeploy_quantize_kv, lmdeploy_quantize_kv_float64
-from zeroulp.simulator.models.matrices import Selection, logical_operands
+from zeroulp.simulator.models.matrices import Selection
+from zeroulp.simulator.models.mma import mma, mma_float64
+from zeroulp.simulator.models.mx_gemm import mx_gemm, mx_gemm_float64
 from zeroulp.simulator.models.parameters import Parameter, parameters_of
 from zeroulp.simulator.models.sfu import sfu, sfu_float64
 from zeroulp.simulator.models.sglang_gemm_int8 import sglang_gemm_int8, sglang_gemm_int8_float64
+from zeroulp.simulator.models.storage import catalogue
+from zeroulp.simulator.models.storage.logical import restore, storage_settings
+from zeroulp.simulator.models.storage.records import Restored, Storage
 from zeroulp.simulator.models.torch_flash_attention import (
     torch_flash_attention,
     torch_flash_attention_float64,
 )
-from zeroulp.simulator.models.torch_scaled_mm import torch_scaled_mm
+from zeroulp.simulator.models.torch_matmul import torch_int_mm, torch_matmul
+from zeroulp.simulator.models.torch_scaled_mm import torch_scaled_mm, torch_scaled_mm_hazards
+from zeroulp.simulator.models.triton_dot import triton_dot
 from zeroulp.simulator.oracles import Oracle
-
-_STORAGE = ("a_dtype", "b_dtype", "b_layout")
-"""Parameters of every model with an `a` and a `b`. They say how those are stored, not what is computed."""
-
 
 Outline = dict[str, tuple[tuple[int, ...], np.dtype[Any]]]
 """Each output's shape and type."""
@@ -63,8 +66,8 @@ class Model:
     """Further outputs, which the parameter `partials` asks for."""
     hazards: Callable[..., list[str]] = lambda **_: []
     """Warnings about inputs that meet a known weakness of the kernel, from the same arguments."""
-    operands: tuple[str, ...] = ("e4m3", "e5m2", "f16", "bf16")
-    """The formats that `a` and `b` may have, if they are given as integer codes."""
+    storage: Storage = field(default_factory=Storage)
+    """What lets its tensors be read when they are not in logical form."""
 
     @property
     def summary(self) -> str:
@@ -78,9 +81,15 @@ class Model:
 
     @cached_property
     def parameters(self) -> dict[str, Parameter]:
-        choices = {"a_dtype": self.operands, "b_dtype": self.operands, "b_layout": ("nk", "kn")}
-        storage = {name: Parameter(name, None, str, choices[name]) for name in _STORAGE if choices[name]}
-        return {**parameters_of(self.function), **(storage if "b" in self.inputs else {})}
+        """Its own, and the settings that are needed most."""
+        usual = {name: x for name, x in self.settings.items() if name in ("a_dtype", "b_dtype", "b_layout")}
+        return {**parameters_of(self.function), **usual}
+
+    @cached_property
+    def settings(self) -> dict[str, Parameter]:
+        """The parameters that say how tensors are stored and not what is computed."""
+        found = storage_settings([*self.inputs, *self.all_outputs])
+        return {name: setting for name, setting in found.items() if name not in parameters_of(self.function)}
 
     @property
     def all_outputs(self) -> tuple[str, ...]:
@@ -97,22 +106,36 @@ class Model:
             )
 
     def bind(self, tensors: Mapping[str, Any], params: Mapping[str, Any]) -> "Problem":
-        """Check the names and the parameters, and bring the tensors into logical form."""
+        state = self.restore({name: x for name, x in tensors.items() if name not in self.all_outputs}, params)
+        return Problem(self, state.tensors, state.params)
+
+    def restore(self, tensors: Mapping[str, Any], params: Mapping[str, Any]) -> Restored:
+        """Check the names and the parameters, and bring the tensors into logical form.
+
+        The type of `out` stands in for a missing `out_dtype`.
+        """
+        rules = self.parameters | self.settings
         for name in params:
-            if name not in self.parameters:
-                known = _suggest(name, [*self.parameters, *self.inputs], self.parameters)
+            if name not in rules:
+                known = _suggest(name, [*rules, *self.inputs], self.parameters)
                 raise InputError(f"model {self.name} has no parameter {name!r:.60}; {known}")
-        values = {
-            name: self.parameters[name].check(value) for name, value in params.items() if value is not None
+        values, settings = (
+            {
+                name: kind[name].check(value)
+                for name, value in params.items()
+                if name in kind and value is not None
+            }
+            for kind in (parameters_of(self.function), self.settings)
+        )
+        self.require_inputs(tensors)
+        used = {
+            name: np.asarray(tensors[name]) for name in (*self.inputs, *self.all_outputs) if name in tensors
         }
+        state = restore(Restored(used, values, settings), self.storage, self.parameters.get("out_dtype"))
         for name, parameter in self.parameters.items():
             if parameter.default is inspect.Parameter.empty and name not in values:
                 raise InputError(f"model {self.name} needs the parameter {name}: {parameter.rule}")
-        self.require_inputs(tensors)
-        inputs = {name: tensors[name] for name in self.inputs if name in tensors}
-        if "b" in self.inputs:
-            inputs = logical_operands(inputs, **{name: values.pop(name, None) for name in _STORAGE})
-        return Problem(self, inputs, values)
+        return state
 
 
 @dataclass(frozen=True)
@@ -150,15 +173,27 @@ MODELS = {
     model.name: model
     for model in (
         Model("convert", convert, convert_float64),
-        Model("gemm", gemm, gemm_float64),
-        Model("torch.scaled_mm", torch_scaled_mm, gemm_float64, operands=("e4m3", "e5m2")),
-        Model("lmdeploy.gemm_fp8", lmdeploy_gemm_fp8, lmdeploy_gemm_fp8_float64, operands=("e4m3",)),
+        Model("mma", mma, mma_float64, storage=catalogue.MMA),
+        Model("gemm", gemm, gemm_float64, storage=catalogue.GEMM),
+        Model("mx_gemm", mx_gemm, mx_gemm_float64, storage=catalogue.MX_GEMM),
+        Model(
+            "torch.scaled_mm",
+            torch_scaled_mm,
+            gemm_float64,
+            hazards=torch_scaled_mm_hazards,
+            storage=catalogue.SCALED_MM,
+        ),
+        Model("torch.matmul", torch_matmul, gemm_float64, storage=catalogue.MATMUL),
+        Model("torch.int_mm", torch_int_mm, storage=catalogue.INT_MM),
+        Model("triton.dot", triton_dot, gemm_float64, storage=catalogue.TRITON_DOT),
+        Model("lmdeploy.gemm_fp8", lmdeploy_gemm_fp8, lmdeploy_gemm_fp8_float64, storage=catalogue.GEMM_FP8),
         Model(
             "lmdeploy.decode_attention",
             lmdeploy_decode_attention,
             lmdeploy_decode_attention_float64,
             on_request=("partial_o", "partial_m", "partial_l"),
             hazards=attention_hazards,
+            storage=catalogue.DECODE,
         ),
         Model(
             "lmdeploy.quantize_kv",
@@ -166,23 +201,26 @@ MODELS = {
             lmdeploy_quantize_kv_float64,
             ("out", "out_scale", "out_zero"),
             hazards=quantiser_hazards,
+            storage=catalogue.QUANTIZE_KV,
         ),
         Model(
             "torch.flash_attention",
             torch_flash_attention,
             torch_flash_attention_float64,
             on_request=("out_lse",),
+            storage=catalogue.FLASH,
         ),
         Model("sfu", sfu, sfu_float64),
-        Model("lmdeploy.gemm", lmdeploy_gemm, lmdeploy_gemm_float64, operands=("f16", "bf16")),
-        Model("lmdeploy.epilogue", lmdeploy_epilogue, lmdeploy_epilogue_float64),
+        Model("lmdeploy.gemm", lmdeploy_gemm, lmdeploy_gemm_float64, storage=catalogue.SPLIT_K),
+        Model("lmdeploy.epilogue", lmdeploy_epilogue, lmdeploy_epilogue_float64, storage=catalogue.EPILOGUE),
         Model(
             "lmdeploy.quantize_fp8",
             lmdeploy_quantize_fp8,
             lmdeploy_quantize_fp8_float64,
             ("out", "out_scale"),
+            storage=catalogue.QUANTIZE_FP8,
         ),
-        Model("sglang.gemm_int8", sglang_gemm_int8, sglang_gemm_int8_float64, operands=()),
+        Model("sglang.gemm_int8", sglang_gemm_int8, sglang_gemm_int8_float64, storage=catalogue.GEMM_INT8),
     )
 }
 

@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from zeroulp.simulator.errors import InputError
-from zeroulp.simulator.formats import FORMATS, Array, find_format, get_format, round_to, type_name, widen
+from zeroulp.simulator.formats import FORMATS, Array, find_format, round_to, type_name, widen
+from zeroulp.simulator.models.storage.codes import as_format
 
 Selection: TypeAlias = int | slice | Sequence[int] | Array | None
 
@@ -49,7 +50,7 @@ def narrow(x: Array, out_dtype: str) -> Array:
 
 def require_format(name: str, x: Array, *formats: str) -> None:
     if type_name(x) not in formats:
-        codes = name in ("a", "b") and x.dtype.kind in "iu"
+        codes = x.dtype.kind in "iu"
         hint = f"; for integer codes, name their format with {name}_dtype" if codes else ""
         raise InputError(f"{name} is {type_name(x)}, but must be {' or '.join(formats)}{hint}")
 
@@ -118,54 +119,5 @@ def group_bounds(offsets: ArrayLike, groups: int, m: int) -> Array:
 
 
 def view_codes(name: str, x: Array, format_name: str) -> Array:
-    """Integer codes as the format that they stand for."""
-    fmt = get_format(format_name)
-    if x.dtype == fmt.dtype:
-        return x
-    if x.dtype.kind not in "iu" or x.dtype.itemsize != fmt.dtype.itemsize:
-        raise InputError(
-            f"{name} is {type_name(x)}, but must be {fmt.name}, "
-            f"or {8 * fmt.dtype.itemsize}-bit integers that hold its codes"
-        )
-    if fmt.width_bits < 8 and x.size and x.view(np.uint8).max() >> fmt.width_bits:
-        raise InputError(f"{name} holds codes too large for {fmt.name}; give one code a byte, unpacked")
-    return x.view(fmt.dtype)
-
-
-def logical_operands(
-    tensors: dict[str, Any],
-    *,
-    a_dtype: str | None = None,
-    b_dtype: str | None = None,
-    b_layout: str | None = None,
-) -> dict[str, Any]:
-    """The tensors of a matrix model with true types, and with b and its scales as [N, …].
-
-    With no `b_layout`, the shapes decide.
-    """
-    tensors = dict(tensors)
-    for name, dtype in (("a", a_dtype), ("b", b_dtype)):
-        if dtype is not None:
-            tensors[name] = view_codes(name, tensors[name], dtype)
-    a, b = tensors["a"], tensors["b"]
-    if a.ndim < 2 or b.ndim < 2 or b_layout == "nk":
-        return tensors
-    k, (rows, cols) = a.shape[-1], b.shape[-2:]
-    if b_layout is None:
-        if rows == cols > 1 and abs(b.strides[-2]) < abs(b.strides[-1]):
-            raise InputError(
-                "b is square and a transposed view, so its shape does not tell [N, K] from [K, N]; "
-                "set b_layout to 'kn' if you pass it as PyTorch takes it, or to 'nk'"
-            )
-        b_layout = "kn" if rows == k != cols else "nk"
-    if b_layout == "kn":
-        tensors["b"] = b = b.swapaxes(-1, -2)
-    scale = tensors.get("scale_b")
-    if scale is not None and scale.ndim >= 2:
-        n = b.shape[-2]
-        blocks = ceil_div(n, SCALE_BLOCK), ceil_div(k, SCALE_BLOCK)
-        logical = [(n, 1), blocks] if np.shape(tensors.get("scale_a", 0))[-1:] == blocks[1:] else [(n, 1)]
-        fits, fits_transposed = scale.shape[-2:] in logical, scale.shape[:-3:-1] in logical
-        if fits_transposed and (b_layout == "kn" or not fits):
-            tensors["scale_b"] = scale.swapaxes(-1, -2)
-    return tensors
+    """Codes, or widened values, as the format that they stand for."""
+    return as_format(name, x, format_name)

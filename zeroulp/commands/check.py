@@ -3,13 +3,15 @@
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 from zeroulp.commands import OUT_OF_MEMORY, Outcome, complain
-from zeroulp.commands.settings import Reading, load_file
+from zeroulp.commands.settings import Reading
 from zeroulp.commands.verdicts import conclude, flags
-from zeroulp.conformance.captures import check_capture, find_captures
+from zeroulp.conformance.captures import check_capture
 from zeroulp.conformance.results import Result
+from zeroulp.conformance.tensor_names import listed
 from zeroulp.reports import terminal
 from zeroulp.reports.attachments import is_attachment
 from zeroulp.reports.folder import ReportFolder
@@ -19,32 +21,39 @@ from zeroulp.simulator.oracles import get_oracle
 
 
 def check(paths: list[Path], out: Path | None, reading: Reading, oracle: str, *, quiet: bool) -> Outcome:
-    files, left_out = find_captures(paths, is_attachment)
-    _, form = reading.overrides, get_oracle(oracle)
-    folder = ReportFolder(out, inputs=files) if out else None
+    overrides, opener, form = reading.overrides, reading.opener, get_oracle(oracle)
+    sources, copies, strangers = opener.find(paths, is_attachment)
+    folder = ReportFolder(out, inputs=[*chain(*sources), *reading.others]) if out else None
     options = flags(oracle=oracle) + reading.words
     results = []
     with terminal.progress() as show:
-        for done, path in enumerate(files):
-            on_progress = partial(_show_part, show, str(path), done, len(files))
+        for done, source in enumerate(sources):
+            path = source[0]
+            on_progress = partial(_show_part, show, str(path), done, len(sources))
             try:
-                capture = load_file(path, reading)
+                capture = opener.open(source).capture(reading.model, overrides)
                 result = check_capture(str(path), capture, replace(form, on_progress=on_progress))
             except (InputError, MemoryError) as error:  # one bad file does not stop the others
                 message = OUT_OF_MEMORY if isinstance(error, MemoryError) else str(error)
                 complain(f"{path}: {message}")
                 result = Result(str(path), reading.model, "error", "capture", message=message)
             if result.status != "exact":
-                argument = f"./{path}" if str(path).startswith("-") else path
-                result = replace(result, command=shell_command("zeroulp", "check", argument, *options))
+                arguments = [f"./{x}" if str(x).startswith("-") else x for x in source]
+                result = replace(result, command=shell_command("zeroulp", "check", *arguments, *options))
             if folder and result.status == "differs":
-                result = folder.keep(result, capture, None if reading.words else path)
+                result = folder.keep(result, capture, None if reading.words or source[1:] else path)
             if not quiet and result.status != "error":
                 terminal.print_result(asdict(result))
             results.append(result)
-    note = f"Left out: {count(left_out, 'capture')} that a report saved. To check such files, name them."
+    notes = [
+        f"Left out: {count(copies, 'capture')} that a report saved. To check such files, name them."
+    ] * bool(copies)
+    if strangers:
+        notes.append(
+            f"Left out, since no tensor there has a name that a model knows: {listed([*map(str, strangers)])}"
+        )
     refused = [result.status == "error" for result in results]
-    code, document = conclude(results, [note] if left_out else [], folder, quiet or all(refused))
+    code, document = conclude(results, notes, folder, quiet or all(refused))
     return 2 if any(refused) else code, document
 
 

@@ -30,8 +30,9 @@ def predict(
     quiet: bool,
 ) -> Outcome:
     form = get_oracle(oracle)
-    if os.path.exists(out) and os.path.exists(file) and out.samefile(file):
-        raise InputError(f"{out} is the input file, whose tensors would be lost; give -o another name")
+    inputs = reading.opener.files((file,)) if os.path.exists(out) else []
+    if any(os.path.exists(path) and out.samefile(path) for path in inputs):
+        raise InputError(f"{out} is an input file, whose tensors would be lost; give -o another name")
     try:
         capture = load_file(file, reading)
         problem, chosen = capture.problem, [None, None]

@@ -6,9 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from zeroulp.conformance.captures import Capture
-from zeroulp.conformance.dumps import Dump, open_dump
+from zeroulp.conformance.dumps import Dump
+from zeroulp.conformance.readers.raw import RawLayout
+from zeroulp.conformance.sources import Opener
 from zeroulp.simulator.errors import InputError
-from zeroulp.simulator.models import get_model
+from zeroulp.simulator.models.own import load_model
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,18 @@ class Reading:
         return parse_settings(self.model, list(self.settings))
 
     @property
+    def opener(self) -> Opener:
+        parts = (part for text in self.names for part in text.split(","))
+        mapped, raw = dict(_split("--map", part, "OURS=THEIRS, e.g. b=w1") for part in parts), {}
+        for text in self.raw:
+            name, layout = _split("--raw", text, "NAME=TYPE:SHAPE, e.g. a=e4m3:128x512")
+            try:
+                raw[Path(name).name.lower()] = RawLayout.parse(layout)
+            except InputError as error:
+                raise InputError(f"--raw {text!r:.60}: {error}") from None
+        return Opener(mapped, raw, self.others)
+
+    @property
     def words(self) -> list[object]:
         """The flags again, for a command that repeats a failure."""
         flags: dict[str, tuple[object, ...]] = {
@@ -40,7 +54,7 @@ class Reading:
 
 def open_file(file: Path, reading: Reading) -> Dump:
     """For a command that chooses the model itself. Errors leave the path out."""
-    return open_dump(file)
+    return reading.opener.open((file,))
 
 
 def load_file(file: Path, reading: Reading) -> Capture:
@@ -50,12 +64,10 @@ def load_file(file: Path, reading: Reading) -> Capture:
 
 def parse_settings(model: str | None, settings: list[str]) -> dict[str, Any]:
     if model is not None:
-        get_model(model)
+        load_model(model)
     values = {}
     for setting in settings:
-        key, equals, text = (part.strip() for part in setting.partition("="))
-        if not (key and equals):
-            raise InputError(f"--set {setting!r:.60} must look like KEY=VALUE, e.g. promote_every=128")
+        key, text = _split("--set", setting, "KEY=VALUE, e.g. promote_every=128")
         try:
             values[key] = json.loads(
                 {"true": "true", "false": "false", "none": "null"}.get(text.lower(), text)
@@ -63,3 +75,10 @@ def parse_settings(model: str | None, settings: list[str]) -> dict[str, Any]:
         except (ValueError, RecursionError):
             values[key] = text
     return values
+
+
+def _split(flag: str, text: str, form: str) -> tuple[str, str]:
+    key, equals, value = (part.strip() for part in text.partition("="))
+    if not (key and equals):
+        raise InputError(f"{flag} {text!r:.60} must look like {form}")
+    return key, value

@@ -1,0 +1,61 @@
+"""Readings of a file that its shapes and types leave open, tried against the output that it holds.
+
+The output never picks a layout, since a kernel that reads one wrongly would then vouch for itself.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from zeroulp.conformance.assembly import Capture, typed_outputs
+from zeroulp.simulator.errors import InputError
+from zeroulp.simulator.formats import Array, widen
+from zeroulp.simulator.models import outline_of
+from zeroulp.simulator.oracles import get_oracle
+
+_SIDE = 16
+
+
+def settle(read: Callable[[Mapping[str, Any]], Capture]) -> Capture:
+    """`read` takes further settings. A doubt that the output does not bear out is an error."""
+    capture = read({})
+    for doubt in capture.doubts:
+        if not (doubt.others and "out" in capture.outputs):
+            if doubt.needs_evidence:
+                raise InputError(doubt.text)
+            continue
+        best, errors = None, _errors(capture)
+        for settings in doubt.others:
+            try:
+                other = _errors(read(settings))
+            except InputError:
+                continue
+            if other.shape == errors.shape and (other < errors).sum() > 4 * (other > errors).sum():
+                best, errors = settings, other
+        if best is None:
+            continue
+        flags = " ".join(f"--set {name}={value}" for name, value in best.items())
+        if not doubt.yields:
+            raise InputError(f"{doubt.text} (the output looks like {flags})")
+        chosen: Mapping[str, Any] = best
+        capture = settle(lambda more, chosen=chosen: read({**chosen, **more}))  # type: ignore[misc]
+        return replace(capture, notes=[*capture.notes, f"{doubt.text} (read as with {flags})"])
+    return capture
+
+
+def _errors(capture: Capture) -> Array:
+    """Relative errors, of a few rows and columns where the model can choose them."""
+    problem, oracle = capture.problem, get_oracle()
+    if problem.model.takes("rows"):
+        got = typed_outputs(capture, problem.outline(oracle))["out"]
+        rows, cols = (np.linspace(0, size - 1, min(size, _SIDE)).astype(int) for size in got.shape[-2:])
+        got, want = got[..., rows[:, None], cols], problem.predict(oracle, rows, cols)["out"]
+    else:
+        predicted = problem.predict(oracle)
+        got, want = typed_outputs(capture, outline_of(predicted))["out"], predicted["out"]
+    got, want = widen(got), widen(want)
+    with np.errstate(all="ignore"):
+        errors = np.nan_to_num(abs(got - want) / (abs(got) + abs(want)), nan=1)
+    return np.where((got == want) | (np.isnan(got) & np.isnan(want)), 0, errors)

@@ -1,0 +1,70 @@
+"""What a model says about its tensors, and what comes of reading them by it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from zeroulp.simulator.formats import Array
+from zeroulp.simulator.models.matrices import SCALE_BLOCK
+
+HALVES = ("f16", "bf16")
+
+
+class Cover(NamedTuple):
+    """How many rows of a, rows of b and elements of K share one scale. None is all of them."""
+
+    a_rows: int | None
+    b_rows: int | None
+    depth: int | None
+    only_format: str | None = None
+
+
+SCALINGS = {
+    "tensor": Cover(None, None, None),
+    "row": Cover(1, 1, None),
+    "block": Cover(1, SCALE_BLOCK, SCALE_BLOCK),
+    "row_block": Cover(1, 1, SCALE_BLOCK),
+    "block_row": Cover(SCALE_BLOCK, 1, SCALE_BLOCK),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Storage:
+    """Nothing is inferred about a tensor that is not described here."""
+
+    formats: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """The formats that tensors may have. The tensors and parameters that one key names share theirs."""
+    axes: Mapping[str, int] = field(default_factory=dict)
+    """How many axes a tensor has. With `offsets`, `b` and `scale_b` have one more."""
+    scalings: Mapping[str, Cover] = field(default_factory=dict)
+    """The forms of `scale_a` and `scale_b`, by the names that a parameter `scaling` has for them."""
+
+
+@dataclass(frozen=True)
+class Doubt:
+    """A reading that was taken although others fit too."""
+
+    text: str
+    others: tuple[Mapping[str, Any], ...] = ()
+    """The settings that give the other readings."""
+    needs_evidence: bool = False
+    """It is no better than a guess unless an output bears it out."""
+    yields: bool = False
+    """Another reading is usual too, and is taken if the output fits it."""
+
+
+@dataclass
+class Restored:
+    """Tensors on their way to logical form."""
+
+    tensors: dict[str, Array]
+    params: dict[str, Any]
+    """The model's own."""
+    settings: dict[str, Any]
+    """Those that say how tensors are stored, not what is computed."""
+    notes: list[str] = field(default_factory=list)
+    """Each reading that was inferred."""
+    doubts: list[Doubt] = field(default_factory=list)
+
+    def given(self, name: str) -> Any:
+        return self.settings.get(name, self.params.get(name))

@@ -1,0 +1,310 @@
+"""Each kind of file, read back bit for bit, and damaged at random."""
+
+import io
+import json
+import os
+import pickle
+import random
+import zipfile
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from zeroulp import InputError
+from zeroulp.conformance.readers import pickles
+from zeroulp.conformance.readers.kinds import read_file
+from zeroulp.conformance.readers.raw import RawLayout
+from zeroulp.conformance.tensor_files import serialise
+from zeroulp.simulator.formats import BF16, E4M3, E5M2, E8M0, FORMATS, bits
+from zeroulp.simulator.models.storage.codes import as_format
+
+PT = Path(__file__).parent / "data" / "pt"
+GRID = np.arange(24, dtype=np.float32).reshape(4, 6)
+DTYPES = [fmt.dtype for fmt in FORMATS.values() if fmt.width_bits > 4] + [*map(np.dtype, ("i1", "i8", "f8"))]
+with_files = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+
+
+@st.composite
+def arrays(draw, min_axes=0):
+    dtype = draw(st.sampled_from(DTYPES))
+    shape = draw(st.lists(st.integers(0, 5), min_size=min_axes, max_size=4))
+    data = random.Random(draw(st.integers(0, 99))).randbytes(int(np.prod(shape)) * dtype.itemsize)
+    return np.frombuffer(data, dtype).reshape(shape, order=draw(st.sampled_from("CF")))
+
+
+def read(path, content, name=None, layout=None):
+    path.write_bytes(content)
+    return read_file(path, layout).entries[name or path.stem]()
+
+
+def saved(save, *arrays, **named):
+    save(file := io.BytesIO(), *arrays, **named)
+    return file.getvalue()
+
+
+def zipped(members, method=zipfile.ZIP_STORED):
+    with zipfile.ZipFile(file := io.BytesIO(), "w", method) as archive:
+        for name, content in members.items():
+            archive.writestr(name, content)
+    return file.getvalue()
+
+
+def safetensors_header(**entries):
+    header, end = {}, 0
+    for name, (kind, shape, size) in entries.items():
+        header[name] = {"dtype": kind, "shape": shape, "data_offsets": [end, end := end + size]}
+    text = json.dumps(header).encode()
+    return len(text).to_bytes(8, "little") + text
+
+
+def npy_header(shape, description="|u1"):
+    header = {"descr": description, "fortran_order": False, "shape": shape}
+    return saved(np.lib.format.write_array_header_1_0, header)
+
+
+def pt_view(storage, offset, shape, strides, order="little"):
+    """A file as PyTorch writes it, of a float32 view that PyTorch might refuse to make."""
+
+    def value(x):
+        return pickle.dumps(x, 2)[2:-1]
+
+    reference = b"(" + value("storage") + b"ctorch\nFloatStorage\n" + value("0") + value("cpu") + b"K\0tQ"
+    arguments = reference + b"".join(map(value, (offset, tuple(shape), tuple(strides), False, None)))
+    record = b"\x80\2ctorch._utils\n_rebuild_tensor_v2\n(" + arguments + b"tR."
+    return zipped({"x/data.pkl": record, "x/data/0": storage.tobytes(), "x/byteorder": order})
+
+
+@with_files
+@given(x=arrays(), swap=st.booleans(), save=st.sampled_from([np.save, np.savez, np.savez_compressed]))
+def test_numpy_files(tmp_path, same_bits, x, swap, save):
+    known = x.dtype.isbuiltin == 1
+    stored = x.byteswap().view(x.dtype.newbyteorder()) if swap and known else x
+    content = saved(save, stored) if save is np.save else saved(save, x=stored)
+    got = read(tmp_path / "x.npy", content)
+    assert got.dtype == (x.dtype if known or x.dtype == E5M2.dtype else f"V{x.itemsize}")
+    same_bits(got.view(x.dtype), x)
+
+
+@with_files
+@given(x=arrays())
+def test_safetensors(tmp_path, same_bits, x):
+    same_bits(read(tmp_path / "x.safetensors", serialise({"x": x})), x)
+
+
+@with_files
+@given(x=arrays(2), fortran=st.booleans(), pad=st.integers(0, 3), skip=st.integers(0, 9), big=st.booleans())
+def test_raw_files(tmp_path, same_bits, x, fortran, pad, skip, big):
+    rows = bits(x).T if fortran else bits(x)
+    rows = np.pad(rows, [(0, 0)] * (x.ndim - 1) + [(0, pad)], constant_values=7)
+    text = f"{x.dtype.name}:{'x'.join(map(str, x.shape))}:ld={rows.shape[-1]}:skip={skip}"
+    layout = RawLayout.parse(text + ":F" * fortran + ":big" * big)
+    content = b"\1" * skip + (rows.byteswap() if big else rows).tobytes()
+    same_bits(read(tmp_path / "x.bin", content, layout=layout), x)
+    with pytest.raises(InputError, match="its description needs"):
+        read(tmp_path / "x.bin", content + b"\0", layout=layout)
+
+
+@with_files
+@given(
+    offset=st.integers(0, 30),
+    axes=st.lists(st.tuples(st.integers(1, 4), st.integers(0, 9)), max_size=3),
+    order=st.sampled_from(["little", "big"]),
+)
+def test_views_in_pt_files(tmp_path, offset, axes, order):
+    shape, strides = [size for size, _ in axes], [step for _, step in axes]
+    content = pt_view(np.arange(40, dtype=">f4" if order == "big" else "<f4"), offset, shape, strides, order)
+    want = offset + sum(index * step for index, step in zip(np.indices(shape), strides, strict=True))
+    if np.max(want) < 40:
+        np.testing.assert_array_equal(read(tmp_path / "x.pt", content), want)
+    else:
+        with pytest.raises(InputError, match="of a storage of 160"):
+            read(tmp_path / "x.pt", content)
+
+
+@with_files
+@given(x=arrays(), protocol=st.integers(2, 5))
+def test_numpy_arrays_in_pt_files(tmp_path, same_bits, x, protocol):
+    content = zipped({"x/data.pkl": pickle.dumps({"outer": {"x": x}}, protocol)})
+    same_bits(read(tmp_path / "x.pt", content, "outer.x"), x)
+
+
+@given(
+    value=st.recursive(
+        st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(),
+        lambda x: st.lists(x) | st.lists(x).map(tuple) | st.dictionaries(st.text(), x),
+        max_leaves=12,
+    ),
+    protocol=st.integers(2, 5),
+)
+def test_plain_pickles(value, protocol):
+    assert pickles.read_pickle(io.BytesIO(pickle.dumps(value, protocol))) == value
+
+
+@pytest.mark.parametrize("name", ["zip.pt", "old.pt", "protocol5.pt"])
+def test_files_that_pytorch_wrote(name, same_bits):
+    entries = read_file(PT / name).entries
+    wanted = {
+        "bf16": GRID.astype(BF16.dtype),
+        "views.transposed": GRID.T,
+        "views.corner": GRID[1:3, 2::2],
+        "views.expanded": GRID[[2, 2, 2]],
+        "views.padded": GRID.reshape(3, 8)[:, :5].T,
+        "views.empty": GRID[4:],
+        "views.scalar": GRID[3, 1, ...],
+        "views.negated": -GRID,
+        "parameter": GRID.astype(np.float16),
+        "state.weight": GRID[:2, :3],
+        "module._parameters.bias": GRID[0, :2],
+        "list.0": GRID.astype(np.int64),
+        "list.1": GRID.astype(np.int8),
+        "e4m3": (GRID / 8).astype(E4M3.dtype)[1:].T,
+        "e8m0": np.float32([0.5, 4]).astype(E8M0.dtype),
+        "numpy.fortran": GRID,
+        "numpy.number": np.array(0.5, np.float32),
+        "plain.float": np.array(0.3),
+        "plain.flag": np.array(True),
+        "plain.lengths": np.array([3, 1]),
+    }
+    for key, want in wanted.items():
+        same_bits(entries[key](), want)
+    assert entries["views.padded"]().strides == (4, 32)
+    assert as_format("x", entries["fp4"](), "e2m1").tolist() == [[0.5, 1, 6, -6]]
+    assert (entries["plain.dtype"](), "plain.none" in entries) == ("bfloat16", False)
+    with pytest.raises(InputError):
+        entries["odd.complex"]()
+
+
+def test_a_file_of_one_tensor_gives_it_its_name(same_bits):
+    same_bits(read_file(PT / "lone.pt").entries["lone"](), GRID.T)
+
+
+def test_no_code_from_a_file_runs(tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    for name, content in {
+        "a.pt": zipped({"x/data.pkl": pickle.dumps({"a": Trap()}, 2)}),
+        "a.pth": pickle.dumps(Trap()),
+        "a.npy": saved(np.save, np.array([Trap()])),
+    }.items():
+        with pytest.raises(InputError, match=r"no code|never loaded"):
+            read(tmp_path / name, content)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_odd_and_huge_tensors_do_no_harm_until_they_are_read(tmp_path):
+    path = tmp_path / "x.safetensors"
+    header = safetensors_header(
+        rows=("F4", [1, 4], 2),
+        ragged=("F4", [2, 1], 1),
+        odd=("F6_E2M3", [4], 3),
+        huge=("U8", [1 << 35], 1 << 35),
+    )
+    path.write_bytes(header + b"\x21\xf7\x43")
+    os.truncate(path, len(header) + 6 + (1 << 35))
+    entries = read_file(path).entries
+    assert as_format("x", entries["rows"](), "e2m1").tolist() == [[0.5, 1, 6, -6]]
+    assert entries["ragged"]().tolist() == [[1.5], [2]]
+    for name, message in (("odd", "F6_E2M3 is not supported"), ("huge", "over the limit")):
+        with pytest.raises(InputError, match=message):
+            entries[name]()
+    path.unlink()
+
+
+def bomb():
+    content = bytearray(zipped({"x.npy": npy_header((1 << 31,)) + bytes(1000)}, zipfile.ZIP_DEFLATED))
+    at = content.rindex(b"PK\1\2") + 24
+    content[at : at + 4] = ((1 << 31) + 128).to_bytes(4, "little")
+    return bytes(content)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        npy_header((1 << 40, 1 << 40)),
+        npy_header((0, 1 << 62)),
+        bomb(),
+        pt_view(np.ones(1, np.float32), 0, (1 << 15, 1 << 15), (0, 0)),
+        zipped({"x/data.pkl": b"\x80\2)" + b"\x85" * 100_000 + b"."}),
+    ],
+    ids=["shape", "empty shape", "zip bomb", "stride 0", "deep pickle"],
+)
+def test_limits(tmp_path, content):
+    with pytest.raises(InputError, match="over the limit"):
+        read(tmp_path / "x.pt", content)
+
+
+def test_long_and_tangled_pickles(tmp_path, monkeypatch):
+    shared = {"x": 1.0}
+    for _ in range(60):
+        shared = {"l": shared, "r": shared}
+    shared["self"] = shared
+    path = tmp_path / "x.pt"
+    assert read(path, zipped({"x/data.pkl": pickle.dumps(shared)}), "l." * 60 + "x") == 1
+    monkeypatch.setattr(pickles, "MAX_INSTRUCTIONS", 100)
+    with pytest.raises(InputError, match="over the limit"):
+        read_file(path)
+
+
+def mutated(content, draw):
+    content = bytearray(content)
+    for _ in range(draw.randint(1, 3)):
+        at, source = draw.randrange(len(content) + 1), draw.randrange(len(content) + 1)
+        patches = [
+            draw.randbytes(1),
+            b"\xff" * 4,
+            b"\0",
+            b"9" * 12,
+            b"",
+            content[source : source + draw.randint(1, 9)],
+        ]
+        patch = draw.choice(patches)
+        content[at : at + draw.choice([len(patch)] * 6 + [0, 1, len(content)])] = patch
+    return bytes(content)
+
+
+def fuzz_targets():
+    """A suffix, the bytes to damage, and what wraps them, so that no checksum hides the damage."""
+    with zipfile.ZipFile(PT / "zip.pt") as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    npy = saved(np.save, np.asfortranarray(GRID[:2, :2]))
+    return {
+        "npy": (".npy", npy, bytes),
+        "npz": (".npz", saved(np.savez_compressed, x=GRID, text="gemm"), bytes),
+        "npz member": (".npz", npy, lambda content: zipped({"x.npy": content})),
+        "safetensors": (
+            ".safetensors",
+            safetensors_header(x=("F4", [2, 2], 2), y=("F16", [], 2)) + bytes(4),
+            bytes,
+        ),
+        "pt": (".pt", (PT / "lone.pt").read_bytes(), bytes),
+        "pt pickle": (".pt", members["zip/data.pkl"], lambda x: zipped(members | {"zip/data.pkl": x})),
+        "old pt": (".pt", (PT / "old.pt").read_bytes(), bytes),
+    }
+
+
+@pytest.mark.parametrize("kind", fuzz_targets())
+def test_damage_gives_tensors_or_an_input_error(tmp_path, kind):
+    (suffix, content, wrap), draw, refused = fuzz_targets()[kind], random.Random(kind), 0
+    rounds, path = int(os.environ.get("ZEROULP_FUZZ_ROUNDS", 200)), tmp_path / f"x{suffix}"
+    for _ in range(rounds):
+        path.write_bytes(wrap(mutated(content, draw)))
+        try:
+            entries = read_file(path).entries
+        except InputError:
+            entries, refused = {}, refused + 1
+        for entry in entries.values():
+            with suppress(InputError):
+                assert isinstance(entry(), np.ndarray)
+    assert refused < rounds
+
+
+@given(st.text("e4m3f:x,=ldskipbg0129F -²", max_size=12))
+def test_any_raw_description_is_read_or_refused(text):
+    with suppress(InputError):
+        assert RawLayout.parse(f"e4m3:{text}").dtype == E4M3.dtype
