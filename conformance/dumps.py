@@ -22,6 +22,7 @@ from zeroulp.conformance.tensor_names import last_part, listed, match_names
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array
 from zeroulp.simulator.models import Model, get_model
+from zeroulp.simulator.models.own import REFERENCE, load_model
 
 _METADATA = ("model", "params", "source", "gpu")
 
@@ -67,7 +68,9 @@ class Dump:
         """In logical form. It may be asked for with one model after another."""
         if not (model_name or self.metadata.get("model")):
             raise InputError("its metadata names no model; give one with --model (zeroulp models lists them)")
-        model = get_model(model_name or self.metadata["model"])
+        model_name = model_name or self.metadata["model"]
+        # A file may name an installed model, but never a module to import.
+        model = get_model(model_name) if REFERENCE.fullmatch(model_name) else load_model(model_name)
         names = self._names(model)
         if missing := [name for name, required in model.inputs.items() if required and name not in names]:
             raise InputError(

@@ -360,3 +360,10 @@ def test_tensors_of_any_type_and_shape_are_read_or_refused(name):
         except zeroulp.InputError:
             outcomes.add("refused")
     assert outcomes == {"read", "refused"}
+
+
+def test_a_file_cannot_name_a_module_to_import(cli, good):
+    Path("trap.py").write_text("open('ran', 'w')")
+    np.savez("dump.npz", **good, model="trap:model")
+    assert "unknown model" in cli("check", "dump.npz").err
+    assert not Path("ran").exists()
