@@ -132,7 +132,7 @@ def test_the_cases_show_the_order_of_the_sum(x):
         ({"splits": 0}, "at least 1"),
         ({"tile_k": 48, "k_groups": 2}, "multiple of 16"),
         ({"beta": 1}, "there is no c"),
-        ({"beta": 1, "c": np.zeros((7, 9), np.float32)}, "c is f32, but must be f16"),
+        ({"beta": 1, "c": np.full((7, 9), 0.1, np.float32)}, "f16 cannot hold"),
         ({"c": np.zeros((9, 9), np.float16)}, r"must be \[7, 9\]"),
         ({"alpha": float("nan")}, "finite"),
         ({"offsets": None}, "with offsets"),
@@ -172,7 +172,7 @@ def test_int8_as_sglang_passes_it(same_bits):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"a": np.zeros((3, 8), np.uint8)}, "must be int8"),
+        ({"a": np.zeros((3, 8), np.int16)}, "must be int8"),
         ({"bias": np.zeros((3, 4), np.float16)}, r"must be \[4\]"),
         ({"bias": np.zeros(4, np.float16), "out_dtype": "bf16"}, "bias is f16"),
         ({"a": np.zeros((2, 3, 8), np.int8), "b": np.zeros((5, 4, 8), np.int8)}, "batch axes"),

@@ -10,7 +10,7 @@ from zeroulp.conformance.dumps import Dump
 from zeroulp.conformance.readers.raw import RawLayout
 from zeroulp.conformance.sources import Opener
 from zeroulp.simulator.errors import InputError
-from zeroulp.simulator.models.own import load_model
+from zeroulp.simulator.models.own import load_installed, load_model
 
 
 @dataclass(frozen=True)
@@ -63,6 +63,7 @@ def load_file(file: Path, reading: Reading) -> Capture:
 
 
 def parse_settings(model: str | None, settings: list[str]) -> dict[str, Any]:
+    load_installed()
     if model is not None:
         load_model(model)
     values = {}
