@@ -1,8 +1,10 @@
 """Our int8 GEMM, with each of its visitors, against the model `sglang.gemm_int8`."""
 
 from collections.abc import Callable, Collection, Iterator
+from dataclasses import astuple
 from functools import partial
 from itertools import product
+from typing import Any, Literal
 
 import numpy as np
 
@@ -10,7 +12,7 @@ from zeroulp.conformance.cases import Case, Tensors, from_model
 from zeroulp.conformance.harness import DENSE, Harness, Placement
 from zeroulp.conformance.inputs import Draws, special_values
 from zeroulp.conformance.stored import stored_captures
-from zeroulp.conformance.tiles import mma_tile
+from zeroulp.conformance.tiles import mma_tile, wgmma_tile
 from zeroulp.device import int8_launcher
 from zeroulp.device.int8_launcher import LARGE, MEDIUM, SMALL, gemm_int8, kernel_for
 from zeroulp.device.tiling import Tiling
@@ -20,7 +22,7 @@ TENSORS = ("a", "b", "scale_a", "scale_b", "bias")
 
 
 def _launch(
-    gpu: Harness, x: Tensors, *, tiling: Tiling, storage: Placement, variant: str, out_dtype: str
+    gpu: Harness, x: Tensors, *, tiling: Any, storage: Placement, variant: str, out_dtype: str
 ) -> None:
     batch = {len(array) for name, array in x.items() if array.ndim > (1 if name == "bias" else 2)}
     out = gpu.output("out", (*batch, x["a"].shape[-2], x["b"].shape[-2]), FORMATS[out_dtype].dtype, storage)
@@ -34,7 +36,7 @@ def case(
     inputs: Callable[[], Tensors],
     out_dtype: str = "bf16",
     variant: str = "visitor",
-    tiling: Tiling = SMALL,
+    tiling: Tiling | Literal["wgmma"] = SMALL,
     storage: Placement = DENSE,
 ) -> Case:
     return Case(
@@ -44,7 +46,7 @@ def case(
         launcher=int8_launcher,
         inputs=inputs,
         launch=partial(_launch, tiling=tiling, storage=storage, variant=variant, out_dtype=out_dtype),
-        tile=mma_tile(tiling.tile_m, tiling.tile_n, tiling.warps_m, tiling.warps_n),
+        tile=mma_tile(*astuple(tiling)[:4]) if isinstance(tiling, Tiling) else wgmma_tile(128, 256),
         **from_model("sglang.gemm_int8", out_dtype=out_dtype, variant=variant),
     )
 
@@ -117,6 +119,13 @@ def cases() -> Iterator[Case]:
     }.items():
         about = f"Tile {tiling.tile_m}×{tiling.tile_n}, {tiling.stages} stages, swizzle {tiling.swizzle}"
         yield case(f"tiling_{name}", about, partial(ordinary, 130, 264, 700), tiling=tiling)
+    for name, about, inputs, out, variant, storage in (
+        ("ragged", "several tiles", partial(ordinary, 130, 264, 700), "bf16", "visitor", DENSE),
+        ("unaligned", "misaligned rows", partial(ordinary, 35, 75, 203, "f16"), "f16", "sm90", Placement(7, shift=1)),
+        ("batched", "a batch with one B", partial(ordinary, 9, 70, 144, "bf16", ("a", "scale_a")), "bf16", "visitor", DENSE),
+        ("large_sums", "sums past 2^24", large_sums, "f32", "sm90", DENSE),
+    ):
+        yield case(f"wgmma_{name}", f"The wgmma kernel: {about}", inputs, out, variant, "wgmma", storage)
     for stored in stored_captures("sglang_gemm_int8"):
         yield stored.attach(
             case(f"sglang_{stored.name.removeprefix('int8_')}", "", stored.inputs, **stored.params)
