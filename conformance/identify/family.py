@@ -74,7 +74,13 @@ def mismatches(capture: Capture, oracle: Oracle) -> dict[str, Array]:
     return {name: bits(x) != bits(want[name]) for name, x in got.items()}
 
 
-def checked_with(capture: Capture, params: Params, oracle: Oracle) -> Capture:
-    """With typed outputs, once the capture's model, with these parameters, has checked all the tensors."""
-    checked = respelled(capture, (capture.problem.model.name, params))
-    return replace(capture, outputs=typed_outputs(checked, checked.problem.outline(oracle)))
+def checked_with(capture: Capture, options: Iterable[Params], oracle: Oracle) -> Capture:
+    """With typed outputs, once its model has accepted all the tensors with one of the options."""
+    refusals = []
+    for params in options:
+        checked = respelled(capture, (capture.problem.model.name, params))
+        try:
+            return replace(capture, outputs=typed_outputs(checked, checked.problem.outline(oracle)))
+        except InputError as error:
+            refusals.append(error)
+    raise refusals[0]

@@ -1,5 +1,6 @@
 """What a search finds, and how its ties are put in words."""
 
+import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -61,7 +62,7 @@ class Fits(list[Fit]):
             lines.append(f"{'The first' if tie else 'It'} is the same arithmetic as:")
             lines += [f"  {line}" for line in aliases]
         if self.untested:
-            lines.append(f"{self.untested:,} further recipes were not ruled out, and are not listed.")
+            lines.append(f"{self.untested:,} further recipes are neither ruled out nor proved.")
         return "\n".join([*lines, *self.notes])
 
     __repr__ = __str__
@@ -69,7 +70,9 @@ class Fits(list[Fit]):
 
 def spell(value: Any) -> str:
     """As `--set` reads it."""
-    return str(value).lower() if value is None or isinstance(value, bool) else str(value).replace(" ", "")
+    return (
+        "none" if value is None else value if isinstance(value, str) else json.dumps(value).replace(" ", "")
+    )
 
 
 def _differences(fits: Sequence[Fit]) -> list[str]:

@@ -42,7 +42,7 @@ def gemm_family(
     inputs, (scaling, _, _) = capture.problem.inputs, _scales_of(capture)
     a, b, blocks, bare = inputs["a"], inputs["b"], scaling in BY_BLOCK, len(inputs) == 2
     (m, n, k), cores = product_shape(a, b), cores_for("gemm", a, b, pins)
-    capture = checked_with(capture, next(iter(cores.values()))[0], oracle)
+    capture = checked_with(capture, (names[0] for names in cores.values()), oracle)
     at_the_end = scaling is not None and not blocks
     relevant = {
         "scale_order": scaling is not None,
@@ -52,15 +52,19 @@ def gemm_family(
         "ftz": not bare or type_name(a) in ("bf16", "f32"),
     }
     idle = set() if any_input else idle_switches(inputs, capture.outputs["out"]) - pins.keys()
+    no_underflow = any_input or "ftz" in idle
     varied = [name for name in relevant if relevant[name] and name not in idle]
     options = grid({name: choices("gemm", name)[: None if name in varied else 1] for name in relevant}, pins)
 
     own: dict[Recipe, list[tuple[int | None, int | None]]] = {}
     for core, switches in product(cores, [Switches(**params) for params in options]):
         for cut in cuts(k, core.products, blocks, pins):
-            known = own.setdefault(recipe_of(core, k, cut, switches, blocks, bare), [])
+            recipe = recipe_of(core, k, cut, switches, blocks, bare)
+            if recipe.chain == k and not switches.fused and "fused" not in pins and no_underflow:
+                continue  # a lone chain is added to zero, where fusion changes only the sign of an underflow
+            known = own.setdefault(recipe, [])
             # Splits of one chain each are promotion by another name. Other spellings add idle parameters.
-            if not known or (known == [cut[::-1]] and not cut[0]):
+            if not known or (cut[1] and known == [(cut[1], None)] and not cut[0]):
                 known.insert(0 if a.itemsize > 1 else len(known), cut)
 
     others: dict[Recipe, list[Spelling]] = {}

@@ -13,7 +13,7 @@ from zeroulp.conformance.identify.probes import Tensors, scale_shapes
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, bits, type_name
 from zeroulp.simulator.models import MODELS, Problem
-from zeroulp.simulator.models.gemm import BY_BLOCK, Scaling
+from zeroulp.simulator.models.gemm import Scaling
 from zeroulp.simulator.models.matrices import shape_text
 
 Arrays = Literal["numpy", "cupy", "torch"]
@@ -61,7 +61,7 @@ class Kernel:
         if self.b_layout == "nk" or name == "a" or x.ndim < 2:
             return self._array(x)
         if name == "scale_a":
-            return self._array(x.T.copy()).T if self.scaling in BY_BLOCK else self._array(x)
+            return self._array(x.T.copy()).T if self.scaling in ("block", "row_block") else self._array(x)
         return self._array(x).T if name == "b" or self.scaling == "block" else self._array(x.T.copy())
 
     def _array(self, x: Array) -> Any:

@@ -34,7 +34,7 @@ def lmdeploy_family(capture: Capture, pins: Params, oracle: Oracle, *, any_input
     cores = cores_for(LMDEPLOY, a, b, pins)
     gated = pins.get("gated_silu", capture.outputs["out"].shape[-1:] != b.shape[-2:-1])
     capture = respelled(capture, (LMDEPLOY, {"gated_silu": gated}))
-    capture = checked_with(capture, next(iter(cores.values()))[0], oracle)
+    capture = checked_with(capture, (names[0] for names in cores.values()), oracle)
     flushes = Switches(ftz=type_name(a) == "bf16" and (any_input or may_flush({"a": a, "b": b})))
     ways: dict[Hashable, _Cut] = {}
     for core in cores:
@@ -73,7 +73,10 @@ def _arithmetic(cut: _Cut, k: int, switches: Switches) -> Hashable:
         np.cumsum([each] * (cut.splits - longer) + [each + 1] * longer) * cut.tile_k, k
     ).tolist()
     if cut.k_groups > 1:
-        return cut
+        depth = cut.tile_k // cut.k_groups
+        if k > cut.tile_k or (k <= depth and switches.ftz):
+            return cut
+        ends = [*range(depth, k, depth), k]  # the groups of a lone tile are splits
     if ends == [*range(ends[0], k, ends[0]), k]:
         return recipe_of(cut.core, k, (None, ends[0]), switches, blocks=False, bare=True)
     return cut.core, tuple(ends)

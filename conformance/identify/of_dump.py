@@ -1,10 +1,13 @@
 """The recipes that reproduce a file: which models suit its tensors, and what its metadata may tell."""
 
 import json
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 from functools import partial
+from inspect import Parameter
 from typing import Any
+
+import numpy as np
 
 from zeroulp.conformance.captures import Capture
 from zeroulp.conformance.dumps import Dump
@@ -14,11 +17,12 @@ from zeroulp.conformance.identify.fits import Fit, Fits
 from zeroulp.conformance.identify.gemm_family import gemm_family
 from zeroulp.conformance.identify.lmdeploy_family import LMDEPLOY, lmdeploy_family
 from zeroulp.conformance.identify.presets import PRESETS
-from zeroulp.conformance.identify.recipes import Switches
+from zeroulp.conformance.identify.recipes import Switches, check_length
 from zeroulp.conformance.identify.search import search
-from zeroulp.conformance.identify.small_families import SEARCHED, small_family
+from zeroulp.conformance.identify.small_families import DECODE, searched_in, small_family
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.models import MODELS, Model, get_model
+from zeroulp.simulator.models.parameters import parameters_of
 from zeroulp.simulator.oracles import Oracle
 
 _OF_PRODUCTS = {*CORE_PARAMETERS, *Switches._fields, "promote_every", "split_length", "fast_accum"}
@@ -54,6 +58,8 @@ def identify_dump(
     fits[:] = [_standing_alone(fit, stored, pins, model) for fit in fits]
     if fits.recipes > 1:
         fits.notes.append(_advice(fits[0]))
+    if fits.untested:
+        fits.notes.append("To search among them, say what you know with --model and --set.")
     return fits
 
 
@@ -87,15 +93,16 @@ def _families(dump: Dump, models: list[Model], hints: Params, pins: Params, orac
         is_named = model.name == dump.metadata.get("model")
         refusals.append(((complete, is_named, model.name == "gemm"), len(tensors), error))
 
-    for model in models:
+    for model, guess in _readings(dump, models, {**hints, **pins}):
         try:
-            capture = _capture(dump, model, hints, pins)
+            capture = _capture(dump, model, {**hints, **guess}, pins)
         except InputError as error:
             refuse(model, error)
             continue
         inputs, checked = capture.problem.inputs, _checked(model, pins)
         is_gemm = model.name in ("gemm", *PRESETS) and "offsets" not in inputs
         if is_gemm:
+            check_length(inputs["a"].shape[-1], pins)
             group = alike.setdefault(tuple((name, x.dtype, x.shape) for name, x in inputs.items()), [])
             if not group:
                 builders.append((model, partial(gemm_family, capture, checked, group, oracle)))
@@ -115,16 +122,27 @@ def _families(dump: Dump, models: list[Model], hints: Params, pins: Params, orac
     return families
 
 
+def _readings(dump: Dump, models: list[Model], known: Params) -> Iterator[tuple[Model, Params]]:
+    """Each model once, but a cache of bytes in each format that it could have."""
+    for model in models:
+        cache = dump.tensors(model).get("k") if model.name == DECODE and "kv_format" not in known else None
+        if cache is not None and cache.dtype == np.uint8:
+            yield from ((model, {"kv_format": name}) for name in ("u4", "u8", "e4m3", "e2m1"))
+        else:
+            yield model, {}
+
+
 def _checked(model: Model, pins: Params) -> Params:
     return {name: model.parameters[name].check(x) for name, x in pins.items() if name in model.parameters}
 
 
 def _capture(dump: Dump, model: Model, hints: Params, pins: Params) -> Capture:
     """With no value for a parameter that is searched, unless the model must have one."""
-    searched = {*_OF_PRODUCTS, *SEARCHED.get(model.name, ())} if model.name in MODELS else set()
+    searched = {*searched_in(model), *(_OF_PRODUCTS if model.name in MODELS else ())}
     params = {name: x for name, x in hints.items() if name in model.parameters | model.settings}
-    params |= dict.fromkeys(searched & model.parameters.keys())
-    params |= {name: choices(model.name, name)[0] for name in searched & {"op", "kv_format"}}
+    for name in searched & model.parameters.keys():
+        required = model.parameters[name].default is Parameter.empty
+        params[name] = choices(model.name, name)[0] if required else None
     capture = replace(dump, metadata={**dump.metadata, "params": "{}"}).capture(
         model.name, {**params, **pins}
     )
@@ -133,14 +151,14 @@ def _capture(dump: Dump, model: Model, hints: Params, pins: Params) -> Capture:
             "it has no tensor named out, so there is nothing to reproduce; "
             "say which is the kernel's output with --map out=NAME, or add its file with --with"
         )
-    if not capture.outputs["out"].size:
-        raise InputError("the output has no elements, so there is nothing to reproduce")
+    if not (capture.outputs["out"].size and capture.problem.inputs.get("a", np.ones(1)).size):
+        raise InputError("its tensors are empty, so there is nothing to reproduce")
     return capture
 
 
 def _standing_alone(fit: Fit, stored: Params, pins: Params, model: str | None) -> Fit:
     """With all that `check` needs: the pins, and the defaults of parameters that the file sets otherwise."""
-    rules = get_model(fit.model).parameters
+    rules = parameters_of(get_model(fit.model).function)
     resets = {
         name: rule.default for name, rule in rules.items() if stored.get(name, rule.default) != rule.default
     }

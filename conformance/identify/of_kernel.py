@@ -10,6 +10,7 @@ from zeroulp.conformance.identify.kernels import Kernel, UnevenError
 from zeroulp.conformance.identify.lmdeploy_family import LMDEPLOY, lmdeploy_family
 from zeroulp.conformance.identify.presets import PRESETS
 from zeroulp.conformance.identify.probes import Probes
+from zeroulp.conformance.identify.recipes import check_length
 from zeroulp.conformance.identify.search import search
 from zeroulp.conformance.inputs import Draws
 from zeroulp.simulator.formats import F32, Format, get_format
@@ -26,6 +27,7 @@ _UNEVEN = (
 
 def identify_kernel(kernel: Kernel, a: Format, b: Format, pins: Params, oracle: Oracle) -> Fits:
     m, n, k = kernel.shape
+    check_length(k, pins)
     probes = Probes(k, a, b, kernel.scaling, Draws("identify"))
     random = probes.random(min(m, _DISTINCT_ROWS), min(n, _DISTINCT_COLUMNS))
     try:

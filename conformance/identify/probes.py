@@ -89,7 +89,8 @@ class Probes:
             yield "a zero with a negative scale", self._one_product(0, 0, 1, -1)
             yield "a subnormal scale", self._one_product(1, 1, 2.0**-130, 2.0**127)
         elif self.a.exponent_bits == 8:
-            yield "a subnormal sum", self._one_product(2.0**-65, 2.0**-65, 1, 1)
+            # Negative, so that even f16 shows it: as -0, where a flushed sum is +0.
+            yield "a subnormal sum", self._one_product(2.0**-65, -(2.0**-65), 1, 1)
 
     def random(self, m: int, n: int) -> Tensors:
         a, b = (

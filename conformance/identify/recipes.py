@@ -7,9 +7,11 @@ import numpy as np
 
 from zeroulp.conformance.identify.family import Params
 from zeroulp.simulator.architectures import TensorCore
+from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import F32, Array, bits, exponents, find_format, widen
 from zeroulp.simulator.models.matrices import SCALE_BLOCK
 
+_LONGEST_K = 1 << 16
 _INNER_INTERVALS = (1024, 512, 256, 128, 64, 32)
 
 
@@ -47,6 +49,13 @@ def recipe_of(
     if bare and chain == k and switches.ftz:  # there is no float32 operation to flush
         switches = switches._replace(ftz=False)
     return Recipe(core, chain, split, switches)
+
+
+def check_length(k: int, pins: Params) -> None:
+    if k > _LONGEST_K and not pins.keys() >= {"promote_every", "split_length"}:
+        raise InputError(
+            f"K is {k}, but its cuts are searched only up to {_LONGEST_K}; set promote_every and split_length"
+        )
 
 
 def cuts(k: int, step: int, blocks: bool, pins: Params) -> Iterator[tuple[int | None, int | None]]:

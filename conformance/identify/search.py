@@ -2,15 +2,17 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
+from functools import partial
 
 from zeroulp.conformance.identify.family import Family, Spelling, complexity, mismatches, respelled
 from zeroulp.conformance.identify.fits import Fit, Fits
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.models import get_model
+from zeroulp.simulator.models.coverage import coverage_of
 from zeroulp.simulator.oracles import Oracle
 
 _MOST_RECIPES, _FULLY_SPELLED = 400, 16
-_MOST_WORK = 6e10  # spent on recipes that fit, as `Family.cost` counts it: about 3 seconds of one core
+_MOST_WORK = 1e11  # spent on recipes that fit, as `Family.cost` counts it: about 3 seconds of one core
 _LEAST_PROOFS = 4
 
 
@@ -45,7 +47,7 @@ def search(
 
 def _prove(family: Family, recipe: Hashable, oracle: Oracle, *, every_name: bool) -> list[Spelling]:
     """The recipe's spellings that give every bit. One model's spellings of it stand or fall together."""
-    spellings = sorted(family.spell(recipe), key=complexity)
+    spellings = sorted(filter(partial(_is_modelled, family), family.spell(recipe)), key=complexity)
     proved: list[Spelling] = []
     for model in dict.fromkeys(model for model, _ in spellings):
         own = [spelling for spelling in spellings if spelling[0] == model]
@@ -62,6 +64,17 @@ def _prove(family: Family, recipe: Hashable, oracle: Oracle, *, every_name: bool
                 family.recipes = family.screened(family.capture, wrong["out"]).recipes
             break
     return proved
+
+
+def _is_modelled(family: Family, spelling: Spelling) -> bool:
+    """Some parameters hold on fewer architectures than their model."""
+    problem = respelled(family.capture, spelling).problem
+    try:
+        if "arch" in problem.params:
+            coverage_of(problem.model.function).check(problem.params)
+    except InputError:
+        return False
+    return True
 
 
 def _in_full(family: Family, spelling: Spelling) -> Spelling:

@@ -22,15 +22,16 @@ from zeroulp.conformance.identify.family import (
 from zeroulp.simulator.architectures import TensorCore, tensor_core
 from zeroulp.simulator.attention_layouts import TILE_TOKENS
 from zeroulp.simulator.formats import Array, type_name
-from zeroulp.simulator.models import Problem
+from zeroulp.simulator.models import MODELS, Model, Problem
 from zeroulp.simulator.models.block_scales import scaled_core, scaled_operands
 from zeroulp.simulator.models.lmdeploy_decode_attention import MAX_SPLITS
 from zeroulp.simulator.models.matrices import ceil_div
+from zeroulp.simulator.models.parameters import parameters_of
 from zeroulp.simulator.models.torch_flash_attention import block_keys, check_tensors, choose_splits
 from zeroulp.simulator.oracles import Oracle
 
 DECODE, FLASH = "lmdeploy.decode_attention", "torch.flash_attention"
-SEARCHED = {
+_SEARCHED = {
     DECODE: ("splits", "fused_sum"),
     FLASH: ("splits", "causal"),
     "sglang.gemm_int8": ("variant",),
@@ -41,18 +42,27 @@ SEARCHED = {
     "lmdeploy.quantize_fp8": ("block",),
     "triton.dot": ("block_m",),
 }
-"""Besides the parameters that choose a tensor core."""
+
+
+def searched_in(model: Model) -> tuple[str, ...]:
+    """Besides the parameters that choose a tensor core. Of a user's model, all that have few values."""
+    if model.name in MODELS:
+        return _SEARCHED.get(model.name, ())
+    rules = parameters_of(model.function).values()
+    return tuple(
+        x.name for x in rules if (x.choices or x.kind is bool) and x.name not in ("out_dtype", "partials")
+    )
 
 
 def small_family(capture: Capture, pins: Params, oracle: Oracle) -> Family:
     model, inputs = capture.problem.model.name, capture.problem.inputs
-    axes = {name: _values(capture, name) for name in SEARCHED.get(model, ())}
+    axes = {name: _values(capture, name) for name in searched_in(capture.problem.model)}
     cores = _cores(capture.problem, pins)
     spellings: dict[Hashable, list[Spelling]] = {
         (model, core, *params.values()): [(model, {**names, **params}) for names in cores.get(core, [{}])]
         for core, params in product(cores or [None], grid(axes, pins))
     }
-    capture = checked_with(capture, next(iter(spellings.values()))[0][1], oracle)
+    capture = checked_with(capture, (names[0][1] for names in spellings.values()), oracle)
     searched = [describe(cores)] * bool(cores) + [name for name in axes if name not in pins]
     family = Family(
         capture, list(spellings), spellings.__getitem__, f"{model}: {'; '.join(searched)}".strip(": ")
@@ -73,6 +83,8 @@ def small_family(capture: Capture, pins: Params, oracle: Oracle) -> Family:
 
 def _values(capture: Capture, name: str) -> list[Any]:
     model, inputs = capture.problem.model.name, capture.problem.inputs
+    if model not in MODELS:
+        return choices(model, name)
     if name == "splits":
         return _decode_splits(capture) if model == DECODE else _flash_splits(capture.problem)
     if name == "causal" and inputs["q"].shape[2:3] == (1,):  # one query sees every key
