@@ -3,8 +3,8 @@
 python -m benchmarks.tune_gemm_fp8
 """
 
+from dataclasses import replace
 from functools import partial
-from itertools import product
 
 import cupy
 import torch
@@ -12,13 +12,12 @@ import torch
 from zeroulp.conformance.benchmarks.gemm_fp8 import SHAPES, on_gpu, random_problem, torch_peer
 from zeroulp.conformance.benchmarks.timing import gpu_seconds
 from zeroulp.device import GemmFp8Config, gemm_fp8
+from zeroulp.device.fp8_launcher import COSTS
 
 CANDIDATES = [
-    {"multicast_a": a, "multicast_b": b, "raster": raster, "swizzle": swizzle}
-    for (a, b), (raster, swizzle) in product(
-        ((1, 1), (2, 1), (1, 2), (2, 2)), (("row", 3), ("column", 2), ("column", 3))
-    )
-] + [{"stages": 6}, {"multicast_b": 2, "teams": 1, "tile_n": 192, "stages": 4}]
+    GemmFp8Config(),
+    *(replace(config, multicast_a=a, multicast_b=b) for config in COSTS for a, b in ((1, 1), (2, 1), (1, 2))),
+]
 
 
 def speeds(m, n, k):
@@ -27,8 +26,7 @@ def speeds(m, n, k):
     peer = torch_peer(torch, arrays)
     want = cupy.from_dlpack(peer().view(torch.int16)).view("uint16")
     launches = [
-        partial(gemm_fp8, **arrays, out=cupy.zeros_like(want), config=GemmFp8Config(**fields))
-        for fields in CANDIDATES
+        partial(gemm_fp8, **arrays, out=cupy.zeros_like(want), config=config) for config in CANDIDATES
     ]
     peer_seconds, *seconds = gpu_seconds([peer, *launches])
     marks = [" " if (launch.keywords["out"] == want).all() else "!" for launch in launches]

@@ -30,7 +30,8 @@ SPLIT_K = {
         ((64, 128, 1, 4, 4), (128, 2, 4)),
         ((64, 64, 2, 2, 6), (128, 1, 2)),
         ((64, 64, 2, 2, 6), (128, 2, 2)),
-        ((64, 64, 2, 2, 3), (128, 1, 4)),
+        ((64, 64, 2, 2, 3), (256, 2, 2)),
+        ((64, 32, 2, 1, 4), (256, 4, 1)),
     ],
 }
 # tile_m, tile_n, warps_m, warps_n, stages, swizzle
@@ -74,7 +75,8 @@ def tune_int8(size):
     arrays = {name: cupy.asarray(x) for name, x in int8_problem(size).items()}
     launch = partial(gemm_int8, **arrays, out=cupy.zeros((size, size), "u2"))
     peer = partial(torch._int_mm, torch.from_dlpack(arrays["a"]), torch.from_dlpack(arrays["b"]).T)
-    report(f"int8 {size}³", peer, {shape: partial(launch, tiling=tiling(shape)) for shape in INT8})
+    tilings = {"wgmma": "wgmma"} | {shape: tiling(shape) for shape in INT8}
+    report(f"int8 {size}³", peer, {label: partial(launch, tiling=value) for label, value in tilings.items()})
 
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ from zeroulp.device.runtime import launch, on_stream
 from zeroulp.device.tiling import require_choice
 
 _OLDEST = {"f16": "sm_75", "bf16": PORTABLE}  # bf16 arithmetic came with sm_80
-_STAGES = {"f16": 3, "bf16": 3, "u8": 3, "u4": 3, "e4m3": 2, "e2m1": 4}
+_STAGES = {16: 3, 8: 4, 4: 4}  # by the bits of a value
 _HALVES = ("float16", "bfloat16")
 _FORMATS = {
     "f16": ("SAME", 16),
@@ -228,15 +228,17 @@ def decode_attention(
     gpu = find_gpu(queries.device)
     splits, window = (int(x) if isinstance(x, np.integer) else x for x in (splits, window))
     if stages is None:
-        stages = _STAGES[cache.kv_format] if gpu.capability >= (8, 0) else 1
-    heads = heads_per_block or next(count for count in (2, 3, 1) if group % count == 0)
-    require_choice("heads_per_block", heads, tuple(count for count in (1, 2, 3, 4) if group % count == 0))
+        stages = _STAGES[_FORMATS[cache.kv_format][1]] if gpu.capability >= (8, 0) else 1
     for name, value, choices in (
         ("splits", splits, range(1, 129)),
         ("window", window, range(2**31)),
         ("stages", stages, range(1, 9)),
     ):
         require_choice(name, value, choices)
+    # Four heads share the work of reading and decoding, but halve the number of blocks.
+    roomy = size <= 128 and batch * query_heads * splits >= 4 * gpu.multiprocessors
+    heads = heads_per_block or next(count for count in (4, 2, 3, 1)[not roomy :] if group % count == 0)
+    require_choice("heads_per_block", heads, tuple(count for count in (1, 2, 3, 4) if group % count == 0))
     if (shared_bytes := _shared_bytes(cache.kv_format, size, heads, stages)) > gpu.shared_bytes:
         raise LaunchError(f"{stages} stages need {shared_bytes} bytes of shared memory; use fewer")
     if scale_log2 is None:

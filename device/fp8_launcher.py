@@ -90,12 +90,24 @@ class GemmFp8Config:
         return min(self.swizzle, sum(tiles >= threshold for threshold in (2, 3, 6, 12, 24)))
 
 
-_SHORT, _LONG = GemmFp8Config(), GemmFp8Config(multicast_a=2)
+COSTS = {
+    GemmFp8Config(tile_m=256, tile_n=128, stages=4, teams=1, swizzle=4): 0.80,
+    GemmFp8Config(tile_m=128, tile_n=192, stages=5, teams=1): 0.61,
+    GemmFp8Config(tile_m=128, tile_n=128, stages=6, teams=1): 0.45,
+    GemmFp8Config(tile_m=64, tile_n=128, stages=8, teams=1): 0.33,
+    GemmFp8Config(tile_m=64, tile_n=64, stages=12, teams=1): 0.24,
+}
+"""The microseconds in which a block of an H100 gets 128 further along K."""
 
 
-def default_config(m: int, n: int, k: int) -> GemmFp8Config:
-    """Multicast makes each stage dearer to release, but its lower L2 traffic is steadier in long launches."""
-    return _LONG if m * n * k >= 2**38 else _SHORT
+def default_config(m: int, n: int, groups: int, multiprocessors: int) -> GemmFp8Config:
+    """The one whose waves of tiles end first. On average a group leaves its last row of tiles half empty."""
+
+    def time(config: GemmFp8Config) -> float:
+        down = max(-(-m // config.tile_m) + groups // 2, min(groups, m))
+        return -(-down * -(-n // config.tile_n) // multiprocessors) * COSTS[config]
+
+    return min(COSTS, key=time)
 
 
 @cache
@@ -150,8 +162,8 @@ def gemm_fp8(
         raise LaunchError(
             f"M, N, K are {m}, {n}, {k} in {groups} groups; K and groups must be positive, and all below 2^31"
         )
-    gpu, config = find_gpu(a_view.device), config or default_config(m, n, k)
-    require_hopper(gpu)
+    require_hopper(gpu := find_gpu(a_view.device))
+    config = config or default_config(m, n, groups, gpu.multiprocessors)
 
     with on_stream(stream, a_view):
         bounds = offsets_view(offsets, groups, m, check_indices) if grouped else None

@@ -18,7 +18,9 @@ _MAX_K = 2**17 - 1  # beyond it a sum could leave int32
 _VISITORS = {"visitor": "ScalesFirst", "sm90": "ColumnThenRow"}
 LARGE = Tiling(tile_m=128, tile_n=256, warps_m=2, warps_n=4, stages=3, swizzle=3)
 MEDIUM = replace(LARGE, tile_n=128, warps_n=2)  # for GPUs with less shared memory
-_WGMMA_SHARED_BYTES = 4 * (LARGE.tile_m + LARGE.tile_n) * DEPTH + 8 * 16 * 64 * 4 + 128  # stages, strips, barriers
+_WGMMA_SHARED_BYTES = (
+    4 * (LARGE.tile_m + LARGE.tile_n) * DEPTH + 8 * 16 * 64 * 4 + 128
+)  # stages, strips, barriers
 SMALL = Tiling(stages=4, swizzle=3)
 
 

@@ -5,6 +5,7 @@ What may be replayed is what a CUDA graph may hold, so the same calls that guard
 
 import sys
 import threading
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field, is_dataclass
 from functools import partial, wraps
@@ -70,6 +71,10 @@ class _Keys(dict[type, Callable[[Any], Any]]):
             self[kind] = _fields_key
         elif issubclass(kind, float | np.floating):  # 0.0 and -0.0 are equal, and give different bits
             self[kind] = lambda x: (kind, float(x).hex())
+        elif (
+            kind.__hash__ is object.__hash__ and kind.__weakrefoffset__
+        ):  # a workspace must not be kept alive
+            self[kind] = weakref.ref
         else:
             self[kind] = lambda x: (kind, x)
         return self[kind]

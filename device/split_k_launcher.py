@@ -137,9 +137,13 @@ class _Epilogue:
         )
 
 
-def _candidates(m: int) -> Iterator[Tiling]:
+def _candidates(m: int, narrow: bool) -> Iterator[Tiling]:
     """The fastest first. Few rows make the kernel a stream of weights, which wants a deep pipeline."""
-    if m <= 16:
+    if narrow and m <= 16:
+        best = Tiling(tile_m=16, tile_n=32, warps_m=1, warps_n=2, stages=6)
+    elif narrow and m <= 64:
+        best = Tiling(tile_m=64, tile_n=32, warps_m=2, warps_n=1, stages=6)
+    elif m <= 16:
         best = Tiling(tile_m=16, tile_n=64, warps_m=1, warps_n=4, stages=5)
     elif m <= 64:
         best = Tiling(tile_m=64, tile_n=64, warps_m=2, warps_n=2, stages=6)
@@ -150,8 +154,9 @@ def _candidates(m: int) -> Iterator[Tiling]:
 
 
 @cache
-def choose_tiling(m: int, tile_k: int, k_groups: int, shared_limit: int) -> Tiling:
-    return first_that_fits(_candidates(m), 2 * tile_k, k_groups, shared_limit)
+def choose_tiling(m: int, tile_k: int, k_groups: int, shared_limit: int, narrow: bool = False) -> Tiling:
+    """`narrow` says that tiles of 64 columns would leave half of the GPU idle."""
+    return first_that_fits(_candidates(m, narrow), 2 * tile_k, k_groups, shared_limit)
 
 
 @cache
@@ -222,11 +227,12 @@ def gemm_split_k(
             raise LaunchError(
                 f"there are {m} indices into {a_rows} rows; a needs rows, and M must be below 2^30"
             )
-        limit = find_gpu(a_view.device).shared_bytes
+        gpu = find_gpu(a_view.device)
+        limit, narrow = gpu.shared_bytes, 2 * groups * splits * -(-n // 64) <= gpu.multiprocessors
         tiling = (
             first_that_fits([tiling], 2 * tile_k, k_groups, limit)
             if tiling
-            else choose_tiling(min(-(-m // groups), 65), tile_k, k_groups, limit)
+            else choose_tiling(min(-(-m // groups), 65), tile_k, k_groups, limit, narrow)
         )
         row_tiles = m // tiling.tile_m + groups if bounds else -(-m // tiling.tile_m)
         grid, log_band = tiling.grid(row_tiles, n, splits)

@@ -23,7 +23,7 @@ _MOST_RINGS = 32
 _MOST_TILE_LINES = 64  # along each axis
 
 
-def _canvas(
+def canvas(
     width: float,
     height: float,
     left: float = 0.5,
@@ -47,7 +47,7 @@ def _literal(label: object) -> str:
     return printable(label)[:24].replace("$", r"\$")
 
 
-def _png(axes: Axes) -> bytes:
+def png(axes: Axes) -> bytes:
     file, figure = io.BytesIO(), axes.get_figure(root=True)
     assert figure is not None
     figure.savefig(file, format="png", metadata={"Software": None})
@@ -55,7 +55,7 @@ def _png(axes: Axes) -> bytes:
 
 
 def float64_error(profile: Mapping[str, Any]) -> bytes:
-    axes, share = _canvas(3.6, 1.3), 100 / profile["sampled"]
+    axes, share = canvas(3.6, 1.3), 100 / profile["sampled"]
     axes.spines[["top", "right"]].set_visible(False)
     counts = [profile["histogram"].get(str(e), 0) * share for e in range(_LOWEST_BIN, _HIGHEST_BIN + 1)]
     axes.stairs(counts, range(_LOWEST_BIN, _HIGHEST_BIN + 2), fill=True, color=_BLUE)
@@ -71,7 +71,7 @@ def float64_error(profile: Mapping[str, Any]) -> bytes:
         ylabel="% of outputs",
     )
     axes.yaxis.set_major_locator(MaxNLocator(3))
-    return _png(axes)
+    return png(axes)
 
 
 def error_budget(budget: Mapping[str, Any]) -> bytes:
@@ -84,7 +84,7 @@ def error_budget(budget: Mapping[str, Any]) -> bytes:
     # The bars are drawn as exponents, since a logarithmic axis takes several times as long.
     exponents = [np.log10(value) for value, _ in parts.values() if value]
     low, high = int(np.floor(min([-8, *exponents]) - 0.5)), max([-1, *exponents])
-    axes = _canvas(3.6, 1.3, left=1.05)
+    axes = canvas(3.6, 1.3, left=1.05)
     axes.spines[["top", "right"]].set_visible(False)
     for row, (name, (value, colour)) in enumerate(parts.items()):
         estimate = bool(value) and name == "quantisation" and budget["estimated"]
@@ -98,7 +98,7 @@ def error_budget(budget: Mapping[str, Any]) -> bytes:
     axes.set_yticks(range(len(parts)), list(parts))
     axes.set(xlim=(low, high + (high - low) * 0.75), ylim=(len(parts) - 0.4, -0.6))
     axes.set_xlabel("relative RMS error (log scale)")
-    return _png(axes)
+    return png(axes)
 
 
 def mismatch_map(where: Mapping[str, Any]) -> bytes:
@@ -113,7 +113,7 @@ def mismatch_map(where: Mapping[str, Any]) -> bytes:
     shade = (counts > 0).astype(int) + (2 * counts > np.outer(heights, widths))
     palette = np.array([to_rgb(colour) for colour in ("#f5f5f5", _BLUE, _ORANGE)])
 
-    axes = _canvas(3.6, 3.4, left=0.6, top=0.3)
+    axes = canvas(3.6, 3.4, left=0.6, top=0.3)
     extent = (-0.5, len(widths) * width - 0.5, len(heights) * height - 0.5, -0.5)
     axes.imshow(palette[shade], extent=extent, aspect="auto", interpolation="nearest", zorder=1)
     axes.spines[:].set_position(("outward", 2))  # or they would cover the cells at the edges
@@ -135,7 +135,7 @@ def mismatch_map(where: Mapping[str, Any]) -> bytes:
     handles = [Patch(color=colour, label=label) for label, colour in keys.items()]
     place: Any = {"loc": "lower left", "bbox_to_anchor": (0, 1.01), "borderaxespad": 0, "ncols": 2}
     axes.legend(handles=handles, fontsize=8, frameon=False, handlelength=0.8, **place)
-    return _png(axes)
+    return png(axes)
 
 
 def _tile_lines(axes: Axes, shape: list[int], tile: list[int]) -> None:
@@ -152,7 +152,7 @@ def _tile_lines(axes: Axes, shape: list[int], tile: list[int]) -> None:
 
 
 def ulp_histogram(histogram: Mapping[str, int]) -> bytes:
-    axes, counts = _canvas(3.6, 3.4, left=0.75), [float(count) for count in histogram.values()]
+    axes, counts = canvas(3.6, 3.4, left=0.75), [float(count) for count in histogram.values()]
     axes.spines[["top", "right"]].set_visible(False)
     apart = np.isin(list(histogram), _SPECIAL_LABELS)
     rows = np.arange(len(counts)) + np.cumsum(np.diff(apart, prepend=apart[:1])) * 0.6
@@ -163,7 +163,7 @@ def ulp_histogram(histogram: Mapping[str, int]) -> bytes:
     axes.set(xlim=(0, max([1, *counts]) * 1.35), xlabel="differing elements", ylabel="ULPs from the oracle")
     axes.xaxis.set_major_locator(MaxNLocator(3, integer=True))
     axes.xaxis.set_major_formatter("{x:,.0f}")
-    return _png(axes)
+    return png(axes)
 
 
 def promotion_error(curves: list[Mapping[str, Any]]) -> bytes:
@@ -175,14 +175,14 @@ def split_error(curves: list[Mapping[str, Any]]) -> bytes:
 
 
 def _error_against_k(curves: list[Mapping[str, Any]], title: str, parameter: str) -> bytes:
-    axes = _canvas(3.9, 3.0, left=0.62, top=0.3, right=0.85)
+    axes = canvas(3.9, 3.0, left=0.62, top=0.3, right=0.85)
     for curve, (colour, marker) in zip(curves, cycle(_SERIES)):
         label = str(curve["value"] or "never")
         axes.loglog(curve["k"], curve["error"], color=colour, marker=marker, ms=4, lw=1.2, label=label)
     _finish_study(axes, curves[0]["k"], "K")
     axes.set_title(title, fontsize=9, loc="left")
     axes.legend(title=parameter, title_fontsize=8, **_BESIDE)
-    return _png(axes)
+    return png(axes)
 
 
 def _finish_study(axes: Axes, ticks: list[int], xlabel: str) -> None:
@@ -194,7 +194,7 @@ def _finish_study(axes: Axes, ticks: list[int], xlabel: str) -> None:
 
 def attention_error(rows: list[Mapping[str, Any]]) -> bytes:
     """Solid lines are what quantisation costs, and dashed ones what the arithmetic costs."""
-    axes = _canvas(6.4, 3.4, left=0.7, top=0.3, right=1.75)
+    axes = canvas(6.4, 3.4, left=0.7, top=0.3, right=1.75)
     for row, (colour, marker) in zip(rows, cycle(_SERIES)):
         for part, line in (("quantisation", "-"), ("arithmetic", "--")):
             if any(row[part]):  # a 16-bit cache is not quantised
@@ -213,4 +213,4 @@ def attention_error(rows: list[Mapping[str, Any]]) -> bytes:
     _finish_study(axes, rows[0]["lengths"], "tokens")
     axes.set_title("Attention by cache format, from the oracle", fontsize=9, loc="left")
     axes.legend(handlelength=3, **_BESIDE)
-    return _png(axes)
+    return png(axes)

@@ -58,7 +58,10 @@ def test_a_default_tiling_fits_every_gpu_and_cut_of_k(shared_kib):
     for m, tile_k, k_groups in product((1, 64, 65), (64, 128, 256), (1, 2, 4)):
         tiling = split_k_launcher.choose_tiling(m, tile_k, k_groups, shared_kib << 10)
         assert tiling.shared_bytes(2 * tile_k, k_groups) <= shared_kib << 10
-    assert int8_launcher.choose_tiling(1, 4096, 4096, 100, shared_kib << 10).tile_m == 128
+    assert (
+        int8_launcher.choose_tiling(1, 4096, 4096, machine.Gpu(0, "", (8, 6), 100, shared_kib << 10)).tile_m
+        == 128
+    )
 
 
 @pytest.fixture

@@ -81,7 +81,7 @@ def test_random_int8(seed, live):
         inputs,
         out,
         variant,
-        draw.choice([SMALL, LARGE]),
+        draw.choice([SMALL, LARGE, "wgmma"]),
         draw.choice(list(suite.STORAGE.values())),
     )
     assert (result := live(case)).status == "exact", result

@@ -234,9 +234,13 @@ def doctor(as_json: Json = False) -> None:
 
 
 @app.command()
-def bench(keyword: Keyword = None, as_json: Json = False) -> None:
+def bench(
+    keyword: Keyword = None,
+    plot: Annotated[Path | None, typer.Option(metavar="PNG", help="Draw the kernels on a roofline.")] = None,
+    as_json: Json = False,
+) -> None:
     """Time our kernels and the oracle beside their peers."""
-    _dispatch("bench", as_json, keyword)
+    _dispatch("bench", as_json, keyword, plot)
 
 
 @app.command()

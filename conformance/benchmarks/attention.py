@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -13,18 +14,20 @@ from zeroulp.device.machine import find_gpu, import_cupy, require_hopper
 from zeroulp.simulator import lmdeploy_decode_attention
 from zeroulp.simulator.formats import bits
 
-BATCH, HEADS, TOKENS = 32, (32, 16), 4096
+BATCH, HEADS, TOKENS = 32, 32, 4096
+_DISTINCT = 4  # sequences with different queries; the time that a launch takes does not depend on them
 
 
-def problem(kv_format: Any) -> tuple[dict[str, Any], partial[Any], int]:
+def problem(kv_format: Any, kv_heads: int) -> tuple[dict[str, Any], partial[Any], int]:
     """One sequence's K and V with all the queries, a launch, and the bytes of KV that it reads.
 
-    Each sequence has its own pages and queries. They hold the same tokens, which repeat after 256.
+    Each sequence has its own pages. They hold the same tokens, which repeat after 256.
     """
     x: dict[str, Any]
-    cupy, x = import_cupy(), ordinary("f16", kv_format, 128, (256,), HEADS)
+    cupy, x = import_cupy(), ordinary("f16", kv_format, 128, (256,), (HEADS, kv_heads))
     x = {key: np.concatenate([array] * (TOKENS // 256)) for key, array in x.items() if key[0] in "kv"}
-    q, one = ordinary("f16", "f16", 128, (1,) * BATCH, HEADS)["q"], paged(x, kv_format, (TOKENS,), 64)
+    q = ordinary("f16", "f16", 128, (1,) * _DISTINCT, (HEADS, kv_heads))["q"]
+    q, one = np.tile(q, (BATCH // _DISTINCT, 1, 1)), paged(x, kv_format, (TOKENS,), 64)
     table = one.pop("page_table") + np.arange(BATCH, dtype=np.int32)[:, None] * len(one["k"])
     arrays = {key: cupy.concatenate([cupy.asarray(array)] * BATCH) for key, array in one.items()}
     cache, out = (
@@ -39,28 +42,22 @@ def problem(kv_format: Any) -> tuple[dict[str, Any], partial[Any], int]:
     )
 
 
-def _attention(kv_format: Any, name: str) -> Measurement:
+def _attention(kv_format: Any, kv_heads: int, name: str) -> Measurement:
     require_hopper(gpu := find_gpu())
-    x, ours, read = problem(kv_format)
+    x, ours, read = problem(kv_format, kv_heads)
     q, out = x.pop("q"), ours.keywords["out"]
     (seconds,), copy_rate = gpu_seconds([ours]), copy_bytes_a_second()
 
-    def as_one_sequence(by_sequence: Any) -> Any:
-        """The sequences hold the same tokens, so their heads can share one pass of the oracle."""
-        return by_sequence.reshape(BATCH, HEADS[1], -1).swapaxes(0, 1).reshape(1, -1, q.shape[-1])
-
-    want: Any = lmdeploy_decode_attention(as_one_sequence(q), lengths=[TOKENS], **x, kv_format=kv_format)
-    return Measurement(
-        name,
-        "GB/s",
-        read / seconds / 1e9,
-        copy_rate / 1e9,
-        "a device copy",
-        int(np.count_nonzero(bits(as_one_sequence(out.get())) != bits(want))),
-        gpu.name,
-    )
+    # The sequences hold the same tokens, so their heads can share one pass of the oracle.
+    as_one = q[:_DISTINCT].reshape(_DISTINCT, kv_heads, -1).swapaxes(0, 1).reshape(1, -1, q.shape[-1])
+    want: Any = lmdeploy_decode_attention(as_one, lengths=[TOKENS], **x, kv_format=kv_format)
+    want = want.reshape(kv_heads, _DISTINCT, -1).swapaxes(0, 1)
+    mismatches = int(np.count_nonzero(bits(out.get()).reshape(-1, *want.shape) != bits(want)))
+    roofline = {"operations": 4.0 * q.size * TOKENS, "bytes": read, "seconds": seconds}
+    rates = read / seconds / 1e9, copy_rate / 1e9
+    return Measurement(name, "GB/s", *rates, "a device copy", mismatches, gpu.name, roofline=roofline)
 
 
 def benchmarks() -> Iterator[Benchmark]:
-    for kv_format in ("f16", *CODE_FORMATS):
-        yield Benchmark(f"attention/{kv_format}", partial(_attention, kv_format))
+    for kv_heads, kv_format in product((16, 8), ("f16", *CODE_FORMATS)):
+        yield Benchmark(f"attention/{kv_heads}_heads_{kv_format}", partial(_attention, kv_format, kv_heads))

@@ -20,10 +20,12 @@ from zeroulp.device.machine import find_gpu, import_cupy, require_hopper
 from zeroulp.simulator import lmdeploy_gemm, sglang_gemm_int8
 from zeroulp.simulator.formats import BF16, Array, round_to
 
-SPLIT_K: dict[tuple[int, int, int], dict[str, Any]] = {
-    (16, 4096, 7168): {"tile_k": 128, "splits": 2},
-    (64, 4096, 14336): {"tile_k": 128, "k_groups": 2, "splits": 2},
-}
+SPLIT_K: tuple[tuple[tuple[int, int, int], dict[str, Any]], ...] = (
+    ((16, 4096, 7168), {"tile_k": 128, "k_groups": 1, "splits": 2}),
+    ((16, 4096, 7168), {"tile_k": 256, "k_groups": 2, "splits": 1}),
+    ((64, 4096, 14336), {"tile_k": 256, "k_groups": 2, "splits": 2}),
+    ((64, 4096, 14336), {"tile_k": 256, "k_groups": 4, "splits": 1}),
+)
 
 
 def halves(shape: tuple[int, int], fmt: str = "f16") -> Array:
@@ -37,9 +39,9 @@ def in_rotation(function: Callable[[Any], object], weights: list[Any]) -> Callab
     return lambda: function(next(turns))
 
 
-def _split_k(m: int, n: int, k: int, name: str) -> Measurement:
+def _split_k(m: int, n: int, k: int, params: dict[str, Any], name: str) -> Measurement:
     require_hopper(find_gpu())
-    cupy, a, b, params = import_cupy(), halves((m, k)), halves((n, k)), SPLIT_K[m, n, k]
+    cupy, a, b = import_cupy(), halves((m, k)), halves((n, k))
     on_gpu, weights, out = (
         cupy.asarray(a),
         [cupy.asarray(b) for _ in range(LAUNCHES)],
@@ -53,7 +55,9 @@ def _split_k(m: int, n: int, k: int, name: str) -> Measurement:
 
     ours = in_rotation(partial(gemm_split_k, on_gpu, out=out, **params), weights)
     want = lmdeploy_gemm(a, b, **params)
-    return kernel_beside_torch(name, "GB/s", b.nbytes / 1e9, ours, "torch.matmul", peer, out, want)
+    return kernel_beside_torch(
+        name, "GB/s", 2 * m * n * k, a.nbytes + b.nbytes + out.nbytes, ours, "torch.matmul", peer, out, want
+    )
 
 
 def int8_problem(size: int) -> dict[str, Array]:
@@ -72,7 +76,9 @@ def _int8(size: int, name: str) -> Measurement:
         return partial(torch._int_mm, torch.from_dlpack(arrays["a"]), torch.from_dlpack(arrays["b"]).T)
 
     ours, want = partial(gemm_int8, **arrays, out=out), sglang_gemm_int8(*x.values())
-    return kernel_beside_torch(name, "TOP/s", 2 * size**3 / 1e12, ours, "torch._int_mm", peer, out, want)
+    return kernel_beside_torch(
+        name, "TOP/s", 2 * size**3, 4 * size**2, ours, "torch._int_mm", peer, out, want
+    )
 
 
 def _oracle(fmt: str, name: str) -> Measurement:
@@ -81,8 +87,9 @@ def _oracle(fmt: str, name: str) -> Measurement:
 
 
 def benchmarks() -> Iterator[Benchmark]:
-    for m, n, k in SPLIT_K:
-        yield Benchmark(f"split_k/{m}x{n}x{k}", partial(_split_k, m, n, k))
+    for (m, n, k), cut in SPLIT_K:
+        name = f"split_k/{m}x{n}x{k}_{cut['splits']}_splits_{cut['k_groups']}_groups"
+        yield Benchmark(name, partial(_split_k, m, n, k, cut))
     yield Benchmark("gemm_int8/4096x4096x4096", partial(_int8, 4096))
     for fmt in ("f16", "bf16"):
         yield Benchmark(f"oracle/{fmt}", partial(_oracle, fmt))

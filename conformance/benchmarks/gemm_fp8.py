@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import pairwise, starmap
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from zeroulp.simulator.formats import E4M3, Array, bits, round_to
 from zeroulp.simulator.models.lmdeploy_gemm_fp8 import lmdeploy_gemm_fp8
 
 SHAPES = ((4096, 4096, 4096), (4096, 7168, 2048), (4096, 4096, 7168), (8192, 8192, 8192), (128, 4096, 7168))
+GROUPED = ((8, 4096, 4096, 4096), (64, 8192, 2048, 4096))
 
 
 def random_problem(m: int, n: int, k: int) -> dict[str, Array]:
@@ -52,8 +54,43 @@ def _kernel(m: int, n: int, k: int, name: str) -> Measurement:
     arrays, out = on_gpu(x), import_cupy().zeros((m, n), np.uint16)
     ours, peer = partial(gemm_fp8, **arrays, out=out), partial(torch_peer, arrays=arrays)
     want = lmdeploy_gemm_fp8(*x.values())
+    moved = out.nbytes + sum(array.nbytes for array in x.values())
     return kernel_beside_torch(
-        name, "TFLOP/s", 2 * m * n * k / 1e12, ours, "torch._scaled_mm", peer, out, want
+        name, "TFLOP/s", 2 * m * n * k, moved, ours, "torch._scaled_mm", peer, out, want
+    )
+
+
+def grouped_problem(groups: int, m: int, n: int, k: int) -> dict[str, Array]:
+    """Groups as uneven as a router makes them, each a multiple of 4 rows, which PyTorch demands."""
+    x, draw = random_problem(m, n + groups, k), np.random.default_rng(groups)
+    rows = 4 + 4 * draw.multinomial(m // 4 - groups, draw.dirichlet(np.full(groups, 2.0)))
+    return x | {
+        "b": np.stack([x["b"][group : group + n] for group in range(groups)]),
+        "scale_b": np.stack([np.roll(x["scale_b"][: n // 128], group) for group in range(groups)]),
+        "offsets": np.cumsum([0, *rows]).astype(np.int32),
+    }
+
+
+def _grouped(groups: int, m: int, n: int, k: int, name: str) -> Measurement:
+    require_hopper(find_gpu())
+    cupy, x = import_cupy(), grouped_problem(groups, m, n, k)
+    arrays, out = on_gpu(x), cupy.zeros((m, n), np.uint16)
+    ours = partial(gemm_fp8, **arrays, offsets=cupy.asarray(x["offsets"]), out=out)
+
+    def peer(torch: Any) -> Callable[[], object]:
+        calls = []
+        for group, rows in enumerate(starmap(slice, pairwise(x["offsets"].tolist()))):
+            own = {"a": arrays["a"][rows], "b": arrays["b"][group]}
+            own |= {
+                "scale_a": cupy.asarray(x["scale_a"][rows].T.copy()).T,
+                "scale_b": arrays["scale_b"][group],
+            }
+            calls.append(torch_peer(torch, own))
+        return lambda: [call() for call in calls]
+
+    want, moved = lmdeploy_gemm_fp8(*x.values()), out.nbytes + sum(array.nbytes for array in x.values())
+    return kernel_beside_torch(
+        name, "TFLOP/s", 2 * m * n * k, moved, ours, "a loop of torch._scaled_mm", peer, out, want
     )
 
 
@@ -66,4 +103,6 @@ def _oracle(name: str) -> Measurement:
 def benchmarks() -> Iterator[Benchmark]:
     for m, n, k in SHAPES:
         yield Benchmark(f"gemm_fp8/{m}x{n}x{k}", partial(_kernel, m, n, k))
+    for groups, m, n, k in GROUPED:
+        yield Benchmark(f"gemm_fp8/{groups}_groups_{m}x{n}x{k}", partial(_grouped, groups, m, n, k))
     yield Benchmark("oracle/fp8", _oracle)

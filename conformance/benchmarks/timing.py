@@ -31,6 +31,8 @@ class Measurement:
     """Outputs of the timed work that differ from the oracle; for the oracle, from its NumPy definition."""
     hardware: str = ""
     note: str = ""
+    roofline: dict[str, float] | None = None
+    """Of a kernel's launch: `operations`, the least `bytes` that it moves, and `seconds`."""
 
 
 @dataclass(frozen=True)
@@ -109,14 +111,15 @@ def copy_bytes_a_second() -> float:
 def kernel_beside_torch(
     name: str,
     unit: str,
-    work: float,
+    operations: float,
+    moved_bytes: float,
     ours: Callable[[], object],
     peer_name: str,
     make_peer: Callable[[Any], Callable[[], object]],
     out: Any,
     want: Array,
 ) -> Measurement:
-    """`work` is what one launch does, in the unit's numerator. Ours writes `out`, which must equal `want`."""
+    """The unit counts bytes if it is GB/s, and else operations. Ours writes `out`, which must equal `want`."""
     launches, note = [ours], "no peer: PyTorch with CUDA is not installed"
     if torch := cuda_torch():
         try:
@@ -125,10 +128,12 @@ def kernel_beside_torch(
             note = f"no peer: PyTorch {torch.__version__} refuses this call"
         else:
             launches, note = [ours, peer], ""
-    rate, peer_rate, *_ = *(work / seconds for seconds in gpu_seconds(launches)), None
+    times, work = gpu_seconds(launches), moved_bytes / 1e9 if unit == "GB/s" else operations / 1e12
+    rate, peer_rate, *_ = *(work / seconds for seconds in times), None
+    roofline = {"operations": operations, "bytes": moved_bytes, "seconds": times[0]}
     mismatches = int(np.count_nonzero(bits(out.get()) != bits(want)))
     peer_name = "" if note else f"{peer_name} {torch.__version__}"
-    return Measurement(name, unit, rate, peer_rate, peer_name, mismatches, find_gpu().name, note)
+    return Measurement(name, unit, rate, peer_rate, peer_name, mismatches, find_gpu().name, note, roofline)
 
 
 def oracle_beside_numpy(name: str, model: Callable[..., Array], size: int, k: int) -> Measurement:

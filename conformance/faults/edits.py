@@ -297,7 +297,7 @@ FAULTS: Mapping[str, tuple[Fault, ...]] = {
             "sums_wrap",
             "integer_width",
             "the sums wrap at 24 bits",
-            "gemm_int8.cu",
+            "int8_visitors.cuh",
             {"__int2float_rn(sum)": "__int2float_rn(sum << 8 >> 8)"},
             "gemm_int8/visitor_large_sums",
         ),
@@ -305,7 +305,7 @@ FAULTS: Mapping[str, tuple[Fault, ...]] = {
             "sums_truncated",
             "rounding",
             "sums past 2^24 are truncated",
-            "gemm_int8.cu",
+            "int8_visitors.cuh",
             {"__int2float_rn": "__int2float_rz"},
             "gemm_int8/visitor_large_sums",
         ),
@@ -313,7 +313,7 @@ FAULTS: Mapping[str, tuple[Fault, ...]] = {
             "first_tiles_scales",
             "stale_scale",
             "every tile takes the first one's column scales",
-            "gemm_int8.cu",
+            "int8_visitors.cuh",
             {"column_scale.at(batch, column)": "column_scale.at(batch, column % TILE_N)"},
         ),
         Fault(
@@ -331,7 +331,7 @@ FAULTS: Mapping[str, tuple[Fault, ...]] = {
             "rounded_before_bias",
             "double_rounding",
             "the result is rounded before the bias too",
-            "gemm_int8.cu",
+            "int8_visitors.cuh",
             {
                 "add_ftz(mul_ftz(__int2float_rn(sum), mul_ftz(column_scale[i], row_scale)),": (
                     "add_ftz(Out::widen(Out::narrow(mul_ftz(__int2float_rn(sum), "
@@ -346,7 +346,7 @@ FAULTS: Mapping[str, tuple[Fault, ...]] = {
             "length_or_head",
             "the last token is masked",
             "decode_attention.cu",
-            {"position >= span.end)": "position >= span.end - 1)"},
+            {"position >= span.end ?": "position >= span.end - 1 ?"},
         ),
         Fault(
             "wrong_kv_head",
@@ -371,7 +371,7 @@ FAULTS: Mapping[str, tuple[Fault, ...]] = {
             "merge_weights",
             "a new maximum does not rescale the output",
             "decode_attention.cu",
-            {"(low, rescale[h],": "(low, 1.0f,", "(high, rescale[h],": "(high, 1.0f,"},
+            {"(output[h][i], rescale[h],": "(output[h][i], 1.0f,"},
         ),
         Fault(
             "finite_maximum",
@@ -386,7 +386,7 @@ FAULTS: Mapping[str, tuple[Fault, ...]] = {
             "padding_leak",
             "unused slots, which hold NaN, are read",
             "decode_attention.cu",
-            {"present = tile * TILE + token(step) < end": "present = true"},
+            {"copy_tokens(of_v, present)": "copy_tokens(of_v, WARP_TOKENS)"},
         ),
         Fault(
             "empty_sequence",
@@ -401,7 +401,9 @@ FAULTS: Mapping[str, tuple[Fault, ...]] = {
             "nibble_or_zero",
             "4-bit codes are read high nibble first",
             "kv_cache.cuh",
-            {"__byte_perm(word, word >> 4,": "__byte_perm(word >> 4, word,"},
+            {
+                "const bool upper =": "word = word >> 4 & 0x0F0F0F0F | word << 4 & 0xF0F0F0F0;\nconst bool upper ="
+            },
             only="u4",
         ),
         Fault(
@@ -409,7 +411,7 @@ FAULTS: Mapping[str, tuple[Fault, ...]] = {
             "nibble_or_zero",
             "zeros are subtracted",
             "decode_attention.cu",
-            {"twice(scale_zero >> 16))": "twice(scale_zero >> 16) ^ 0x80008000)"},
+            {"high_twice(scale_zero))": "high_twice(scale_zero) ^ 0x80008000)"},
         ),
         Fault(
             "v_with_k_scale",
@@ -422,8 +424,8 @@ FAULTS: Mapping[str, tuple[Fault, ...]] = {
             "first_page_only",
             "page_address",
             "every page is read from the first",
-            "kv_cache.cuh",
-            {" + position / page_tokens]": "]"},
+            "decode_attention.cu",
+            {"entry(sequence, last * TILE)": "entry(sequence, 0)", ", page = *--entry": ""},
         ),
         Fault(
             "f16_split_outputs",

@@ -262,6 +262,7 @@ def cases() -> Iterator[Case]:
             (200, 130),
             {"heads": 3, "page_tokens": 128},
         ),
+        ("four_heads", "Four heads a block, with four stages", (8, 2), (200, 70), {"heads": 4, "stages": 4}),
         ("plain_loads", "Plain loads, as on GPUs without cp.async", (2, 1), (300, 1), {"stages": 1}),
         ("two_stages", "Two stages", (2, 1), (300, 1), {"stages": 2}),
         (

@@ -14,7 +14,7 @@ from zeroulp.conformance.inputs import Draws, special_values
 from zeroulp.conformance.stored import DATA, Stored, stored_captures
 from zeroulp.conformance.tiles import wgmma_tile
 from zeroulp.device import fp8_launcher
-from zeroulp.device.fp8_launcher import GemmFp8Config, gemm_fp8, kernel_for
+from zeroulp.device.fp8_launcher import COSTS, GemmFp8Config, gemm_fp8, kernel_for
 from zeroulp.simulator.formats import E4M3, F32, FORMATS, Array, bits, round_to
 from zeroulp.simulator.models.matrices import ceil_div
 
@@ -179,6 +179,7 @@ def _variant_cases() -> Iterator[Case]:
         "128x192_pipe_n": replace(one_team, tile_n=192, pipe_n=2, multicast_b=2),
         "128x128_batch_n": replace(one_team, tile_n=128, batch_n=2),
     }
+    tiles |= {f"{config.tile_m}x{config.tile_n}_chosen": config for config in COSTS}
     wide = cache(partial(ordinary, 140, 456, 400))  # columns 224 to 447 span three blocks of V
     for name, config in tiles.items():
         yield case(f"tile_{name}", f"Tile {name.replace('_', ' ')}", wide, config=config)

@@ -121,8 +121,22 @@ def cases() -> Iterator[Case]:
         yield case(f"tiling_{name}", about, partial(ordinary, 130, 264, 700), tiling=tiling)
     for name, about, inputs, out, variant, storage in (
         ("ragged", "several tiles", partial(ordinary, 130, 264, 700), "bf16", "visitor", DENSE),
-        ("unaligned", "misaligned rows", partial(ordinary, 35, 75, 203, "f16"), "f16", "sm90", Placement(7, shift=1)),
-        ("batched", "a batch with one B", partial(ordinary, 9, 70, 144, "bf16", ("a", "scale_a")), "bf16", "visitor", DENSE),
+        (
+            "unaligned",
+            "misaligned rows",
+            partial(ordinary, 35, 75, 203, "f16"),
+            "f16",
+            "sm90",
+            Placement(7, shift=1),
+        ),
+        (
+            "batched",
+            "a batch with one B",
+            partial(ordinary, 9, 70, 144, "bf16", ("a", "scale_a")),
+            "bf16",
+            "visitor",
+            DENSE,
+        ),
         ("large_sums", "sums past 2^24", large_sums, "f32", "sm90", DENSE),
     ):
         yield case(f"wgmma_{name}", f"The wgmma kernel: {about}", inputs, out, variant, "wgmma", storage)

@@ -283,6 +283,7 @@ def _gemm_cases() -> Iterator[Case]:
         yield gemm_case(name, about, inputs, **options)
 
     tilings = {f"for_{m}_rows": choose_tiling(m, 64, 1, HOPPER_SHARED_BYTES) for m in (16, 64, 65)}
+    tilings |= {f"narrow_{m}": choose_tiling(m, 64, 1, HOPPER_SHARED_BYTES, True) for m in (16, 64)}
     tilings |= {"swizzle": replace(SQUARE, tile_n=32, swizzle=2, stages=2)}
     for name, tiling in tilings.items():
         about = f"Tile {tiling.tile_m}×{tiling.tile_n}, {tiling.stages} stages, swizzle {tiling.swizzle}"

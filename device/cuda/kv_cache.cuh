@@ -52,22 +52,9 @@ INLINE u32 fma_pair(u32 a, u32 b, u32 c) {
 INLINE u32 mul_pair(u32 a, u32 b) { return fma_pair(a, b, 0x80008000); }  // adding -0 changes nothing
 INLINE u32 twice(u32 half) { return __byte_perm(half, 0, 0x1010); }
 
-// Written as moves, these become part of the instruction that uses them.
-INLINE u32 low_twice(u32 pair) {
-#if CFG_PRMT
-  return __byte_perm(pair, 0, in_register(0x1010));
-#endif
-  asm("{ .reg .b16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {low, low}; }" : "+r"(pair));
-  return pair;
-}
-
-INLINE u32 high_twice(u32 pair) {
-#if CFG_PRMT
-  return __byte_perm(pair, 0, in_register(0x3232));
-#endif
-  asm("{ .reg .b16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {high, high}; }" : "+r"(pair));
-  return pair;
-}
+// Made in a register, a pair can go to either of the two pipes for 16-bit arithmetic. Only one of them can pick halves.
+INLINE u32 low_twice(u32 pair) { return __byte_perm(pair, 0, QUANTISED ? in_register(0x1010) : 0x1010); }
+INLINE u32 high_twice(u32 pair) { return __byte_perm(pair, 0, QUANTISED ? in_register(0x3232) : 0x3232); }
 
 INLINE float low_of(u32 pair) { return T::widen(pair); }
 INLINE float high_of(u32 pair) { return T::widen(pair >> 16); }

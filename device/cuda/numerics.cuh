@@ -23,9 +23,7 @@ INLINE u32 coarse_time() {
 // global memory, and so lets the next one start too.
 INLINE void await_earlier_launch() {
 #if __CUDA_ARCH__ >= 900
-#ifndef CFG_NO_TRIGGER
   asm volatile("griddepcontrol.launch_dependents;");
-#endif
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }

@@ -1,14 +1,17 @@
 """`zeroulp bench`: the benchmarks."""
 
 from dataclasses import asdict
+from pathlib import Path
 
 from zeroulp.commands import Outcome, complain
 from zeroulp.conformance.benchmarks import all_benchmarks, measure
+from zeroulp.conformance.benchmarks.timing import Measurement
 from zeroulp.conformance.cases import select
+from zeroulp.conformance.files import write_atomically
 from zeroulp.reports import terminal
 
 
-def bench(keyword: str | None, *, quiet: bool) -> Outcome:
+def bench(keyword: str | None, plot: Path | None, *, quiet: bool) -> Outcome:
     benchmarks, measured = select(all_benchmarks(), keyword, "benchmark"), []
     with terminal.progress() as show:
         for done, benchmark in enumerate(benchmarks):
@@ -18,7 +21,7 @@ def bench(keyword: str | None, *, quiet: bool) -> Outcome:
     if not quiet and ran:
         rows = [("benchmark", "unit", "ours", "peer", "ratio", "mismatches", "peer and hardware")]
         for m in ran:
-            peer, ratio = (f"{m.peer:.4g}", f"{m.ours / m.peer:.3g}×") if m.peer and m.ours else ("", "")
+            peer, ratio = (f"{m.peer:.4g}", f"{_speed_up(m):.3g}×") if m.peer else ("", "")
             rows.append(
                 (
                     m.name,
@@ -34,4 +37,17 @@ def bench(keyword: str | None, *, quiet: bool) -> Outcome:
     for note in dict.fromkeys(m.note for m in measured if m.ours is None):
         complain(f"{', '.join(m.name for m in measured if m.note == note)}: {note}")
     code = 1 if any(m.mismatches for m in ran) else 0 if ran else 3
-    return code, {"benchmarks": [asdict(m) for m in measured]}
+    entries = [asdict(m) for m in measured]
+    if plot and any(m.roofline for m in ran):
+        from zeroulp.reports.roofline import roofline  # matplotlib is slow to import
+
+        write_atomically(plot, roofline(entries))
+    elif plot:
+        complain("no kernel was timed, so there is no roofline to draw")
+    return code, {"benchmarks": entries}
+
+
+def _speed_up(measured: Measurement) -> float:
+    assert measured.ours is not None
+    assert measured.peer is not None
+    return measured.peer / measured.ours if measured.unit == "µs" else measured.ours / measured.peer
