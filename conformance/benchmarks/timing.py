@@ -119,7 +119,7 @@ def kernel_beside_torch(
     out: Any,
     want: Array,
 ) -> Measurement:
-    """The unit counts bytes if it is GB/s, and else operations. Ours writes `out`, which must equal `want`."""
+    """A unit of GB/s counts the bytes, and any other the operations. `out` must come to equal `want`."""
     launches, note = [ours], "no peer: PyTorch with CUDA is not installed"
     if torch := cuda_torch():
         try:

@@ -402,7 +402,9 @@ FAULTS: Mapping[str, tuple[Fault, ...]] = {
             "4-bit codes are read high nibble first",
             "kv_cache.cuh",
             {
-                "const bool upper =": "word = word >> 4 & 0x0F0F0F0F | word << 4 & 0xF0F0F0F0;\nconst bool upper ="
+                "const bool upper =": (
+                    "word = word >> 4 & 0x0F0F0F0F | word << 4 & 0xF0F0F0F0;\nconst bool upper ="
+                )
             },
             only="u4",
         ),

@@ -87,6 +87,7 @@ def special_scales() -> Tensors:
 
 
 def cases() -> Iterator[Case]:
+    inputs: Callable[[], Tensors]
     for variant, out in product(("visitor", "sm90"), ("f16", "bf16", "f32")):
         inputs = partial(ordinary, 35, 75, 203, out)
         yield case(
