@@ -28,7 +28,7 @@ from zeroulp.device.runtime import launch, on_stream
 from zeroulp.device.tiling import require_choice
 
 _OLDEST = {"f16": "sm_75", "bf16": PORTABLE}  # bf16 arithmetic came with sm_80
-_STAGES = {16: 3, 8: 4, 4: 4}  # by the bits of a value
+_STAGES = {16: 3, 8: 2, 4: 2}  # by the bits of a value
 _HALVES = ("float16", "bfloat16")
 _FORMATS = {
     "f16": ("SAME", 16),

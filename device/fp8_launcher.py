@@ -94,8 +94,8 @@ COSTS = {
     GemmFp8Config(tile_m=256, tile_n=128, stages=4, teams=1, swizzle=4): 0.80,
     GemmFp8Config(tile_m=128, tile_n=192, stages=5, teams=1): 0.61,
     GemmFp8Config(tile_m=128, tile_n=128, stages=6, teams=1): 0.45,
-    GemmFp8Config(tile_m=64, tile_n=128, stages=8, teams=1): 0.33,
-    GemmFp8Config(tile_m=64, tile_n=64, stages=12, teams=1): 0.24,
+    GemmFp8Config(tile_m=64, tile_n=128, stages=8, teams=1): 0.30,
+    GemmFp8Config(tile_m=64, tile_n=64, stages=12, teams=1): 0.22,
 }
 """The microseconds in which a block of an H100 gets 128 further along K."""
 
