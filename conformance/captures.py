@@ -13,6 +13,7 @@ from zeroulp.conformance.assembly import VERSION, VERSION_KEY, Capture, assemble
 from zeroulp.conformance.compare import compare
 from zeroulp.conformance.diagnosis import diagnose
 from zeroulp.conformance.files import write_atomically
+from zeroulp.conformance.gpu_oracle import predict_with
 from zeroulp.conformance.results import Result
 from zeroulp.conformance.samples import sample_of
 from zeroulp.conformance.sources import Opener
@@ -68,7 +69,7 @@ def check_capture(name: str, capture: Capture, oracle: Oracle, *, measure_exact:
     problem = capture.problem
     if problem.model.takes("rows"):  # its outline is cheap, so a wrong output is refused before the long work
         typed_outputs(capture, problem.outline(oracle))
-    predicted = problem.predict(oracle)
+    predicted, form = predict_with(oracle, problem.predict)
     notes = capture.remarks
     got = typed_outputs(capture, outline_of(predicted), notes)
     want = {name: x for name, x in predicted.items() if name in got}
@@ -78,7 +79,7 @@ def check_capture(name: str, capture: Capture, oracle: Oracle, *, measure_exact:
         "error",
         "capture",
         params=dict(problem.params),
-        oracle=oracle.name,
+        oracle=form,
         origin=dict(capture.origin),
         notes=notes
         + problem.model.hazards(**problem.inputs, **problem.params)

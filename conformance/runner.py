@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from zeroulp.conformance.accuracy import error_budget, error_profile
@@ -18,6 +19,7 @@ from zeroulp.conformance.devices import (
 )
 from zeroulp.conformance.diagnosis import diagnose
 from zeroulp.conformance.files import make_folder
+from zeroulp.conformance.gpu_oracle import predict_with
 from zeroulp.conformance.libraries.trials import Trial
 from zeroulp.conformance.libraries.watching import unmodelled
 from zeroulp.conformance.results import Cause, Result
@@ -106,13 +108,14 @@ def run_case(case: Case, device: Device, oracle: Oracle, keep: Keep | None = Non
     if seen.params:
         case = replace(case, **from_model(case.model, **{**case.params, **seen.params}))
         result = replace(result, params=dict(case.params))
-    got, want = dict(seen.outputs), dict(case.predict(inputs, oracle))
+    predicted, form = predict_with(oracle, partial(case.predict, inputs))
+    got, want = dict(seen.outputs), dict(predicted)
     if got.keys() != want.keys():
         return replace(result, message=f"the device gave {sorted(got)}, but the oracle gives {sorted(want)}")
     first = next(iter(want))
     for name, captured in (case.captured() if case.captured else {}).items():
         got[f"{name} against the capture"], want[f"{name} against the capture"] = got[name], captured
-    result = compare(replace(result, oracle=oracle.name, origin=seen.origin, causes=seen.faults), got, want)
+    result = compare(replace(result, oracle=form, origin=seen.origin, causes=seen.faults), got, want)
     problem = case.problem(inputs) if case.problem else None
     if not isinstance(case.kernel, Trial):
         result = diagnose(result, got, want, problem, oracle, case.tile)

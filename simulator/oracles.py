@@ -3,12 +3,12 @@
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from numpy.typing import ArrayLike
 
-from zeroulp.simulator import float32, half, special_functions, tensor_core
+from zeroulp.simulator import float32, formats, half, int8_sums, special_functions, tensor_core
 from zeroulp.simulator.architectures import TensorCore
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, Format
@@ -31,6 +31,17 @@ class Oracle:
     """The rows and columns that one call takes, sized for the cache. No bit depends on it."""
     threads: int = 1
     on_progress: Callable[[float], None] = lambda fraction: None
+    take: Callable[[Array, Array], Array] = lambda x, rows: x[rows]
+    """Some rows of an input, in the memory where this form works."""
+    exact_sums: Callable[[Array, Array], Array] = int8_sums.exact_sums
+    round_to: Callable[..., Array] = formats.round_to
+    offload: Callable[[int, TensorCore | None], "Oracle | None"] = lambda multiply_adds, core: None
+    """Another form that would rather do a matrix product, if there is one."""
+
+    def for_product(self, multiply_adds: int, core: TensorCore | None = None) -> "Oracle":
+        """The form for one matrix product; no core means int8. Its operands must come through its `take`."""
+        other = self.offload(multiply_adds, core)
+        return replace(other, on_progress=self.on_progress) if other else self
 
     def add(self, a: ArrayLike, b: ArrayLike, *, ftz: bool = False) -> Array:
         return self.fma(a, 1.0, b, ftz=ftz)
@@ -43,16 +54,11 @@ class Oracle:
         (m, n), (height, width) = out.shape, self.tile
         while height > 32 and -(-m // height) * -(-n // width) < self.threads:
             height //= 2
-        tiles = [
-            (slice(i, i + height), slice(j, j + width))
-            for i in range(0, m, height)
-            for j in range(0, n, width)
-        ]
 
         def store(tile: tuple[slice, slice]) -> None:
             out[tile] = compute(*tile)
 
-        self.for_each(store, tiles)
+        self.for_each(store, tiles_of(out.shape, height, width))
 
     def for_each(self, work: Callable[[Any], None], items: Sequence[Any]) -> None:
         if len(items) == 1:  # starting a thread would take longer than much of such work
@@ -64,6 +70,15 @@ class Oracle:
                 self.on_progress(done / len(items))
 
 
+def tiles_of(shape: tuple[int, ...], height: int, width: int) -> list[tuple[slice, slice]]:
+    m, n = shape
+    return [
+        (slice(i, min(i + height, m)), slice(j, min(j + width, n)))
+        for i in range(0, m, height)
+        for j in range(0, n, width)
+    ]
+
+
 def get_oracle(name: "str | Oracle" = "auto") -> Oracle:
     """`numpy` is the definition. `cpu`, which `auto` picks, gives the same bits from Numba on all cores."""
     if isinstance(name, Oracle):
@@ -73,14 +88,21 @@ def get_oracle(name: "str | Oracle" = "auto") -> Oracle:
             "numpy", tensor_core.chain, float32.fma, half.fma16, special_functions.evaluate, (64, 256)
         )
     if name in ("auto", "cpu"):
-        from zeroulp.simulator import fast, fast_fma, fast_sfu  # Numba is slow to import
+        from zeroulp.simulator import fast, fast_fma, fast_rounding, fast_sfu  # Numba is slow to import
 
         return Oracle(
-            "cpu", fast.chain, fast_fma.fma, fast_fma.fma16, fast_sfu.evaluate, (512, 512), _threads()
+            "cpu",
+            fast.chain,
+            fast_fma.fma,
+            fast_fma.fma16,
+            fast_sfu.evaluate,
+            (512, 512),
+            _threads(),
+            round_to=fast_rounding.round_to,
         )
     if name == "gpu":
-        raise InputError("this release has no oracle on the GPU; use auto, cpu or numpy")
-    raise InputError(f"unknown oracle {name!r}; use auto, cpu or numpy")
+        raise InputError("zeroulp.simulator runs on the CPU; for the oracle gpu, call zeroulp.predict")
+    raise InputError(f"unknown oracle {name!r}; use auto, gpu, cpu or numpy")
 
 
 def _threads() -> int:

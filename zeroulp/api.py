@@ -3,6 +3,7 @@
 import os
 from collections import namedtuple
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 
 from zeroulp.conformance.assembly import Capture, assemble, original_names, typed_outputs, with_originals
 from zeroulp.conformance.captures import check_capture, save_capture
+from zeroulp.conformance.gpu_oracle import choose_oracle, predict_with
 from zeroulp.conformance.host import to_numpy
 from zeroulp.reports.text import describe
 from zeroulp.simulator.errors import InputError
@@ -45,7 +47,8 @@ def predict(
 
     `rows` and `cols` choose part of a matrix's output, and only that part is computed.
     """
-    outputs = _assemble(model, arguments).problem.predict(get_oracle(oracle), rows, cols)
+    problem = _assemble(model, arguments).problem
+    outputs, _ = predict_with(choose_oracle(oracle), partial(problem.predict, rows=rows, cols=cols))
     return outputs["out"] if len(outputs) == 1 else namedtuple("Outputs", outputs)(**outputs)
 
 
@@ -57,11 +60,14 @@ def assert_exact(got: Any, model: str | Model, *, oracle: str = "auto", **argume
     __tracebackhide__ = True
     result, made = check_call(got, model, oracle, arguments)
     if result["status"] != "exact":
-        error = MismatchError(
-            "\n".join([*describe(result), *(f"note: {text}" for text in made.remarks)]), result
-        )
+        error = mismatch_error(result, [f"note: {text}" for text in made.remarks])
         error._capture = made
         raise error
+
+
+def mismatch_error(result: dict[str, Any], more_lines: list[str]) -> MismatchError:
+    form = ["note: the oracle ran on the GPU"] * (result["oracle"] == "gpu")
+    return MismatchError("\n".join(describe(result) + more_lines + form), result)
 
 
 def check_call(
@@ -71,7 +77,7 @@ def check_call(
     if outputs.keys() & arguments.keys() or any((arguments | outputs).get(name) is None for name in names):
         raise InputError(f"give the kernel's {' and '.join(names)} as the first argument, and only there")
     made = _assemble(model, arguments | outputs)
-    return asdict(check_capture("got", made, get_oracle(oracle), measure_exact=False)), made
+    return asdict(check_capture("got", made, choose_oracle(oracle), measure_exact=False)), made
 
 
 def capture(

@@ -29,7 +29,8 @@ Keyword = Annotated[
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object instead of text.")]
 OracleName = Annotated[
-    str, typer.Option("--oracle", metavar="auto|numpy|cpu", help="The oracle's form. All give the same bits.")
+    str,
+    typer.Option("--oracle", metavar="auto|gpu|cpu|numpy", help="The oracle's form. All give the same bits."),
 ]
 RecordingsDir = Annotated[
     Path | None, typer.Option("--recordings", metavar="DIR", help="Instead of the recordings in the package.")

@@ -5,6 +5,7 @@ from zeroulp.conformance.suites import (
     attention,
     gemm_fp8,
     gemm_int8,
+    gpu_oracle,
     instructions,
     layouts,
     libraries,
@@ -26,6 +27,7 @@ SUITES = (
     layouts,
     mma,
     steps,
+    gpu_oracle,
     libraries,
 )
 

@@ -66,13 +66,14 @@ def gemm(
     added = None if bias is None else _bias(bias, n)
     row_index, col_index = select("rows", rows, m), select("cols", cols, n)
     out = new_output(len(row_index), len(col_index), out_dtype)
+    form = form.for_product(out.size * k, core)
 
     def tile(tile_rows: slice, tile_cols: slice) -> Array:
         i, j = row_index[tile_rows], col_index[tile_cols]
-        a_rows, b_rows = a[i], b[j]
+        a_rows, b_rows, u_rows, v_rows = form.take(a, i), form.take(b, j), form.take(u, i), form.take(v, j)
 
         def factors(x: Array, block: int) -> tuple[Array, Array]:
-            return scaled_factors(x, u[i, block, None], v[None, j, block], scale_order, ftz, form)
+            return scaled_factors(x, u_rows[:, block, None], v_rows[None, :, block], scale_order, ftz, form)
 
         def promote(total: Array | None, part: slice) -> Array:
             chain = form.chain(a_rows[:, part], b_rows[:, part], None, core)
@@ -95,7 +96,8 @@ def gemm(
             total = form.add(total, split_sum(parts), ftz=ftz)
         scaled = factors(total, 0) if scaling in ("tensor", "row") else None
         offsets = None if added is None else added[j]
-        return narrow(finish(total, scaled, offsets, fused_bias, plus_zero, ftz, form), out_dtype)
+        total = finish(total, scaled, offsets, fused_bias, plus_zero, ftz, form)
+        return narrow(total, out_dtype, form.round_to)
 
     form.fill(out, tile)
     return out

@@ -107,7 +107,7 @@ class Epilogue:
 
         def tile(tile_rows: slice, tile_cols: slice) -> Array:
             at = i[tile_rows], self.sources(cols[tile_cols])
-            return narrow(self.stages(partials_of(*at), *at, form), out_dtype)
+            return narrow(self.stages(partials_of(*at), *at, form), out_dtype, form.round_to)
 
         form.fill(out, tile)
         return out

@@ -108,14 +108,14 @@ def lmdeploy_gemm(
     by default.
     """
     require_format("a", a, "f16", "bf16")
-    core, form, layout = tensor_core(a, b, arch), get_oracle(oracle), _Rows.check(a, b, offsets, indices)
+    core, chosen, layout = tensor_core(a, b, arch), get_oracle(oracle), _Rows.check(a, b, offsets, indices)
     out_format, cut = out_dtype or type_name(a), cut_k(a.shape[1], tile_k, k_groups, splits)
     epilogue = Epilogue.check(
         len(layout.source), b.shape[-2], c, scale_bias, alpha, beta, gated_silu, out_format
     )
 
-    def partials(weights: Array, i: Array, j: Array) -> Iterator[Array]:
-        x, y = a[layout.source[i]], weights[j]
+    def partials(form: Oracle, weights: Array, i: Array, j: Array) -> Iterator[Array]:
+        x, y = form.take(a, layout.source[i]), form.take(weights, j)
         for groups in cut:
             total, *others = (form.chain(x.take(ks, 1), y.take(ks, 1), None, core) for ks in groups)
             for other in others:
@@ -125,7 +125,8 @@ def lmdeploy_gemm(
     i, out_cols = epilogue.choose(rows, cols)
     out = new_output(len(i), len(out_cols), out_format)
     for weights, owned in layout.by_group(i):
-        out[owned] = epilogue.run(partial(partials, weights), i[owned], out_cols, out_format, form)
+        form = chosen.for_product(int(owned.sum()) * len(out_cols) * a.shape[1], core)
+        out[owned] = epilogue.run(partial(partials, form, weights), i[owned], out_cols, out_format, form)
     return out
 
 

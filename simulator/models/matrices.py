@@ -1,7 +1,7 @@
 """Checks that the matrix models share: shapes, scales, groups and the choice of rows and columns."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -43,9 +43,9 @@ def require_shape(name: str, x: Array, shape: tuple[int, ...]) -> None:
         raise InputError(f"{name} is {shape_text(x)}, but must be {list(shape)}")
 
 
-def narrow(x: Array, out_dtype: str) -> Array:
+def narrow(x: Array, out_dtype: str, rounding: Callable[..., Array] = round_to) -> Array:
     """Float32 results as a kernel stores them. FP8 saturates, and float32 passes untouched."""
-    return x if out_dtype == "f32" else round_to(x, out_dtype, saturate=FORMATS[out_dtype].width_bits == 8)
+    return x if out_dtype == "f32" else rounding(x, out_dtype, saturate=FORMATS[out_dtype].width_bits == 8)
 
 
 def require_format(name: str, x: Array, *formats: str) -> None:

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, type_name, widen
+from zeroulp.simulator.int8_sums import exact_sums as exact_sums
 from zeroulp.simulator.models.lmdeploy_epilogue import OutDtype
 from zeroulp.simulator.models.matrices import (
     Selection,
@@ -24,7 +25,6 @@ from zeroulp.simulator.models.parameters import checked
 from zeroulp.simulator.oracles import Oracle, get_oracle
 
 MAX_K = 2**17 - 1  # beyond it a sum could leave int32
-_EXACT_RUN = 1024  # so many int8 products sum to at most 2^24, which float32 holds in any order
 
 
 class Visit(NamedTuple):
@@ -34,14 +34,6 @@ class Visit(NamedTuple):
     batch: int
     rows: Array
     cols: Array
-
-
-def exact_sums(a: Array, b: Array) -> Array:
-    sums = np.zeros((len(a), len(b)), np.int32)
-    for k in range(0, a.shape[1], _EXACT_RUN):
-        x, y = (side[:, k : k + _EXACT_RUN].astype(np.float32) for side in (a, b))
-        sums += (x @ y.T).astype(np.int32)
-    return sums
 
 
 def scale_sums(total: Array, row: Array, column: Array, bias: ArrayLike, variant: str, form: Oracle) -> Array:
@@ -65,19 +57,38 @@ def gemm_int8_with_visitor(
 
     `a` and `b` may lead with a batch axis. The visitor may be called from several threads at once.
     """
-    batch, (m, n, _) = _batch_shape(a=(a, 2), b=(b, 2)), _shape(a, b)
+
+    def checked_visitor(visit: Visit, _: Oracle) -> Array:
+        values = np.asarray(visitor(visit))
+        if values.dtype != np.float32 or values.shape != visit.sums.shape:
+            raise InputError(
+                f"the visitor gave {type_name(values)} {shape_text(values)}, not f32 {shape_text(visit.sums)}"
+            )
+        return values
+
+    on_the_host = get_oracle(oracle)  # a user's visitor takes NumPy arrays
+    return _visit_all(a, b, checked_visitor, out_dtype, rows, cols, lambda multiply_adds: on_the_host)
+
+
+def _visit_all(
+    a: Array,
+    b: Array,
+    visitor: Callable[[Visit, Oracle], Array],
+    out_dtype: str,
+    rows: Selection,
+    cols: Selection,
+    form_for: Callable[[int], Oracle],
+) -> Array:
+    batch, (m, n, k) = _batch_shape(a=(a, 2), b=(b, 2)), _shape(a, b)
     a, b = (np.broadcast_to(x, (*(batch or (1,)), *x.shape[-2:])) for x in (a, b))
-    i, j, form = select("rows", rows, m), select("cols", cols, n), get_oracle(oracle)
+    i, j = select("rows", rows, m), select("cols", cols, n)
     out = new_output(len(a) * len(i), len(j), out_dtype).reshape(len(a), len(i), len(j))
+    form = form_for(len(i) * len(j) * k if len(a) else 0)
 
     def tile(which: int, tile_rows: slice, tile_cols: slice) -> Array:
-        sums = exact_sums(a[which, i[tile_rows]], b[which, j[tile_cols]])
-        values = np.asarray(visitor(Visit(sums, which, i[tile_rows], j[tile_cols])))
-        if values.dtype != np.float32 or values.shape != sums.shape:
-            raise InputError(
-                f"the visitor gave {type_name(values)} {shape_text(values)}, not f32 {shape_text(sums)}"
-            )
-        return narrow(values, out_dtype)
+        sums = form.exact_sums(form.take(a[which], i[tile_rows]), form.take(b[which], j[tile_cols]))
+        values = visitor(Visit(sums, which, i[tile_rows], j[tile_cols]), form)
+        return narrow(values, out_dtype, form.round_to)
 
     for which in range(len(a) if out.size else 0):
         form.fill(out[which], partial(tile, which))
@@ -104,19 +115,18 @@ def sglang_gemm_int8(
     `visitor` is sum·(scale_b·scale_a) + bias, unfused; `sm90` is fma(scale_a, scale_b·sum, bias). Both flush.
     The output has the bias's type by default, or else bf16.
     """
-    form = get_oracle(oracle)
     out_format: Any = out_dtype or ("bf16" if bias is None else type_name(bias))
     if bias is not None:
         require_format("bias", bias, *([out_dtype] if out_dtype else ["f16", "bf16", "f32"]))
     batch, u, v, added = batch_vectors(a, b, scale_a, scale_b, bias)
 
-    def visitor(visit: Visit) -> Array:
-        total, row = visit.sums.astype(np.float32), u[visit.batch, visit.rows][:, None]
+    def visitor(visit: Visit, form: Oracle) -> Array:
+        total, row = visit.sums.astype(np.float32), form.take(u[visit.batch], visit.rows)[:, None]
         column, offset = v[visit.batch, visit.cols], added[visit.batch, visit.cols]
         return scale_sums(total, row, column, offset, variant, form)
 
     a = np.broadcast_to(a, (*batch, *a.shape[-2:]))
-    return gemm_int8_with_visitor(a, b, visitor, out_dtype=out_format, rows=rows, cols=cols, oracle=form)
+    return _visit_all(a, b, visitor, out_format, rows, cols, get_oracle(oracle).for_product)
 
 
 def sglang_gemm_int8_float64(

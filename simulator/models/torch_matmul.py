@@ -9,7 +9,7 @@ from zeroulp.simulator.formats import Array, type_name
 from zeroulp.simulator.models.gemm import gemm
 from zeroulp.simulator.models.matrices import Selection, new_output, product_shape, require_format, select
 from zeroulp.simulator.models.parameters import checked
-from zeroulp.simulator.models.sglang_gemm_int8 import MAX_K, exact_sums
+from zeroulp.simulator.models.sglang_gemm_int8 import MAX_K
 from zeroulp.simulator.oracles import Oracle, get_oracle
 
 
@@ -53,5 +53,6 @@ def torch_int_mm(
         raise InputError(f"K is {k}, but only up to {MAX_K} is modelled, where no sum can overflow int32")
     i, j = select("rows", rows, m), select("cols", cols, n)
     out = new_output(len(i), len(j), "f32").view(np.int32)
-    get_oracle(oracle).fill(out, lambda tile_rows, tile_cols: exact_sums(a[i[tile_rows]], b[j[tile_cols]]))
+    form = get_oracle(oracle).for_product(out.size * k)
+    form.fill(out, lambda down, across: form.exact_sums(form.take(a, i[down]), form.take(b, j[across])))
     return out

@@ -10,6 +10,7 @@ from zeroulp.commands import OUT_OF_MEMORY, Outcome, complain
 from zeroulp.commands.settings import Reading
 from zeroulp.commands.verdicts import conclude, flags
 from zeroulp.conformance.captures import check_capture
+from zeroulp.conformance.gpu_oracle import choose_oracle
 from zeroulp.conformance.results import Result
 from zeroulp.conformance.tensor_names import listed
 from zeroulp.reports import terminal
@@ -17,11 +18,10 @@ from zeroulp.reports.attachments import is_attachment
 from zeroulp.reports.folder import ReportFolder
 from zeroulp.reports.text import count, shell_command
 from zeroulp.simulator.errors import InputError
-from zeroulp.simulator.oracles import get_oracle
 
 
 def check(paths: list[Path], out: Path | None, reading: Reading, oracle: str, *, quiet: bool) -> Outcome:
-    overrides, opener, form = reading.overrides, reading.opener, get_oracle(oracle)
+    overrides, opener, form = reading.overrides, reading.opener, choose_oracle(oracle)
     sources, copies, strangers = opener.find(paths, is_attachment)
     folder = ReportFolder(out, inputs=[*chain(*sources), *reading.others]) if out else None
     options = flags(oracle=oracle) + reading.words

@@ -12,11 +12,11 @@ import numpy as np
 from zeroulp.commands import Outcome
 from zeroulp.commands.settings import Reading, load_file
 from zeroulp.conformance.captures import Capture, save_capture
+from zeroulp.conformance.gpu_oracle import choose_oracle, predict_with
 from zeroulp.reports import terminal
 from zeroulp.reports.text import printable
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, type_name
-from zeroulp.simulator.oracles import get_oracle
 
 
 def predict(
@@ -29,7 +29,7 @@ def predict(
     *,
     quiet: bool,
 ) -> Outcome:
-    form = get_oracle(oracle)
+    form = choose_oracle(oracle)
     inputs = reading.opener.files((file,)) if os.path.exists(out) else []
     if any(os.path.exists(path) and out.samefile(path) for path in inputs):
         raise InputError(f"{out} is an input file, whose tensors would be lost; give -o another name")
@@ -40,18 +40,20 @@ def predict(
             shape = (0, 0, *problem.outline(form)["out"][0])[-2:]
             chosen = [_parse_indices("rows", rows, shape[0]), _parse_indices("cols", cols, shape[1])]
         with terminal.progress() as show:
-            outputs = problem.predict(replace(form, on_progress=partial(show, str(file))), *chosen)
+            form = replace(form, on_progress=partial(show, str(file)))
+            outputs, ran = predict_with(form, lambda given: problem.predict(given, *chosen))
     except InputError as error:
         raise InputError(f"{file}: {error}") from None
     save_capture(out, Capture(replace(problem, inputs={}), outputs, {"source": "predicted by zeroulp"}))
     listing = {name: {"dtype": type_name(x), "shape": list(x.shape)} for name, x in outputs.items()}
     if not quiet:
         tensors = ", ".join(f"{name} {entry['dtype']} {entry['shape']}" for name, entry in listing.items())
-        print(*map(printable, [f"Wrote {out}: {tensors}", *capture.notes]), sep="\n")
+        where = ["The oracle ran on the GPU."] * (ran == "gpu")
+        print(*map(printable, [f"Wrote {out}: {tensors}", *where, *capture.notes]), sep="\n")
     return 0, {
         "file": str(out),
         "model": problem.model.name,
-        "oracle": form.name,
+        "oracle": ran,
         "outputs": listing,
         "notes": capture.notes,
     }

@@ -6,13 +6,16 @@ from zeroulp.commands import Outcome
 from zeroulp.commands.run import run_cases
 from zeroulp.commands.verdicts import conclude, flags
 from zeroulp.conformance.cases import select
+from zeroulp.conformance.gpu_oracle import choose_oracle
 from zeroulp.conformance.runner import Runner
 from zeroulp.conformance.suites import all_cases
-from zeroulp.simulator.oracles import get_oracle
 
 
 def record(keyword: str | None, recordings: Path | None, oracle: str, *, quiet: bool) -> Outcome:
-    cases, runner = select(all_cases(), keyword), Runner("gpu", get_oracle(oracle), recordings, record=True)
+    cases, runner = (
+        select(all_cases(), keyword),
+        Runner("gpu", choose_oracle(oracle), recordings, record=True),
+    )
     results = run_cases(runner, cases, quiet, flags(oracle=oracle))
     runner.recordings.drop_unused_outputs()
     return conclude(results, [f"Recordings are in {runner.recordings.folder}"], None, quiet)

@@ -7,19 +7,19 @@ from pathlib import Path
 from zeroulp.commands import Outcome
 from zeroulp.commands.verdicts import conclude, flags
 from zeroulp.conformance.cases import Case, select
+from zeroulp.conformance.gpu_oracle import choose_oracle
 from zeroulp.conformance.results import Result
 from zeroulp.conformance.runner import Keep, Runner
 from zeroulp.conformance.suites import all_cases
 from zeroulp.reports import terminal
 from zeroulp.reports.folder import ReportFolder
 from zeroulp.reports.text import shell_command
-from zeroulp.simulator.oracles import get_oracle
 
 
 def run(
     keyword: str | None, device: str, out: Path, recordings: Path | None, oracle: str, *, quiet: bool
 ) -> Outcome:
-    cases, runner = select(all_cases(), keyword), Runner(device, get_oracle(oracle), recordings)
+    cases, runner = select(all_cases(), keyword), Runner(device, choose_oracle(oracle), recordings)
     folder = ReportFolder(out)
     # A folder of its own, or repeating one failure would replace the report on all the others.
     again = out if out.name == "repeat" else out / "repeat"

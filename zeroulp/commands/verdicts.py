@@ -5,7 +5,7 @@ from zeroulp.conformance.results import Result, to_document
 from zeroulp.conformance.studies import studies_for
 from zeroulp.reports import terminal
 from zeroulp.reports.folder import ReportFolder
-from zeroulp.reports.text import printable
+from zeroulp.reports.text import count, printable
 from zeroulp.simulator.oracles import get_oracle
 
 
@@ -16,6 +16,8 @@ def flags(**options: object) -> list[object]:
 
 
 def conclude(results: list[Result], notes: list[str], folder: ReportFolder | None, quiet: bool) -> Outcome:
+    if on_gpu := sum(result.oracle == "gpu" for result in results):
+        notes = [f"The oracle ran on the GPU for {count(on_gpu, 'case')}.", *notes]
     document = to_document(results, notes, studies_for(results, get_oracle()) if folder else None)
     if not quiet:
         terminal.print_summary(document)

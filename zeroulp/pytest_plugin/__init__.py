@@ -98,11 +98,13 @@ def zeroulp_check(request: pytest.FixtureRequest) -> Callable[..., None]:
 
 @pytest.fixture(scope="session")
 def _zeroulp_runner(pytestconfig: pytest.Config) -> Any:
+    from zeroulp.conformance.gpu_oracle import choose_oracle
     from zeroulp.conformance.runner import Runner
-    from zeroulp.simulator.oracles import get_oracle
 
     return Runner(
-        pytestconfig.getoption("zeroulp_device"), get_oracle(), pytestconfig.getoption("zeroulp_recordings")
+        pytestconfig.getoption("zeroulp_device"),
+        choose_oracle(),
+        pytestconfig.getoption("zeroulp_recordings"),
     )
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import pytest
 
-from zeroulp.api import MismatchError, check_call
+from zeroulp.api import check_call, mismatch_error
 from zeroulp.conformance.devices import NoObservation, Observation
 from zeroulp.conformance.results import Result, Source
 from zeroulp.conformance.user_kernels import UserKernel, host_inputs
@@ -18,7 +18,7 @@ from zeroulp.conformance.user_recordings import load_recording, save_recording
 from zeroulp.conformance.user_sources import digests_of
 from zeroulp.pytest_plugin import gpus
 from zeroulp.pytest_plugin.findings import note
-from zeroulp.reports.text import describe, provenance
+from zeroulp.reports.text import provenance
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.models import Model
 from zeroulp.simulator.models.own import load_model
@@ -71,7 +71,7 @@ def check(
     if result["status"] == "exact":
         return note(item, result)
     note(item, result, replace(capture, origin={"source": item.nodeid, "gpu": seen.origin.get("gpu", "")}))
-    raise MismatchError("\n".join(describe(result) + provenance([result])), result)
+    raise mismatch_error(result, provenance([result]))
 
 
 def _plain_failure(reason: object) -> BaseException:
