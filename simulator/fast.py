@@ -1,20 +1,18 @@
 """The Numba form of the tensor-core chain. Property tests hold it to the definition.
 
-Functions that call each other share a file: Numba's cache misses a change to a callee in another.
-They release the GIL; `oracles` spreads tiles over threads.
+The loops here take any operands and any accumulator. `fast_ordinary` is quicker, and is tried first.
 """
 
-from collections.abc import Callable
 from functools import cache
-from typing import Any, TypeVar, cast
+from typing import Any
 
-import numba
 import numpy as np
 
+from zeroulp.simulator import fast_ordinary
 from zeroulp.simulator.architectures import TensorCore
+from zeroulp.simulator.fast_common import aligned, codes_of, compiled, every_code
 from zeroulp.simulator.float32 import NAN
-from zeroulp.simulator.formats import F16, F32, Array, bits, get_format
-from zeroulp.simulator.tensor_core import TF32_IGNORED_BITS
+from zeroulp.simulator.formats import F16, Array, bits, get_format
 
 _PANEL = 128  # columns of B unpacked at a time: one step of them stays in the first-level cache
 _RUN = 16  # products that one pass over a panel takes; a constant, so that LLVM unrolls them
@@ -23,26 +21,6 @@ _ROWS = 16  # rows of A that go through a step's stages together
 _ABSENT, _ABSENT_BYTE = -1000, -64  # the exponent of a zero, in 16 and in 8 bits
 _NAN_BITS = 0x7FFFFFFF
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
-
-
-def compiled(function: _Function) -> _Function:
-    options = {"nogil": True, "error_model": "numpy"}
-    try:
-        return cast(_Function, numba.njit(cache=True, **options)(function))
-    except RuntimeError:  # nowhere to write a cache
-        return cast(_Function, numba.njit(**options)(function))
-
-
-def _fused_signature(context: Any, a: Any, b: Any, c: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.fma(*arguments)
-
-    return numba.float32(numba.float32, numba.float32, numba.float32), generate
-
-
-fused = numba.extending.intrinsic(_fused_signature)
-
 
 def _field_exponents(x: Array) -> Array:
     fmt = get_format(x.dtype)
@@ -50,16 +28,10 @@ def _field_exponents(x: Array) -> Array:
     return np.asarray(np.maximum(field, fmt.has_zero) - fmt.bias)
 
 
-def _codes(x: Array) -> Array:
-    """Indices into the table of x's type."""
-    return np.array(bits(x) >> TF32_IGNORED_BITS if x.dtype == F32.dtype else bits(x), order="C")
-
-
 @cache
 def _operand_table(dtype: np.dtype[Any], working: type, in_runs: bool) -> tuple[Array, Array]:
     """Every code's value and exponent, read from its bit fields. A code may be an element with its scale."""
-    stride = 1 << TF32_IGNORED_BITS if dtype == F32.dtype else 1
-    x = np.arange(0, 1 << 8 * dtype.itemsize, stride).astype(f"u{dtype.itemsize}").view(dtype)
+    x = every_code(dtype)
     with np.errstate(all="ignore"):
         if dtype.names:
             exact = x["element"].astype(np.float64) * x["scale"].astype(np.float64)
@@ -87,14 +59,6 @@ def _is_moderate(codes: Array, exponents: Array, aligned_bits: int) -> bool:
 @compiled
 def _power_of_two(exponent: int) -> Any:
     return np.int64((exponent + 1023) << 52).view(np.float64)
-
-
-@compiled
-def _aligned(count: int, dtype: Any) -> Array:
-    """Zeros that start on a cache line, so that no vector load spans two."""
-    room = np.zeros(count + 64, dtype)
-    first = -np.int64(room.ctypes.data) % 64 // room.itemsize
-    return room[first : first + count]
 
 
 @compiled
@@ -233,17 +197,6 @@ def _finish_f16_step(c: Array, sums: Array, largest: Array, aligned_bits: int) -
 
 
 @compiled
-def _finish_narrow_step(c: Array, sums: Array, scale: Array, kept_bits: int) -> None:
-    """`_finish_step` where float32 holds every sum exactly, and none is subnormal or overflows."""
-    mask = np.int32(-1 << (23 - kept_bits))
-    for j in range(len(c)):
-        units = np.float32(np.int32(sums[j] + np.int32(c[j] * scale[j])))
-        cut = np.int32(units.view(np.int32) & mask).view(np.float32)
-        inverse = np.int32((254 << 23) - np.float32(scale[j]).view(np.int32)).view(np.float32)
-        c[j] = cut * inverse if abs(c[j]) < np.inf else c[j]
-
-
-@compiled
 def _chain(
     a: Array,
     b: Array,
@@ -252,15 +205,14 @@ def _chain(
     b_table: tuple[Array, Array],
     core: tuple[int, int, int, int, int, int],
     sum_type: Any,
-    narrow: bool,
 ) -> None:
     depth, run, aligned_bits, kept_bits, floor_exponent, c_min_exponent = core
     products = max(depth, _RUN)  # a shorter step is padded with zeros
     working, small, absent = a_table[0].dtype, a_table[1].dtype, a_table[1][0]
     a_values, a_exponents = np.zeros(len(a) * products, working), np.zeros(len(a) * products, small)
-    b_values, b_exponents = _aligned(products * _PANEL, working), _aligned(products * _PANEL, small)
-    largest, scale = _aligned(_ROWS * _PANEL, np.int32), _aligned(_ROWS * _PANEL, working)
-    tops, sums = _aligned(_ROWS * _PANEL, small), _aligned(_ROWS * _PANEL, sum_type)
+    b_values, b_exponents = aligned(products * _PANEL, working), aligned(products * _PANEL, small)
+    largest, scale = aligned(_ROWS * _PANEL, np.int32), aligned(_ROWS * _PANEL, working)
+    tops, sums = aligned(_ROWS * _PANEL, small), aligned(_ROWS * _PANEL, sum_type)
 
     for k0 in range(0, a.shape[1], depth):
         count = min(depth, a.shape[1] - k0)
@@ -282,9 +234,7 @@ def _chain(
                     _add_cut_runs(sums, a_values[i * products :], b_values, scale, rows, products)
                 else:
                     _add_cut_products(sums, a_values[i * products :], b_values, scale, rows, products)
-                if narrow:
-                    _finish_narrow_step(c, sums, scale, kept_bits)
-                elif c_min_exponent == -14:
+                if c_min_exponent == -14:
                     _finish_f16_step(c, sums, largest, aligned_bits)
                 else:
                     _finish_step(c, sums, largest, aligned_bits, kept_bits)
@@ -313,12 +263,17 @@ def chain(a: Array, b: Array, c: Array | None, core: TensorCore) -> Array:
         return _widened_chain(a, b, c, core)
     if len(b) < min(len(a), _PANEL):  # the step is symmetric, and a narrow panel wastes lanes
         return chain(b, a, None if c is None else c.T, core).T
+    ordinary = fast_ordinary.chain(a, b, core) if c is None else None
+    return general_chain(a, b, c, core) if ordinary is None else ordinary
+
+
+def general_chain(a: Array, b: Array, c: Array | None, core: TensorCore) -> Array:
     m, n, count = len(a), len(b), -(-len(b) // _PANEL)
     panels = np.zeros((count, m * _PANEL), np.float32)
     if c is not None:
         padded = np.pad(c, ((0, 0), (0, count * _PANEL - n)))
         panels[:] = padded.reshape(m, count, _PANEL).swapaxes(0, 1).reshape(panels.shape)
-    codes = _codes(a), _codes(b)
+    codes = codes_of(a), codes_of(b)
     tables = [_operand_table(x.dtype, np.float32, core.run > 1) for x in (a, b)]
     wide_range = tables[0][1].itemsize > 1
     if wide_range and not all(_is_moderate(codes[i], tables[i][1], core.aligned_bits) for i in (0, 1)):
@@ -326,6 +281,5 @@ def chain(a: Array, b: Array, c: Array | None, core: TensorCore) -> Array:
     places = core.aligned_bits, core.kept_bits, core.floor_exponent, core.accumulator.min_exponent
     sum_bound = core.products << (core.aligned_bits + 2)
     sum_type = np.dtype(np.int32 if sum_bound <= 1 << 31 else np.int64)
-    narrow = c is None and not wide_range and core.accumulator == F32 and sum_bound <= 1 << 23
-    _chain(*codes, panels, tables[0], tables[1], (core.products, core.run, *places), sum_type, narrow)
+    _chain(*codes, panels, tables[0], tables[1], (core.products, core.run, *places), sum_type)
     return np.asarray(panels.reshape(count, m, _PANEL).swapaxes(0, 1).reshape(m, count * _PANEL)[:, :n])

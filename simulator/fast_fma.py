@@ -6,10 +6,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from zeroulp.simulator.fast import compiled, fused
+from zeroulp.simulator import fast_lanes as v
+from zeroulp.simulator.fast_common import compiled, fused
+from zeroulp.simulator.fast_lanes import LANES
 from zeroulp.simulator.formats import Array, Format
 
 _BLOCK = 2048  # elements of a broadcast operand that are spread out at a time
+_FEWEST_PLAIN = 1 << 14  # with fewer elements, `_plain_fma` would not repay its loading
 _NAN_BITS = 0x7FFFFFFF
 
 
@@ -34,6 +37,40 @@ def _spread(x: Array, first: int, rows: int, width: int, room: Array) -> Array:
                 for j in range(np.uint32(width)):
                     room[start + j] = value
     return room
+
+
+@compiled
+def _lanes_at(x: Array, i: int, j: int) -> Any:
+    height, width = x.shape
+    row = min(i, height - 1)
+    return v.load(x, row * width + j) if width > 1 else v.spread(x[row, 0])
+
+
+@compiled
+def _smallness(x: Any) -> Any:
+    """An integer that grows as |x| falls. From 2^-126 down it is at least infinity's code, but not at 0."""
+    return v.minus(-1 << 31, v.mask(v.bitcast(x, np.int32), 0x7FFFFFFF))
+
+
+@compiled
+def _plain_fma(a: Array, b: Array, c: Array, out: Array) -> bool:
+    """The CPU's own result. Returns whether that is the GPU's: nothing was there to flush, and no NaN."""
+    (height, width), worst = out.shape, v.spread(np.int32(0))
+    for i in range(height):
+        for j in range(0, width, LANES):
+            x, y, z = _lanes_at(a, i, j), _lanes_at(b, i, j), _lanes_at(c, i, j)
+            result = v.fma(x, y, z)
+            v.store(out, i * width + j, result)
+            tiny = v.maximum(
+                v.maximum(_smallness(x), _smallness(y)), v.maximum(_smallness(z), _smallness(result))
+            )
+            worst = v.maximum(worst, v.maximum(tiny, v.mask(v.bitcast(result, np.int32), 0x7FFFFFFF)))
+    found = np.empty(LANES, np.int32)
+    v.store(found, 0, worst)
+    for code in found:  # noqa: SIM110
+        if code >= 0x7F800000:
+            return False
+    return True
 
 
 @compiled
@@ -98,9 +135,14 @@ def _elementwise(loop: Callable[..., None], a: ArrayLike, b: ArrayLike, c: Array
     return out
 
 
+def _quickest_fma(a: Array, b: Array, c: Array, ftz: bool, out: Array) -> None:
+    if out.size < _FEWEST_PLAIN or out.shape[1] % LANES or not _plain_fma(a, b, c, out):
+        _fma(a, b, c, ftz, out)
+
+
 def fma(a: ArrayLike, b: ArrayLike, c: ArrayLike, *, ftz: bool = False) -> Array:
     """The fast form of `float32.fma`."""
-    return _elementwise(_fma, a, b, c, ftz)
+    return _elementwise(_quickest_fma, a, b, c, ftz)
 
 
 def fma16(a: ArrayLike, b: ArrayLike, c: ArrayLike, fmt: Format) -> Array:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from zeroulp.simulator.fast import compiled, fused
+from zeroulp.simulator.fast_common import compiled, fused
 from zeroulp.simulator.formats import Array
 from zeroulp.simulator.logarithms import LN_2, LOG1P_TERMS, lg2_table
 from zeroulp.simulator.special_functions import LOG2_E_HIGH, LOG2_E_LOW, LOG2_E_OVER_252, Op, table

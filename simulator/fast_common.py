@@ -1,0 +1,53 @@
+"""What the Numba forms share. They release the GIL; `oracles` spreads tiles over threads.
+
+Numba's cache misses a change to a callee in another file. So functions that call each other share one, and
+after a change here the cache must be deleted.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numba
+import numpy as np
+
+from zeroulp.simulator.formats import F32, Array, bits
+from zeroulp.simulator.tensor_core import TF32_IGNORED_BITS
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def compiled(function: _Function) -> _Function:
+    options = {"nogil": True, "error_model": "numpy"}
+    try:
+        return cast(_Function, numba.njit(cache=True, **options)(function))
+    except RuntimeError:  # nowhere to write a cache
+        return cast(_Function, numba.njit(**options)(function))
+
+
+def _fused_signature(context: Any, a: Any, b: Any, c: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.fma(*arguments)
+
+    return numba.float32(numba.float32, numba.float32, numba.float32), generate
+
+
+fused = numba.extending.intrinsic(_fused_signature)
+
+
+@compiled
+def aligned(count: int, dtype: Any) -> Array:
+    """Room that starts on a cache line, so that no vector load spans two."""
+    room = np.empty(count + 64, dtype)
+    first = -np.int64(room.ctypes.data) % 64 // room.itemsize
+    return room[first : first + count]
+
+
+def every_code(dtype: np.dtype[Any]) -> Array:
+    """All operands of a type, from which to make its tables."""
+    stride = 1 << TF32_IGNORED_BITS if dtype == F32.dtype else 1
+    return np.arange(0, 1 << 8 * dtype.itemsize, stride).astype(f"u{dtype.itemsize}").view(dtype)
+
+
+def codes_of(x: Array) -> Array:
+    """Indices into the table of x's type."""
+    return np.array(bits(x) >> TF32_IGNORED_BITS if x.dtype == F32.dtype else bits(x), order="C")
