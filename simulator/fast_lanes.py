@@ -1,4 +1,4 @@
-"""A Numba type for 64 numbers that stay in vector registers, and its operations.
+"""A Numba type for a few dozen numbers that stay in vector registers, and its operations.
 
 LLVM splits them into whatever vectors the machine has. Unlike Numba's scalars they never widen, and a scalar
 operand takes the lanes' type. After a change here, delete Numba's cache: it watches only the callers' files.
@@ -8,11 +8,17 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba import types
+from numba import config, extending, types
 from numba.core import cgutils
-from numba.extending import intrinsic, models, register_model
+from numba.core.codegen import get_host_cpu_features
+from numba.extending import models, register_model
 
-LANES = 64
+# As Numba picks them, and keys its cache by them.
+_FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+LANES = 64 if "+avx512f" in _FEATURES else 32
+"""As many as leave registers for all that a step keeps. No bit depends on it."""
+
+_intrinsic: Callable[[Callable[..., Any]], Callable[..., Any]] = extending.intrinsic
 
 
 class _Lanes(types.Type):  # type: ignore[misc]
@@ -33,7 +39,7 @@ def _address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
     return builder.bitcast(builder.gep(array.data, [arguments[1]]), vector.as_pointer())
 
 
-@intrinsic
+@_intrinsic
 def load(_: Any, array: Any, at: Any) -> Any:
     """From element `at` of a contiguous array on. No bound is checked."""
 
@@ -43,7 +49,7 @@ def load(_: Any, array: Any, at: Any) -> Any:
     return _Lanes(array.dtype)(array, types.intp), generate
 
 
-@intrinsic
+@_intrinsic
 def store(_: Any, array: Any, at: Any, x: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         builder.store(arguments[2], _address(context, builder, signature, arguments), align=1)
@@ -79,25 +85,25 @@ def _llvm(name: str) -> Callable[..., Any]:
 
 
 def _binary(emit: Callable[..., Any]) -> Any:
-    return intrinsic(lambda _, x, y: _lanewise(emit, x, y))
+    return _intrinsic(lambda _, x, y: _lanewise(emit, x, y))
 
 
 # On floats:
 add, subtract = _binary(ir.IRBuilder.fadd), _binary(ir.IRBuilder.fsub)
 multiply, copy_sign = _binary(ir.IRBuilder.fmul), _binary(_llvm("copysign"))
-fma = intrinsic(lambda _, x, y, z: _lanewise(_llvm("fma"), x, y, z))
+fma = _intrinsic(lambda _, x, y, z: _lanewise(_llvm("fma"), x, y, z))
 # On signed integers:
 plus, minus = _binary(ir.IRBuilder.add), _binary(ir.IRBuilder.sub)
 saturating_plus, maximum = _binary(_llvm("sadd.sat")), _binary(_llvm("smax"))
 mask, shift_left = _binary(ir.IRBuilder.and_), _binary(ir.IRBuilder.shl)
 
 
-@intrinsic
+@_intrinsic
 def spread(_: Any, x: Any) -> Any:
     return _Lanes(x)(x), lambda context, builder, signature, arguments: _spread(builder, arguments[0])
 
 
-@intrinsic
+@_intrinsic
 def bitcast(_: Any, x: Any, dtype: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.bitcast(arguments[0], context.get_value_type(signature.return_type))
@@ -105,7 +111,7 @@ def bitcast(_: Any, x: Any, dtype: Any) -> Any:
     return _Lanes(dtype.dtype)(x, dtype), generate
 
 
-@intrinsic
+@_intrinsic
 def convert(_: Any, x: Any, dtype: Any) -> Any:
     """As C does it: a float becomes an integer, which it must fit, by a cut toward zero."""
     source, target = x.dtype, dtype.dtype

@@ -31,7 +31,7 @@ def chain(
 
     def tile(rows: slice, cols: slice) -> Array:
         start = None if c is None else np.asarray(c[rows, cols], np.float32)
-        return narrow(form.chain(a[rows], b[cols], start, core), accumulator)
+        return narrow(form.chain(a[rows], b[cols], start, core), accumulator, form.round_to)
 
     form.fill(out, tile)
     return out

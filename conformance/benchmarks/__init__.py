@@ -1,12 +1,12 @@
 """What `zeroulp bench` measures."""
 
-from zeroulp.conformance.benchmarks import attention, epilogues, gemm_fp8, gpu_oracle, launches
+from zeroulp.conformance.benchmarks import attention, epilogues, gemm_fp8, gpu_oracle, launches, oracle
 from zeroulp.conformance.benchmarks.timing import Benchmark, Measurement
 from zeroulp.device.errors import DeviceUnavailable
 
 
 def all_benchmarks() -> list[Benchmark]:
-    modules = gemm_fp8, epilogues, attention, launches, gpu_oracle
+    modules = gemm_fp8, epilogues, attention, launches, oracle, gpu_oracle
     return [benchmark for module in modules for benchmark in module.benchmarks()]
 
 

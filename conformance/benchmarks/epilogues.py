@@ -1,4 +1,4 @@
-"""The split-K and int8 GEMMs beside PyTorch's, and the oracle for f16 and bf16 beside plain NumPy."""
+"""The split-K and int8 GEMMs beside PyTorch's."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -12,7 +12,6 @@ from zeroulp.conformance.benchmarks.timing import (
     Benchmark,
     Measurement,
     kernel_beside_torch,
-    oracle_beside_numpy,
 )
 from zeroulp.conformance.inputs import Draws
 from zeroulp.device import gemm_int8, gemm_split_k
@@ -81,15 +80,8 @@ def _int8(size: int, name: str) -> Measurement:
     )
 
 
-def _oracle(fmt: str, name: str) -> Measurement:
-    a, b = halves((1024, 4096), fmt), halves((1024, 4096), fmt)[::-1]
-    return oracle_beside_numpy(name, partial(lmdeploy_gemm, a, b, splits=4), 1024, 4096)
-
-
 def benchmarks() -> Iterator[Benchmark]:
     for (m, n, k), cut in SPLIT_K:
         name = f"split_k/{m}x{n}x{k}_{cut['splits']}_splits_{cut['k_groups']}_groups"
         yield Benchmark(name, partial(_split_k, m, n, k, cut))
     yield Benchmark("gemm_int8/4096x4096x4096", partial(_int8, 4096))
-    for fmt in ("f16", "bf16"):
-        yield Benchmark(f"oracle/{fmt}", partial(_oracle, fmt))

@@ -1,4 +1,4 @@
-"""The FP8 GEMM beside PyTorch's, and its oracle beside plain NumPy."""
+"""The FP8 GEMM beside PyTorch's."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -11,7 +11,6 @@ from zeroulp.conformance.benchmarks.timing import (
     Benchmark,
     Measurement,
     kernel_beside_torch,
-    oracle_beside_numpy,
 )
 from zeroulp.conformance.inputs import Draws
 from zeroulp.device.fp8_launcher import gemm_fp8
@@ -94,15 +93,8 @@ def _grouped(groups: int, m: int, n: int, k: int, name: str) -> Measurement:
     )
 
 
-def _oracle(name: str) -> Measurement:
-    return oracle_beside_numpy(
-        name, partial(lmdeploy_gemm_fp8, *random_problem(1024, 1024, 4096).values()), 1024, 4096
-    )
-
-
 def benchmarks() -> Iterator[Benchmark]:
     for m, n, k in SHAPES:
         yield Benchmark(f"gemm_fp8/{m}x{n}x{k}", partial(_kernel, m, n, k))
     for groups, m, n, k in GROUPED:
         yield Benchmark(f"gemm_fp8/{groups}_groups_{m}x{n}x{k}", partial(_grouped, groups, m, n, k))
-    yield Benchmark("oracle/fp8", _oracle)

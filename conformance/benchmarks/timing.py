@@ -5,8 +5,7 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,6 @@ import numpy as np
 
 from zeroulp.device.machine import find_gpu, import_cupy
 from zeroulp.simulator.formats import Array, bits
-from zeroulp.simulator.oracles import get_oracle
 
 LAUNCHES = 8  # in one graph
 ROUNDS = 9
@@ -134,21 +132,6 @@ def kernel_beside_torch(
     mismatches = int(np.count_nonzero(bits(out.get()) != bits(want)))
     peer_name = "" if note else f"{peer_name} {torch.__version__}"
     return Measurement(name, unit, rate, peer_rate, peer_name, mismatches, find_gpu().name, note, roofline)
-
-
-def oracle_beside_numpy(name: str, model: Callable[..., Array], size: int, k: int) -> Measurement:
-    """A size × size × k model on one core. NumPy takes some of the rows: its rate is that of one tile."""
-    sample, results = 128, {}
-
-    def predict(form: str, rows: int) -> None:
-        results[form] = bits(model(rows=slice(rows), oracle=replace(get_oracle(form), threads=1)))
-
-    fast, plain = cpu_seconds([partial(predict, "cpu", size), partial(predict, "numpy", sample)])
-    mismatches = int(np.count_nonzero(results["cpu"][:sample] != results["numpy"]))
-    ours, peer = size * size * k / fast / 1e9, sample * size * k / plain / 1e9
-    return Measurement(
-        name, "GMAC/s", ours, peer, "the NumPy definition", mismatches, f"one core of {cpu_name()}"
-    )
 
 
 def cpu_name() -> str:

@@ -1,18 +1,26 @@
 """The conversion instructions."""
 
-from zeroulp.simulator.formats import FORMATS, Array, FormatName, round_to, widen
+from zeroulp.simulator.formats import FORMATS, Array, FormatName, widen
 from zeroulp.simulator.models.parameters import checked
+from zeroulp.simulator.oracles import Oracle, get_oracle
 
 
 @checked
-def convert(x: Array, *, out_dtype: FormatName, saturate: bool | None = None, arch: str = "hopper") -> Array:
+def convert(
+    x: Array,
+    *,
+    out_dtype: FormatName,
+    saturate: bool | None = None,
+    arch: str = "hopper",
+    oracle: str | Oracle = "auto",
+) -> Array:
     """`cvt.rn`: each value rounded once to another format.
 
     By default, as on the GPU, formats of 8 bits or fewer saturate and wider ones do not.
     """
     if saturate is None:
         saturate = FORMATS[out_dtype].width_bits <= 8
-    return round_to(x, out_dtype, saturate=saturate)
+    return get_oracle(oracle).round_to(x, out_dtype, saturate=saturate)
 
 
 def convert_float64(x: Array, **_: object) -> Array:

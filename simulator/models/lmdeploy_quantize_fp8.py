@@ -70,7 +70,7 @@ def lmdeploy_quantize_fp8(
     for row in range(0, len(x) if x.size else 0, SCALE_BLOCK):
         values, scale = steps.scaled(x[row : row + SCALE_BLOCK].astype(np.float32))
         scales[row // block[0] :][: len(scale)] = scale
-        codes[row : row + SCALE_BLOCK] = round_to(values, E4M3, saturate=True)
+        codes[row : row + SCALE_BLOCK] = steps.form.round_to(values, E4M3, saturate=True)
     return Quantized(codes, scales)
 
 

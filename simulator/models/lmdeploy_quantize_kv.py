@@ -75,7 +75,7 @@ def lmdeploy_quantize_kv(
     stride = max(_CHUNK_ELEMENTS // max(x.shape[1] * x.shape[2], 1), 1)
     for start in range(0, len(x), stride):
         values, scale, zero = steps.scaled(x[start : start + stride].astype(np.float32))
-        parts = round_to(values, code_format, saturate=True), scale, zero
+        parts = steps.form.round_to(values, code_format, saturate=True), scale, zero
         for whole, part in zip(result, parts, strict=True):
             whole[start : start + stride] = part
     return result

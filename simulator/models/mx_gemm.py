@@ -41,7 +41,7 @@ def mx_gemm(
 
     def tile(tile_rows: slice, tile_cols: slice) -> Array:
         total = form.chain(x.operand(i[tile_rows]), y.operand(j[tile_cols]), None, core)
-        return narrow(total if alpha == 1 else form.mul(total, alpha), out_dtype)
+        return narrow(total if alpha == 1 else form.mul(total, alpha), out_dtype, form.round_to)
 
     form.fill(out, tile)
     return out

@@ -91,7 +91,7 @@ class Flash:
         sums = form.fma(state.sums, rescale, first)
         for pair in others:
             sums = form.add(sums, pair)
-        rounded = narrow(weights[:, : len(keys)], type_name(values))
+        rounded = narrow(weights[:, : len(keys)], type_name(values), form.round_to)
         return Running(self.chain(rounded, values.T, form.mul(state.output, rescale)), top, sums)
 
     def total(self, state: Running) -> Array:
