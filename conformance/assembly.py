@@ -86,6 +86,8 @@ def typed_outputs(capture: Capture, outline: Outline, notes: list[str] | None = 
             x = as_format(name, x, fmt.name, capture.nibble_order if x.size != prod(shape) else None)
         elif is_codes(x) and x.itemsize == dtype.itemsize:
             x = x.view(dtype)
+        elif x.dtype.kind == dtype.kind == "i" and (x.astype(dtype) == x).all():
+            x = x.astype(dtype)
         outputs[name] = x = _shaped(name, x, shape)
         as_in_a_capture = x.shape == stored.shape and stored_name(stored) == "u8" and is_nibbles(type_name(x))
         if notes is not None and (x.dtype, x.shape) != (stored.dtype, stored.shape) and not as_in_a_capture:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from zeroulp.conformance.assembly import Capture, typed_outputs
-from zeroulp.simulator.errors import InputError
+from zeroulp.simulator.errors import AmbiguityError, InputError
 from zeroulp.simulator.formats import Array, widen
 from zeroulp.simulator.models import outline_of
 from zeroulp.simulator.oracles import get_oracle
@@ -24,7 +24,7 @@ def settle(read: Callable[[Mapping[str, Any]], Capture]) -> Capture:
     for doubt in capture.doubts:
         if not (doubt.others and "out" in capture.outputs):
             if doubt.needs_evidence:
-                raise InputError(doubt.text)
+                raise AmbiguityError(doubt.text)
             continue
         best, errors = None, _errors(capture)
         for settings in doubt.others:
@@ -32,13 +32,17 @@ def settle(read: Callable[[Mapping[str, Any]], Capture]) -> Capture:
                 other = _errors(read(settings))
             except InputError:
                 continue
-            if other.shape == errors.shape and (other < errors).sum() > 4 * (other > errors).sum():
+            if other.size != errors.size:
+                continue
+            if other.shape != errors.shape:  # the axes were exchanged, so errors are compared by rank
+                other, errors = np.sort(other, axis=None), np.sort(errors, axis=None)
+            if (other < errors).sum() > 4 * (other > errors).sum():
                 best, errors = settings, other
         if best is None:
             continue
         flags = " ".join(f"--set {name}={value}" for name, value in best.items())
         if not doubt.yields:
-            raise InputError(f"{doubt.text} (the output looks like {flags})")
+            raise AmbiguityError(f"{doubt.text} (the output looks like {flags})")
         chosen: Mapping[str, Any] = best
         capture = settle(lambda more, chosen=chosen: read({**chosen, **more}))  # type: ignore[misc]
         return replace(capture, notes=[*capture.notes, f"{doubt.text} (read as with {flags})"])

@@ -25,6 +25,12 @@ from zeroulp.simulator.models import Model, get_model
 from zeroulp.simulator.models.own import REFERENCE, load_model
 
 _METADATA = ("model", "params", "source", "gpu")
+_USUAL_PARAMETERS = {
+    "is_causal": "causal",
+    "softmax_scale": "scale",
+    "sm_scale": "scale",
+    "use_fast_accum": "fast_accum",
+}
 
 
 @dataclass(frozen=True)
@@ -149,6 +155,7 @@ class Dump:
         known, found = model.parameters | model.settings, {}
         for name in () if self.is_capture else self.entries:
             key = name.lower().removeprefix("params.")
+            key = key if key in known else _USUAL_PARAMETERS.get(key, key)
             if (
                 key in known
                 and name not in names.values()

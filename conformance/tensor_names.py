@@ -23,7 +23,7 @@ _USUAL = {
     "v_zero": "v_zeros value_zero",
     "lengths": "seq_lens seqlens seq_lengths kv_lens context_lens cache_seqlens",
     "offsets": "offs expert_offsets group_offsets",
-    "out": "output outputs result got actual y o d c",
+    "out": "output outputs attn_output result got actual y o d c",
     "out_scale": "output_scale scale scales",
     "out_zero": "output_zero zero zeros",
     "out_lse": "lse softmax_lse logsumexp",

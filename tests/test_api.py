@@ -95,3 +95,11 @@ def test_bad_input_is_not_a_mismatch(fp8, change, message):
 def test_an_output_of_another_shape_is_not_broadcast(fp8):
     with pytest.raises(zeroulp.InputError, match=r"give \[5, 136\]"):
         zeroulp.assert_exact(zeroulp.predict(MODEL, **fp8)[:1], MODEL, **fp8)
+
+
+def test_a_missing_output_is_named():
+    x = np.arange(64, dtype=np.float16).reshape(1, 1, 64)
+    got = zeroulp.predict("lmdeploy.quantize_kv", x=x, kv_format="u8")
+    for part, missing in ((got[:2], "out_zero"), (got.out, "out_scale or out_zero")):
+        with pytest.raises(zeroulp.InputError, match=f"no {missing} was given"):
+            zeroulp.assert_exact(part, "lmdeploy.quantize_kv", x=x, kv_format="u8")

@@ -245,3 +245,8 @@ def test_help_loads_nothing_heavy():
     assert "record" in done.stdout
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert imported & {"typer", "numpy", "numba", "matplotlib", "cupy"} == {"typer"}
+
+
+def test_models_lists_one_alone(cli):
+    assert [model["name"] for model in cli("models", "--model", "sfu", "--json").json["models"]] == ["sfu"]
+    assert "did you mean gemm?" in cli("models", "--model", "gem").err

@@ -367,3 +367,70 @@ def test_a_file_cannot_name_a_module_to_import(cli, good):
     np.savez("dump.npz", **good, model="trap:model")
     assert "unknown model" in cli("check", "dump.npz").err
     assert not Path("ran").exists()
+
+
+def test_float64_is_doubted_as_float32_is(check, good):
+    def wide(tensors):
+        return {name: x.astype(np.float64) for name, x in tensors.items()}
+
+    assert "out_dtype=bf16" in check(wide(good))
+    product = wide(with_out("gemm", {"a": values(4, 64, fmt=BF16), "b": values(8, 64, fmt=BF16, seed=1)}))
+    assert "bf16; set a_dtype and b_dtype" in check(product, model="gemm", code=2)
+    check(product, model="gemm", a_dtype="bf16", b_dtype="bf16")
+
+
+def test_integers_may_be_widened(check):
+    a, b = np.random.default_rng(0).integers(-128, 128, (2, 8, 32))
+    tensors = with_out("torch.int_mm", {"a": a.astype(np.int8), "b": b.astype(np.int8)}) | {"a": a, "b": b}
+    tensors["out"] = tensors["out"].astype(np.int64)
+    assert "read as int8" in check(tensors, model="torch.int_mm")
+    a[1, 2] = 128
+    assert "a[1, 2] is 128" in check(tensors, model="torch.int_mm", code=2)
+
+
+FLASH = "torch.flash_attention"
+
+
+def attention(queries, **params):
+    shapes = {"q": (1, 4, queries, 32), "k": (1, 2, 12, 32), "v": (1, 2, 12, 32)}
+    tensors = {name: values(*shape, fmt=BF16, seed=ord(name)) for name, shape in shapes.items()}
+    return with_out(FLASH, tensors, **params)
+
+
+def test_tokens_may_come_before_heads(check):
+    prefill, decode = ({name: x.swapaxes(1, 2) for name, x in attention(size).items()} for size in (12, 1))
+    assert "read as [B, S, H, D]" in check(decode, model=FLASH)
+    assert "looks like --set qkv_layout=bshd" in check(prefill, model=FLASH, code=2)
+    check(prefill, model=FLASH, qkv_layout="bshd")
+    bits(prefill["out"])[0, 5, 1, 0] ^= 1
+    check(prefill, model=FLASH, qkv_layout="bshd", code=1)
+
+
+def test_parameters_may_have_pytorchs_names(check):
+    tensors = attention(12, causal=True, scale=0.25) | {"is_causal": True, "softmax_scale": 0.25}
+    assert "causal=True is taken from the file" in check(tensors, model=FLASH)
+
+
+@pytest.mark.parametrize(("view", "code"), [("V1", 2), ("u1", 2), ("i1", 1)])
+def test_identify_asks_for_the_format_of_bytes_that_do_not_fit_as_int8(cli, view, code):
+    tensors = with_out("gemm", {"a": values(4, 64, fmt=E4M3), "b": values(8, 64, fmt=E4M3, seed=1)})
+    np.savez("dump.npz", **tensors | {name: tensors[name].view(view) for name in "ab"})
+    done = cli("identify", "dump.npz")
+    assert done.code == code
+    assert "--set a_dtype=e4m3" in done.out + done.err
+    assert cli("identify", "dump.npz", *sets(a_dtype="e4m3", b_dtype="e4m3")).code == 0
+
+
+def test_identify_asks_for_the_format_of_block_scales(cli):
+    tensors = {name: values(8, 64, fmt="e2m1", seed=ord(name)) for name in "ab"}
+    tensors |= dict.fromkeys(("scale_a", "scale_b"), round_to(np.full((8, 4), 1.5), E4M3))
+    np.savez("dump.npz", **with_out("mx_gemm", tensors))
+    done = cli("identify", "dump.npz", *sets(a_dtype="e2m1", b_dtype="e2m1"))
+    assert done.code == 2
+    assert "scale_a_dtype" in done.err
+
+
+def test_identify_takes_e8m0_scales(cli, fp8):
+    tensors = fp8 | {name: round_to(abs(fp8[name]), "e8m0") for name in ("scale_a", "scale_b")}
+    np.savez("dump.npz", **with_out(FP8, tensors))
+    assert FP8 in cli("identify", "dump.npz", *sets(a_dtype="e4m3", b_dtype="e4m3"), "--json").out

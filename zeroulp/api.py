@@ -68,8 +68,11 @@ def check_call(
     got: Any, model: str | Model, oracle: str, arguments: dict[str, Any]
 ) -> tuple[dict[str, Any], Capture]:
     names, outputs = load_model(model).outputs, _named(got, model)
-    if outputs.keys() & arguments.keys() or any((arguments | outputs).get(name) is None for name in names):
-        raise InputError(f"give the kernel's {' and '.join(names)} as the first argument, and only there")
+    advice = f"give the kernel's {' and '.join(names)} as the first argument"
+    if outputs.keys() & arguments.keys():
+        raise InputError(f"{advice}, and only there")
+    if missing := [name for name in names if (arguments | outputs).get(name) is None]:
+        raise InputError(f"no {' or '.join(missing)} was given; {advice}{', in a tuple' * (len(names) > 1)}")
     made = _assemble(model, arguments | outputs)
     return asdict(check_capture("got", made, get_oracle(oracle), measure_exact=False)), made
 
@@ -88,8 +91,8 @@ def capture(
 
 def _named(out: Any, model: str | Model) -> dict[str, Any]:
     names = load_model(model).all_outputs
-    several = isinstance(out, tuple | list) and len(out) == len(names) > 1
-    return dict(zip(names, out, strict=True)) if several else {"out": out}
+    several = isinstance(out, tuple | list) and len(out) <= len(names) > 1
+    return dict(zip(names, out, strict=False)) if several else {"out": out}
 
 
 def _assemble(name: str | Model, arguments: dict[str, Any]) -> Capture:

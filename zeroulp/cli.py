@@ -222,9 +222,14 @@ def faults(
 
 
 @app.command()
-def models(as_json: Json = False) -> None:
+def models(
+    model: Annotated[
+        str | None, typer.Option("--model", metavar="NAME", help="List this model alone.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
     """List the models and their parameters."""
-    _dispatch("models", as_json)
+    _dispatch("models", as_json, model)
 
 
 @app.command()

@@ -26,7 +26,7 @@ from zeroulp.simulator.architectures import TensorCore
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, type_name
 from zeroulp.simulator.models import MODELS
-from zeroulp.simulator.models.gemm import BY_BLOCK, Scaling, _scales, finish, scaled_factors
+from zeroulp.simulator.models.gemm import BY_BLOCK, Scaling, finish, scaled_factors, scales_for
 from zeroulp.simulator.models.matrices import SCALE_BLOCK, as_float32, ceil_div, product_shape
 from zeroulp.simulator.oracles import Oracle
 
@@ -112,7 +112,7 @@ def gemm_family(
 
 def _scales_of(capture: Capture) -> tuple[Scaling | None, Array, Array]:
     inputs, asked = capture.problem.inputs, capture.problem.params.get("scaling")
-    return _scales(
+    return scales_for(
         inputs.get("scale_a"), inputs.get("scale_b"), *product_shape(inputs["a"], inputs["b"]), asked
     )
 

@@ -20,7 +20,7 @@ from zeroulp.conformance.identify.presets import PRESETS
 from zeroulp.conformance.identify.recipes import Switches, check_length
 from zeroulp.conformance.identify.search import search
 from zeroulp.conformance.identify.small_families import DECODE, searched_in, small_family
-from zeroulp.simulator.errors import InputError
+from zeroulp.simulator.errors import AmbiguityError, InputError
 from zeroulp.simulator.models import MODELS, Model, get_model
 from zeroulp.simulator.models.parameters import parameters_of
 from zeroulp.simulator.oracles import Oracle
@@ -43,7 +43,13 @@ def identify_dump(
     stored, models = _stored(dump), _models(model, pins)
 
     def attempt(hints: Params) -> Fits:
-        return search(_families(dump, models, hints, pins, oracle), oracle, on_progress)
+        families, unread = _families(dump, models, hints, pins, oracle)
+        fits = search(families, oracle, on_progress)
+        if unread and not fits:
+            if dump.tensors(MODELS["gemm"]).get("a", np.ones(1)).dtype != np.int8:
+                raise unread
+            fits.notes.append(f"Not every reading was searched: {unread}")
+        return fits
 
     storage = {name: x for name, x in stored.items() if any(name in model.settings for model in models)}
     try:
@@ -81,8 +87,13 @@ def _models(name: str | None, pins: Params) -> list[Model]:
     return models
 
 
-def _families(dump: Dump, models: list[Model], hints: Params, pins: Params, oracle: Oracle) -> list[Family]:
-    """Where no model suits the tensors, the refusal is that of the model that comes nearest."""
+def _families(
+    dump: Dump, models: list[Model], hints: Params, pins: Params, oracle: Oracle
+) -> tuple[list[Family], InputError | None]:
+    """Also the refusal of a model that a setting would let into the search, if there is one.
+
+    Where no model suits the tensors, that refusal is raised, or else the nearest model's.
+    """
     refusals: list[tuple[tuple[bool, ...], int, InputError]] = []
     builders: list[tuple[Model, Callable[[], Family]]] = []
     alike: dict[Hashable, list[str]] = {}  # `gemm` and those of its presets that read the file as it does
@@ -96,6 +107,8 @@ def _families(dump: Dump, models: list[Model], hints: Params, pins: Params, orac
     for model, guess in _readings(dump, models, {**hints, **pins}):
         try:
             capture = _capture(dump, model, {**hints, **guess}, pins)
+            if model.name in PRESETS:  # the search runs `gemm`, which takes more than they do
+                capture.problem.outline(oracle)
         except InputError as error:
             refuse(model, error)
             continue
@@ -117,9 +130,12 @@ def _families(dump: Dump, models: list[Model], hints: Params, pins: Params, orac
             families.append(build())
         except InputError as error:
             refuse(model, error)
+    refusals.sort(key=lambda refusal: refusal[:2], reverse=True)
+    nearest = (error for _, used, error in refusals if used >= refusals[0][1] and not dump.is_capture)
+    unread = next((error for error in nearest if isinstance(error, AmbiguityError)), None)
     if not families:
-        raise max(refusals, key=lambda refusal: refusal[:2])[2]
-    return families
+        raise unread or refusals[0][2]
+    return families, unread
 
 
 def _readings(dump: Dump, models: list[Model], known: Params) -> Iterator[tuple[Model, Params]]:

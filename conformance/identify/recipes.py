@@ -83,7 +83,7 @@ def may_flush(inputs: Mapping[str, Array]) -> bool:
 
 def _last_place(x: Array) -> int:
     """The exponent of the last place of the smallest value but zero."""
-    fmt = find_format(x.dtype) or F32
+    fmt = own if (own := find_format(x.dtype)) and own.signed else F32
     codes = bits(x.astype(fmt.dtype, copy=False)) & (fmt.sign_bit - 1)
     least = codes.min(initial=fmt.largest_code, where=codes > 0)
     return int(exponents(widen(np.array(least).view(fmt.dtype)), fmt)) - fmt.fraction_bits

@@ -88,7 +88,7 @@ class Model:
     @cached_property
     def settings(self) -> dict[str, Parameter]:
         """The parameters that say how tensors are stored and not what is computed."""
-        found = storage_settings([*self.inputs, *self.all_outputs])
+        found = storage_settings([*self.inputs, *self.all_outputs], self.storage)
         return {name: setting for name, setting in found.items() if name not in parameters_of(self.function)}
 
     @property

@@ -59,7 +59,7 @@ def gemm(
     """
     m, n, k = product_shape(a, b)
     core, form = tensor_core(a, b, arch, instruction, accumulator), get_oracle(oracle)
-    scaling, u, v = _scales(scale_a, scale_b, m, n, k, scaling)
+    scaling, u, v = scales_for(scale_a, scale_b, m, n, k, scaling)
     if scaling in BY_BLOCK:
         promote_every = SCALE_BLOCK if promote_every is None else promote_every
     splits = _cut(k, promote_every, split_length, core.products, scaling in BY_BLOCK)
@@ -142,7 +142,7 @@ def gemm_float64(
 ) -> Array:
     """The same product in float64. It measures error, and never decides a verdict."""
     m, n, k = product_shape(a, b)
-    scaling, u, v = _scales(scale_a, scale_b, m, n, k, scaling)
+    scaling, u, v = scales_for(scale_a, scale_b, m, n, k, scaling)
     i, j = select("rows", rows, m), select("cols", cols, n)
     block = np.arange(k) // SCALE_BLOCK if scaling in BY_BLOCK else [0]
     with np.errstate(all="ignore"):
@@ -182,7 +182,7 @@ def scaling_mode(scale_a: Array, scale_b: Array, m: int, n: int, k: int, asked: 
     raise InputError(f"{given}, but for M, N, K = {m}, {n}, {k} they must be {choices}")
 
 
-def _scales(
+def scales_for(
     scale_a: ArrayLike | None, scale_b: ArrayLike | None, m: int, n: int, k: int, asked: Scaling | None
 ) -> tuple[Scaling | None, Array, Array]:
     """The mode, and the scales with a row for each row of a and of b, and a column for each block of K."""

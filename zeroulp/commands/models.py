@@ -10,7 +10,7 @@ from zeroulp.reports import terminal
 from zeroulp.simulator.architectures import ARCHITECTURES, NO_FLOOR, TensorCore
 from zeroulp.simulator.models import all_models
 from zeroulp.simulator.models.coverage import coverage_of
-from zeroulp.simulator.models.own import load_installed
+from zeroulp.simulator.models.own import load_installed, load_model
 
 _EVIDENCE = {
     "measured": "measured by us on an H100",
@@ -19,11 +19,11 @@ _EVIDENCE = {
 }
 
 
-def models(*, quiet: bool) -> Outcome:
+def models(only: str | None, *, quiet: bool) -> Outcome:
     listing: list[dict[str, Any]] = []
     for failure in load_installed().values():
         print(f"zeroulp: {failure}", file=sys.stderr)
-    for model in all_models().values():
+    for model in [load_model(only)] if only else all_models().values():
         coverage = coverage_of(model.function)
         params: list[dict[str, Any]] = [
             {
@@ -52,7 +52,7 @@ def models(*, quiet: bool) -> Outcome:
             terminal.print_table([("", p["name"], _default_text(p), p["values"]) for p in params])
             print()
     rows = [_row(arch, core) for arch, cores in ARCHITECTURES.items() for core in cores]
-    if not quiet:
+    if not (quiet or only):
         heading = "arch", "instruction", "operands", "sum", "products", "F", "kept", "floor", "evidence"
         terminal.print_table([heading, *map(_cells, rows)])
         print("", *(f"{name}: {words}" for name, words in _EVIDENCE.items()), sep="\n")

@@ -34,7 +34,7 @@ INT_MM = _product({"a b": ("int8",)})
 TRITON_DOT = _product(_each((*_FP8, *HALVES)))
 GEMM_FP8 = _product({"a b": ("e4m3",)} | _F32_SCALES, {"block": SCALINGS["block"]})
 SPLIT_K = _product({"a b": HALVES, "c out": _FLOATS})
-EPILOGUE = Storage({"c out": _FLOATS}, _MATRIX_AXES | {"partials": 3})
+EPILOGUE = Storage({"c out": _FLOATS, "scale_bias": _FLOATS}, _MATRIX_AXES | {"partials": 3})
 GEMM_INT8 = Storage({"a b": ("int8",), "bias out": _FLOATS} | _F32_SCALES, _LISTS, {"row": SCALINGS["row"]})
 QUANTIZE_FP8 = Storage({"x": HALVES}, {"x": 2})
 QUANTIZE_KV = Storage({"x": HALVES}, {"x": 3})
@@ -42,4 +42,4 @@ DECODE = Storage(
     {" ".join(("q", *_CACHE_ROWS)): HALVES, "k v kv_format": (*HALVES, "u8", "u4", "e4m3", "e2m1")},
     dict.fromkeys("qkv", 3) | dict.fromkeys(_CACHE_ROWS, 2) | _LISTS,
 )
-FLASH = Storage({"q k v": HALVES}, dict.fromkeys("qkv", 4))
+FLASH = Storage({"q k v": HALVES}, dict.fromkeys("qkv", 4), has_heads=True)

@@ -43,6 +43,8 @@ def is_codes(x: Array) -> bool:
 
 
 def is_widened(x: Array, format_name: str) -> bool:
+    if x.dtype.kind in "iu":  # narrower integers may hold the codes of a float
+        return x.itemsize >= 4 and format_name in ("int8", "u8", "u4")
     floats = type_name(x) in ("float64", "f32", "f16", "bf16")
     return floats and x.itemsize > dtype_of(format_name).itemsize
 

@@ -9,16 +9,18 @@ from zeroulp.simulator.models.parameters import Parameter
 from zeroulp.simulator.models.storage.codes import stored_name
 from zeroulp.simulator.models.storage.records import Restored, Storage
 from zeroulp.simulator.models.storage.scales import LAYOUTS, restore_scales
-from zeroulp.simulator.models.storage.shapes import drop_spare_axes, orient_b
+from zeroulp.simulator.models.storage.shapes import drop_spare_axes, orient_b, orient_heads
 from zeroulp.simulator.models.storage.true_types import restore_types
 
 
-def storage_settings(tensor_names: Iterable[str]) -> dict[str, Parameter]:
+def storage_settings(tensor_names: Iterable[str], storage: Storage) -> dict[str, Parameter]:
     layouts, choices = {"b": ("nk", "kn"), **LAYOUTS}, {"nibble_order": get_args(NibbleOrder)}
     for name in tensor_names:
         choices[f"{name}_dtype"] = (*FORMATS, "tf32", "int8")
         if name in layouts:
             choices[f"{name}_layout"] = layouts[name]
+    if storage.has_heads:
+        choices["qkv_layout"] = ("bhsd", "bshd")
     return {name: Parameter(name, None, str, values) for name, values in choices.items()}
 
 
@@ -29,6 +31,8 @@ def restore(state: Restored, storage: Storage, out_dtype: Parameter | None) -> R
         formats["out"] = out_dtype.choices
     drop_spare_axes(state, storage.axes)
     restore_types(state, formats, out_dtype.default if out_dtype else "f32")
+    if storage.has_heads:
+        orient_heads(state)
     if {"a", "b"} <= state.tensors.keys():
         restore_scales(state, storage.scalings, orient_b(state))
     if out_dtype and "out" in state.tensors and "out_dtype" not in state.params:

@@ -38,6 +38,8 @@ class Storage:
     """How many axes a tensor has. With `offsets`, `b` and `scale_b` have one more."""
     scalings: Mapping[str, Cover] = field(default_factory=dict)
     """The forms of `scale_a` and `scale_b`, by the names that a parameter `scaling` has for them."""
+    has_heads: bool = False
+    """`q`, `k`, `v` and `out` are [B, H, S, D]."""
 
 
 @dataclass(frozen=True)

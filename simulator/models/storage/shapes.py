@@ -1,11 +1,11 @@
-"""Spare axes, and b as [K, N]."""
+"""Spare axes, b as [K, N], and attention's tensors as [B, S, H, D]."""
 
 from collections.abc import Mapping
 from math import prod
 
 import numpy as np
 
-from zeroulp.simulator.errors import InputError
+from zeroulp.simulator.errors import AmbiguityError
 from zeroulp.simulator.formats import Array, bits
 from zeroulp.simulator.models.matrices import shape_text
 from zeroulp.simulator.models.storage.records import Doubt, Restored
@@ -37,6 +37,28 @@ def drop_spare_axes(state: Restored, axes: Mapping[str, int]) -> None:
         if len(shape) == wanted != x.ndim:
             tensors[name] = x.reshape(shape)
             state.notes.append(f"{name} is {shape_text(x)}, read as {shape}")
+
+
+def orient_heads(state: Restored) -> None:
+    """The flash-attn package keeps tokens before heads. Few keys in many heads are a sign of that."""
+    tensors, layout = state.tensors, state.given("qkv_layout")
+    q, k = tensors["q"], tensors["k"]
+    if any(tensors[name].ndim != 4 for name in "qkv"):
+        return
+    if layout is None and k.shape[1] > k.shape[2] > 0 and q.shape[2] % k.shape[2] == 0:
+        if q.shape[1] % k.shape[1]:
+            layout = "bshd"
+            state.notes.append(f"q is {shape_text(q)} and k is {shape_text(k)}, read as [B, S, H, D]")
+        else:
+            text = (
+                f"k is {shape_text(k)}, which is assumed to be [B, H, S, D] but could be [B, S, H, D]; "
+                "set qkv_layout to bhsd or bshd"
+            )
+            state.doubts.append(Doubt(text, ({"qkv_layout": "bshd"},), needs_evidence=True))
+    if layout == "bshd":
+        for name in ("q", "k", "v", "out"):
+            if name in tensors and tensors[name].ndim == 4:
+                tensors[name] = tensors[name].swapaxes(1, 2)
 
 
 def packed_axis(name: str, state: Restored) -> int:
@@ -75,7 +97,7 @@ def _square_b(state: Restored) -> None:
     if _is_symmetric(b):
         return
     if abs(b.strides[-2]) < abs(b.strides[-1]):
-        raise InputError(
+        raise AmbiguityError(
             f"b is square and a transposed view, so its shape does not tell [N, K] from [K, N]; "
             f"{_LAYOUT_ADVICE}"
         )

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from zeroulp.simulator.errors import InputError
+from zeroulp.simulator.errors import AmbiguityError
 from zeroulp.simulator.formats import Array
 from zeroulp.simulator.models.storage.codes import (
     E2M1_PAIR,
@@ -49,6 +49,7 @@ class _Choice:
         self.group = {name: key.split() for key in formats for name in key.split()}
         self.known: dict[str, str] = {}
         self.open: list[str] = []
+        self.inferred: list[str] = []
         for name, x in state.tensors.items():
             stored = stored_name(x)
             if named := state.given(f"{name}_dtype"):
@@ -98,6 +99,7 @@ class _Choice:
             self.state.notes.append(text)
         self.known[name] = format_name
         self.open.remove(name)
+        self.inferred.append(name)
 
     def _left(self, name: str, loosely: bool) -> list[str]:
         """The formats that it could stand for. None are left for one that the model takes as it is."""
@@ -136,22 +138,20 @@ class _Choice:
                 alike = [
                     other for other in self.open if self._left(other, True) and other not in self.group[name]
                 ]
-                raise InputError(
+                raise AmbiguityError(
                     f"{name} is {stored_name(x)}, which could be {kind} of {' or '.join(left)}; "
                     f"name its format with {name}_dtype, as in --set {name}_dtype={left[0]}"
                     + "".join(f" --set {other}_dtype={self._left(other, True)[0]}" for other in alike)
                 )
             if stored_name(x).startswith("untyped") and (name in self.allowed or not name.startswith("out")):
-                raise InputError(f"{name} is {stored_name(x)}; name its format with {name}_dtype")
+                raise AmbiguityError(f"{name} is {stored_name(x)}; name its format with {name}_dtype")
             if allowed and all(is_widened(x, other) for other in allowed) and "f32" not in allowed:
                 as_format(name, x, self.known.get(_PEERS.get(name, ""), allowed[0]))  # it names the value
 
     def doubt_float32(self) -> None:
-        """Float32 that the model takes as it is, but that may have been widened."""
-        tensors, plain = (
-            self.state.tensors,
-            [n for n in self.open if stored_name(self.state.tensors[n]) == "f32"],
-        )
+        """Float32 that no setting asked for, and that may have been widened, even as far as float64."""
+        tensors = self.state.tensors
+        plain = [name for name in (*self.open, *self.inferred) if stored_name(tensors[name]) == "f32"]
 
         def narrower(name: str, x: Array) -> list[str]:
             fits = (other for other in self.allowed[name] if other != "f32" and x.size and could_be(x, other))
@@ -163,7 +163,8 @@ class _Choice:
             and (of_b := narrower("b", tensors["b"]))
         ):
             text = (
-                f"a and b are f32, which means tf32, but their values fit {of_a[0]} and {of_b[0]}; "
+                f"a and b are f32, which means tf32, but the values of a fit {' or '.join(of_a)}, "
+                f"and those of b {' or '.join(of_b)}; "
                 "set a_dtype and b_dtype to the formats that they were widened from, or to f32"
             )
             self.state.doubts.append(Doubt(text, needs_evidence=True))
