@@ -42,6 +42,8 @@ _PRODUCTS: dict[str, tuple[tuple[str, ...], tuple[str | None, ...]]] = {
     # The operands' formats, and the kinds of scaling with the default first.
     "gemm": (("e4m3", "e5m2", "f16", "bf16"), (None, "tensor", "row", "block")),
     "torch.scaled_mm": (("e4m3",), ("tensor", "row", "block")),
+    "torch.matmul": (("f16", "bf16"), (None,)),
+    "triton.dot": (("e4m3", "e5m2", "f16", "bf16"), (None,)),
     "lmdeploy.gemm_fp8": (("e4m3",), ("block",)),
     "lmdeploy.gemm": (("f16", "bf16"), (None,)),
     "sglang.gemm_int8": (("int8",), ("row",)),
