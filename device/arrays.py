@@ -94,7 +94,8 @@ def empty_like(like: View, shape: tuple[int, ...], dtype: str) -> Any:
     cupy = import_cupy()
     note_one_off()
     if not like.is_torch:
-        return cupy.empty(shape, np.dtype(dtype))
+        # CuPy cannot make an array of an FP8 type, but it can view bytes as one.
+        return cupy.empty(shape, f"u{np.dtype(dtype).itemsize}").view(np.dtype(dtype))
     torch, handle = sys.modules["torch"], cupy.cuda.get_current_stream().ptr
     stream = (
         torch.cuda.ExternalStream(handle, like.device) if handle else torch.cuda.default_stream(like.device)

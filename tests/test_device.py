@@ -33,7 +33,7 @@ def test_every_kernel_compiles_to_a_cubin():
     kernels = list({*KERNELS} | {*bank_probes.KERNELS.values()})
     assert {name for kernel in kernels for name in kernel.sources} == {
         path.name for path in SOURCES.iterdir()
-    }
+    } | {"oracle.cu"}
     with ThreadPoolExecutor(2) as pool:
         compiled = dict(zip(kernels, pool.map(compile_cubin, kernels), strict=True))
     for kernel, (cubin, log) in compiled.items():

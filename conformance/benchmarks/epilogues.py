@@ -12,11 +12,11 @@ from zeroulp.conformance.benchmarks.timing import (
     Benchmark,
     Measurement,
     kernel_beside_torch,
+    predicted,
 )
 from zeroulp.conformance.inputs import Draws
 from zeroulp.device import gemm_int8, gemm_split_k
 from zeroulp.device.machine import find_gpu, import_cupy, require_hopper
-from zeroulp.simulator import lmdeploy_gemm, sglang_gemm_int8
 from zeroulp.simulator.formats import BF16, Array, round_to
 
 SPLIT_K: tuple[tuple[tuple[int, int, int], dict[str, Any]], ...] = (
@@ -53,7 +53,7 @@ def _split_k(m: int, n: int, k: int, params: dict[str, Any], name: str) -> Measu
         )
 
     ours = in_rotation(partial(gemm_split_k, on_gpu, out=out, **params), weights)
-    want = lmdeploy_gemm(a, b, **params)
+    want = predicted("lmdeploy.gemm", {"a": a, "b": b}, **params)
     return kernel_beside_torch(
         name, "GB/s", 2 * m * n * k, a.nbytes + b.nbytes + out.nbytes, ours, "torch.matmul", peer, out, want
     )
@@ -74,7 +74,7 @@ def _int8(size: int, name: str) -> Measurement:
     def peer(torch: Any) -> Callable[[], object]:
         return partial(torch._int_mm, torch.from_dlpack(arrays["a"]), torch.from_dlpack(arrays["b"]).T)
 
-    ours, want = partial(gemm_int8, **arrays, out=out), sglang_gemm_int8(*x.values())
+    ours, want = partial(gemm_int8, **arrays, out=out), predicted("sglang.gemm_int8", x, b_layout="nk")
     return kernel_beside_torch(
         name, "TOP/s", 2 * size**3, 4 * size**2, ours, "torch._int_mm", peer, out, want
     )

@@ -11,12 +11,12 @@ from zeroulp.conformance.benchmarks.timing import (
     Benchmark,
     Measurement,
     kernel_beside_torch,
+    predicted,
 )
 from zeroulp.conformance.inputs import Draws
 from zeroulp.device.fp8_launcher import gemm_fp8
 from zeroulp.device.machine import find_gpu, import_cupy, require_hopper
 from zeroulp.simulator.formats import E4M3, Array, bits, round_to
-from zeroulp.simulator.models.lmdeploy_gemm_fp8 import lmdeploy_gemm_fp8
 
 SHAPES = ((4096, 4096, 4096), (4096, 7168, 2048), (4096, 4096, 7168), (8192, 8192, 8192), (128, 4096, 7168))
 GROUPED = ((8, 4096, 4096, 4096), (64, 8192, 2048, 4096))
@@ -52,7 +52,7 @@ def _kernel(m: int, n: int, k: int, name: str) -> Measurement:
     x = random_problem(m, n, k)
     arrays, out = on_gpu(x), import_cupy().zeros((m, n), np.uint16)
     ours, peer = partial(gemm_fp8, **arrays, out=out), partial(torch_peer, arrays=arrays)
-    want = lmdeploy_gemm_fp8(*x.values())
+    want = predicted("lmdeploy.gemm_fp8", x, b_layout="nk")
     moved = out.nbytes + sum(array.nbytes for array in x.values())
     return kernel_beside_torch(
         name, "TFLOP/s", 2 * m * n * k, moved, ours, "torch._scaled_mm", peer, out, want
@@ -87,7 +87,8 @@ def _grouped(groups: int, m: int, n: int, k: int, name: str) -> Measurement:
             calls.append(torch_peer(torch, own))
         return lambda: [call() for call in calls]
 
-    want, moved = lmdeploy_gemm_fp8(*x.values()), out.nbytes + sum(array.nbytes for array in x.values())
+    want = predicted("lmdeploy.gemm_fp8", x, b_layout="nk")
+    moved = out.nbytes + sum(array.nbytes for array in x.values())
     return kernel_beside_torch(
         name, "TFLOP/s", 2 * m * n * k, moved, ours, "a loop of torch._scaled_mm", peer, out, want
     )

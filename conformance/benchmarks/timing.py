@@ -11,8 +11,10 @@ from typing import Any
 
 import numpy as np
 
+from zeroulp.conformance.gpu_oracle import choose_oracle, predict_with
 from zeroulp.device.machine import find_gpu, import_cupy
 from zeroulp.simulator.formats import Array, bits
+from zeroulp.simulator.models import get_model
 
 LAUNCHES = 8  # in one graph
 ROUNDS = 9
@@ -104,6 +106,11 @@ def copy_bytes_a_second() -> float:
             times.append(cupy.cuda.get_elapsed_time(start, end) / 1000 / LAUNCHES)
         rates.append(2 * size / statistics.median(times))
     return float(max(rates))
+
+
+def predicted(model: str, tensors: dict[str, Array], **params: Any) -> Array:
+    outputs, _ = predict_with(choose_oracle(), get_model(model).bind(tensors, params).predict)
+    return outputs["out"]
 
 
 def kernel_beside_torch(
