@@ -170,6 +170,11 @@ def test_defaults_with_pytorch_tensors():
     zeroulp.assert_exact(gemm_int8(**int8), "sglang.gemm_int8", **int8)
 
 
+def test_the_quantiser_makes_its_outputs_for_cupy_arrays(cupy):
+    x = suite.ordinary("f16", 37, 8, 384)["a"]
+    zeroulp.assert_exact(quantize_fp8(cupy.asarray(x)), "lmdeploy.quantize_fp8", x=x)
+
+
 def test_grouped_launches_can_be_captured_in_a_graph(cupy, upload):
     x, stream = suite.ordinary("bf16", (3, 0, 40), 24, 256, indexed=True), cupy.cuda.Stream(non_blocking=True)
     arrays = upload(x)
