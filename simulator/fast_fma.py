@@ -65,12 +65,7 @@ def _plain_fma(a: Array, b: Array, c: Array, out: Array) -> bool:
                 v.maximum(_smallness(x), _smallness(y)), v.maximum(_smallness(z), _smallness(result))
             )
             worst = v.maximum(worst, v.maximum(tiny, v.mask(v.bitcast(result, np.int32), 0x7FFFFFFF)))
-    found = np.empty(LANES, np.int32)
-    v.store(found, 0, worst)
-    for code in found:  # noqa: SIM110
-        if code >= 0x7F800000:
-            return False
-    return True
+    return not v.any_above(worst, 0x7F7FFFFF)
 
 
 @compiled

@@ -90,12 +90,23 @@ def _binary(emit: Callable[..., Any]) -> Any:
 
 # On floats:
 add, subtract = _binary(ir.IRBuilder.fadd), _binary(ir.IRBuilder.fsub)
-multiply, copy_sign = _binary(ir.IRBuilder.fmul), _binary(_llvm("copysign"))
+multiply = _binary(ir.IRBuilder.fmul)
 fma = _intrinsic(lambda _, x, y, z: _lanewise(_llvm("fma"), x, y, z))
+multiply_add = _intrinsic(lambda _, x, y, z: _lanewise(_llvm("fmuladd"), x, y, z))  # fused if the CPU can
 # On signed integers:
 plus, minus = _binary(ir.IRBuilder.add), _binary(ir.IRBuilder.sub)
 saturating_plus, maximum = _binary(_llvm("sadd.sat")), _binary(_llvm("smax"))
-mask, shift_left = _binary(ir.IRBuilder.and_), _binary(ir.IRBuilder.shl)
+mask, either, shift_left = _binary(ir.IRBuilder.and_), _binary(ir.IRBuilder.or_), _binary(ir.IRBuilder.shl)
+count_ones = _intrinsic(lambda _, x: _lanewise(_llvm("ctpop"), x))
+
+
+@_intrinsic
+def any_above(_: Any, x: Any, limit: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        above = builder.icmp_signed(">", arguments[0], _spread(builder, arguments[1]))
+        return builder.icmp_unsigned("!=", builder.bitcast(above, ir.IntType(LANES)), ir.IntType(LANES)(0))
+
+    return types.boolean(x, x.dtype), generate
 
 
 @_intrinsic

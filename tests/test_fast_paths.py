@@ -59,6 +59,15 @@ def test_every_fp8_product_is_cut_on_every_grid(of_a, of_b, same_bits):
         check_ordinary(a, b, ORDINARY["hopper-e4m3"], same_bits)
 
 
+@pytest.mark.parametrize("small", [2.0**-9, -(2.0**-9), -(2.0**-7) * 1.75])
+def test_a_tiny_fp8_product_is_cut_to_zero_beside_any_accumulator(small, same_bits):
+    """The first step leaves from 2^13 to 2^21 in c, on both sides of where `_fp8_step` must stand back."""
+    a, b = np.zeros((9, 64)), np.zeros((2, 64))
+    a[:, :32], b[:, :32] = 2.0 ** np.arange(9)[:, None], [[256], [-256]]
+    a[:, 32:], b[:, 32:] = small, 2.0**-9
+    check_ordinary(round_to(a, E4M3), round_to(b, E4M3), ORDINARY["hopper-e4m3"], same_bits)
+
+
 @pytest.mark.parametrize("name", ORDINARY)
 def test_the_largest_ordinary_sums_do_not_overflow(name, same_bits):
     core = ORDINARY[name]
