@@ -111,6 +111,8 @@ def replayed(*outputs: str) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
                 key = _current_stream(first), sys.modules["cupy"].cuda.runtime.getDevice(), *kwargs, *values
                 plan = plans.get(key)
             except (TypeError, KeyError, AttributeError, RuntimeError, ImportError):
+                first = None
+            if first is None:
                 return launcher(*args, **kwargs)  # which has the words for what is wrong, if anything is
             # A launch fails at once in a thread that has no CUDA context yet. The long way gives it one.
             if plan and not any(launch() for launch in plan):

@@ -23,8 +23,8 @@ INLINE u32 coarse_time() {
 // global memory, and so lets the next one start too.
 INLINE void await_earlier_launch() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;");
   asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
