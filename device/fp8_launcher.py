@@ -1,6 +1,6 @@
 """The launcher of `cuda/gemm_fp8.cu`, the block-scaled FP8 GEMM."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cache
 from typing import Any, Literal
 
@@ -107,7 +107,9 @@ def default_config(m: int, n: int, groups: int, multiprocessors: int) -> GemmFp8
         down = max(-(-m // config.tile_m) + groups // 2, min(groups, m))
         return -(-down * -(-n // config.tile_n) // multiprocessors) * COSTS[config]
 
-    return min(COSTS, key=time)
+    best = min(COSTS, key=time)
+    # A group's weights come from memory, so all the tiles that need a piece of them should run at once.
+    return replace(best, raster="row") if groups > 1 else best
 
 
 @cache

@@ -22,10 +22,23 @@ from zeroulp.device import (
 )
 from zeroulp.device.arrays import View, is_aligned
 from zeroulp.device.compiler import SOURCES, Kernel, compile_cubin
-from zeroulp.device.fp8_launcher import kernel_for
+from zeroulp.device.fp8_launcher import default_config, kernel_for
 from zeroulp.device.runtime import for_gpu
 
 KERNELS = [case.kernel for case in all_cases() if isinstance(case.kernel, Kernel)]
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "groups", "want"),
+    [
+        (4096, 4096, 1, (256, 128, "column")),
+        (128, 4096, 1, (64, 64, "column")),
+        (4096, 4096, 8, (128, 192, "row")),
+    ],
+)
+def test_fp8_tiles_are_chosen_by_shape(m, n, groups, want):
+    config = default_config(m, n, groups, multiprocessors=132)
+    assert (config.tile_m, config.tile_n, config.raster) == want
 
 
 def test_every_kernel_compiles_to_a_cubin():

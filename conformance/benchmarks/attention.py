@@ -21,7 +21,8 @@ _DISTINCT = 4  # sequences with different queries; the time that a launch takes 
 def problem(kv_format: Any, kv_heads: int) -> tuple[dict[str, Any], partial[Any], int]:
     """One sequence's K and V with all the queries, a launch, and the bytes of KV that it reads.
 
-    Each sequence has its own pages. They hold the same tokens, which repeat after 256.
+    Each sequence has its own pages, scattered over the cache. All hold the same tokens,
+    which repeat after 256.
     """
     x: dict[str, Any]
     cupy, x = import_cupy(), ordinary("f16", kv_format, 128, (256,), (HEADS, kv_heads))
@@ -29,7 +30,9 @@ def problem(kv_format: Any, kv_heads: int) -> tuple[dict[str, Any], partial[Any]
     q = ordinary("f16", "f16", 128, (1,) * _DISTINCT, (HEADS, kv_heads))["q"]
     q, one = np.tile(q, (BATCH // _DISTINCT, 1, 1)), paged(x, kv_format, (TOKENS,), 64)
     table = one.pop("page_table") + np.arange(BATCH, dtype=np.int32)[:, None] * len(one["k"])
-    arrays = {key: cupy.concatenate([cupy.asarray(array)] * BATCH) for key, array in one.items()}
+    order = np.random.default_rng(0).permutation(BATCH * len(one["k"]))
+    arrays = {key: cupy.asarray(array)[order % len(array)] for key, array in one.items()}
+    table = np.argsort(order).astype(np.int32)[table[:, : TOKENS // 64]]
     cache, out = (
         PagedCache(**arrays, page_table=cupy.asarray(table), kv_format=kv_format),
         cupy.zeros(q.shape, q.dtype),

@@ -14,7 +14,7 @@ from zeroulp.conformance.inputs import Draws, special_values
 from zeroulp.conformance.stored import DATA, Stored, stored_captures
 from zeroulp.conformance.tiles import wgmma_tile
 from zeroulp.device import fp8_launcher
-from zeroulp.device.fp8_launcher import COSTS, GemmFp8Config, gemm_fp8, kernel_for
+from zeroulp.device.fp8_launcher import COSTS, GemmFp8Config, default_config, gemm_fp8, kernel_for
 from zeroulp.simulator.formats import E4M3, F32, FORMATS, Array, bits, round_to
 from zeroulp.simulator.models.matrices import ceil_div
 
@@ -165,6 +165,9 @@ def _variant_cases() -> Iterator[Case]:
         about = f"{kind.capitalize()}, multicast of {shared}, {raster} raster; two clusters share the tiles"
         for out_dtype in ("bf16", "f32") if (kind, raster) == ("dense", "row") else ("bf16",):
             yield case(f"{kind}_multicast_{shared}_{raster}", about, inputs[kind], out_dtype, config)
+
+    chosen = replace(default_config(4096, 4096, 8, 132), max_blocks=4)
+    yield case("grouped_chosen", "The tiles chosen for 8 large groups", inputs["grouped"], config=chosen)
 
     one_team = replace(V5, teams=1, stages=3, max_blocks=2)
     tiles = {f"128x{n}": replace(one_team, tile_n=n) for n in (64, 96, 128, 160, 192)}
