@@ -192,8 +192,12 @@ def _chain(
 
 
 def _padded_codes(x: Array, rows: int, depth: int) -> Array:
-    padding = (0, -len(x) % rows), (0, -x.shape[1] % depth)
-    return np.pad(codes_of(x), padding) if padding[0][1] or padding[1][1] else codes_of(x)
+    codes, (m, k) = codes_of(x), x.shape
+    if m % rows == k % depth == 0:
+        return codes
+    padded = np.zeros((m + -m % rows, k + -k % depth), codes.dtype)  # `np.pad` is slow on small arrays
+    padded[:m, :k] = codes
+    return padded
 
 
 def chain(a: Array, b: Array, core: TensorCore) -> Array | None:
