@@ -12,6 +12,7 @@ import pytest
 
 import zeroulp
 from zeroulp.conformance.captures import load_capture
+from zeroulp.conformance.digests import tensors_digest
 from zeroulp.conformance.hard_cases import hard_cases
 from zeroulp.conformance.tensor_files import open_tensors, serialise
 from zeroulp.pytest_plugin import gpus
@@ -20,6 +21,7 @@ from zeroulp.simulator.models import own
 
 pytest_plugins = ["pytester"]
 
+PINNED = json.loads((Path(__file__).parent / "data" / "hard_cases.json").read_text())
 H100 = {"gpu": "Fake H100", "capability": "9.0"}
 KERNEL = """
 import numpy as np
@@ -259,6 +261,16 @@ def test_the_model_takes_every_product(model, scaling, multiples):
         sizes = {"m": len(case["a"]), "n": len(case["b"]), "k": case["a"].shape[1]}
         assert all(sizes[axis] % step == 0 for axis, step in multiples.items())
         assert zeroulp.predict(model, rows=[-1], cols=[-1], **case).shape == (1, 1)
+
+
+@pytest.mark.parametrize("pinned", PINNED, ids=lambda pinned: f"{pinned['model']} {pinned['options']}")
+def test_hard_cases_keep_the_inputs_that_users_recorded(pinned):
+    cases = hard_cases(pinned["model"], **pinned["options"])
+    digests = {
+        name: tensors_digest({key: x for key, x in case.items() if isinstance(x, np.ndarray)})[:12]
+        for name, case in cases.items()
+    }
+    assert digests == pinned["digests"]
 
 
 def test_growing_a_case_keeps_its_sums(same_bits):
