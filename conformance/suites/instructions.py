@@ -158,7 +158,10 @@ def cases() -> Iterator[Case]:
         probes,
         conversion_inputs,
         partial(_launch_conversions, formats=tuple(fmt.name for fmt in _CONVERTED)),
-        lambda x, _: {fmt.name: convert(x["x"], out_dtype=fmt.name) for fmt in _CONVERTED},  # type: ignore[arg-type]
+        lambda x, oracle: {
+            fmt.name: convert(x["x"], out_dtype=fmt.name, oracle=oracle)  # type: ignore[arg-type]
+            for fmt in _CONVERTED
+        },
         lambda x: widen(x["x"]),
     )
     yield Case(
