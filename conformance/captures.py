@@ -14,6 +14,7 @@ from zeroulp.conformance.compare import compare
 from zeroulp.conformance.diagnosis import diagnose
 from zeroulp.conformance.files import write_atomically
 from zeroulp.conformance.gpu_oracle import predict_with
+from zeroulp.conformance.readers.kinds import SUFFIXES
 from zeroulp.conformance.results import Result
 from zeroulp.conformance.samples import sample_of
 from zeroulp.conformance.sources import Opener
@@ -56,6 +57,10 @@ def capture_bytes(capture: Capture) -> bytes:
 
 
 def save_capture(path: Path, capture: Capture) -> None:
+    if (suffix := path.suffix.lower()) in SUFFIXES and suffix != ".safetensors":
+        raise InputError(
+            f"{path} would be written as safetensors, not {suffix}; end its name in .safetensors"
+        )
     write_atomically(path, capture_bytes(capture))
 
 

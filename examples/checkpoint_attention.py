@@ -13,9 +13,6 @@ import zeroulp
 
 
 def main():
-    import torch
-    import transformers
-
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("checkpoint", help="a name on the hub, or a folder")
     parser.add_argument("layer", type=int)
@@ -23,6 +20,9 @@ def main():
     parser.add_argument("--text", default=" ".join([TEXT] * 2))
     parser.add_argument("--heads", type=int, help="keep only the first so many heads")
     args = parser.parse_args()
+
+    import torch
+    import transformers
 
     model, seen = transformers.GPT2Model.from_pretrained(args.checkpoint).eval(), []
     model.h[args.layer].attn.c_attn.register_forward_hook(lambda _, __, output: seen.append(output[0]))

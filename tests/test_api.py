@@ -11,6 +11,11 @@ from zeroulp.simulator.formats import bits
 MODEL = "torch.scaled_mm"
 
 
+def test_exchanged_arguments_are_named(fp8):
+    with pytest.raises(zeroulp.InputError, match="output first"):
+        zeroulp.assert_exact(MODEL, zeroulp.predict(MODEL, **fp8), **fp8)
+
+
 def test_one_wrong_bit_fails_with_its_place(fp8):
     got = zeroulp.predict(MODEL, **fp8, out_dtype="f32")
     zeroulp.assert_exact(got, MODEL, **fp8)

@@ -120,6 +120,9 @@ def test_predict(cli, good, same_bits):
     same_bits(open_tensors(Path("want.safetensors")).read("out"), good["out"][[4, 0, 1], -3:])
     refused(cli("predict", source, "-o", source), "would be lost")
     refused(cli("predict", source, "-o", "."), "not a regular file")
+    for name in ("want.npy", "want.NPZ", "want.pt", "want.bin"):
+        refused(cli("predict", source, "-o", name), "end its name in .safetensors")
+        assert not Path(name).exists()
     refused(cli("predict", source, "-o", "x", "--rows", "5"), "rows 0 to 4")
 
 

@@ -73,6 +73,10 @@ def mismatch_error(result: dict[str, Any], more_lines: list[str]) -> MismatchErr
 def check_call(
     got: Any, model: str | Model, oracle: str, arguments: dict[str, Any]
 ) -> tuple[dict[str, Any], Capture]:
+    if isinstance(got, str | Model):
+        raise InputError(
+            "the first argument names a model; give the kernel's output first, and then the model"
+        )
     names, outputs = load_model(model).outputs, _named(got, model)
     advice = f"give the kernel's {' and '.join(names)} as the first argument"
     if outputs.keys() & arguments.keys():

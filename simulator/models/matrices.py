@@ -29,7 +29,11 @@ def shape_text(x: Array) -> str:
 def product_shape(a: Array, b: Array) -> tuple[int, int, int]:
     """M, N and K of a·bᵀ."""
     if a.ndim != 2 or b.ndim != 2 or a.shape[1] != b.shape[1]:
-        hint = "; if b is [K, N], set b_layout to kn" if a.shape[1:] == b.shape[:1] else ""
+        hint = (
+            "; if b is [K, N], transpose it, or for a model set b_layout to kn"
+            if a.shape[1:] == b.shape[:1]
+            else ""
+        )
         raise InputError(
             f"a is {shape_text(a)} and b is {shape_text(b)}, but must be [M, K] and [N, K] with one K{hint}"
         )
