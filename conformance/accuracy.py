@@ -9,7 +9,7 @@ from zeroulp.conformance.quantisation import unquantised
 from zeroulp.conformance.results import ErrorBudget, ErrorProfile
 from zeroulp.conformance.samples import SIDE, Sample, is_attention
 from zeroulp.simulator.formats import Array, exponents, find_format, type_name, widen
-from zeroulp.simulator.models.matrices import view_codes
+from zeroulp.simulator.models.storage.codes import as_format
 from zeroulp.simulator.oracles import Oracle
 
 _ERROR_BINS = (-8, 24)
@@ -73,7 +73,7 @@ def _with_float32_output(sample: Sample, out_format: str) -> Sample:
     for name in _STORED_LIKE_THE_OUTPUT:
         if name in inputs and (name != "c" or problem.params.get("beta")):  # or else c is not read
             x = inputs[name]
-            inputs[name] = (view_codes(name, x, out_format) if x.dtype.kind in "iu" else x).astype(np.float32)
+            inputs[name] = (as_format(name, x, out_format) if x.dtype.kind in "iu" else x).astype(np.float32)
     params = {**problem.params, "out_dtype": "f32"}
     return replace(sample, problem=replace(problem, inputs=inputs, params=params))
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from zeroulp.conformance.assembly import Capture, typed_outputs
+from zeroulp.conformance.samples import evenly_spaced
 from zeroulp.simulator.errors import AmbiguityError, InputError
 from zeroulp.simulator.formats import Array, widen
 from zeroulp.simulator.models import outline_of
@@ -54,7 +55,7 @@ def _errors(capture: Capture) -> Array:
     problem, oracle = capture.problem, get_oracle()
     if problem.model.takes("rows"):
         got = typed_outputs(capture, problem.outline(oracle))["out"]
-        rows, cols = (np.linspace(0, size - 1, min(size, _SIDE)).astype(int) for size in got.shape[-2:])
+        rows, cols = (evenly_spaced(size, _SIDE) for size in got.shape[-2:])
         got, want = got[..., rows[:, None], cols], problem.predict(oracle, rows, cols)["out"]
     else:
         predicted = problem.predict(oracle)

@@ -8,7 +8,7 @@ import numpy as np
 from zeroulp.conformance.inputs import Draws
 from zeroulp.conformance.samples import Sample, is_attention
 from zeroulp.simulator.formats import Array, exponents, find_format, round_to, type_name, widen
-from zeroulp.simulator.models.matrices import view_codes
+from zeroulp.simulator.models.storage.codes import as_format
 
 
 def unquantised(sample: Sample) -> tuple[Array | None, bool]:
@@ -34,7 +34,7 @@ def _attention(sample: Sample, guessed: list[str]) -> Array:
     problem = sample.problem
     x = problem.inputs
     kv_format = problem.params.get("kv_format") or type_name(x["k"])
-    cache = {**{name: view_codes(name, x[name], kv_format) for name in "kv"}, **sample.originals}
+    cache = {**{name: as_format(name, x[name], kv_format) for name in "kv"}, **sample.originals}
     for name in guessed:
         scale, zero = (widen(x[f"{name}_{part}"])[..., None] for part in ("scale", "zero"))
         cache[name] = _within_half_a_step(cache[name], name) * scale + zero

@@ -48,7 +48,8 @@ def sample_of(problem: Problem, originals: Mapping[str, Array], shape: tuple[int
     return Sample(problem, originals, (..., rows[:, None], cols), {"rows": rows, "cols": cols})
 
 
-def _spread(size: int, count: int) -> Array:
+def evenly_spaced(size: int, count: int) -> Array:
+    """Up to so many of the indices below `size`, with the first and the last."""
     return np.linspace(0, size - 1, min(size, count)).astype(int)
 
 
@@ -57,14 +58,14 @@ def _runs(size: int, count: int) -> Array:
     if size <= count:
         return np.arange(size)
     run = count // _RUNS
-    return np.unique(_spread(size - run + 1, _RUNS)[:, None] + np.arange(run))
+    return np.unique(evenly_spaced(size - run + 1, _RUNS)[:, None] + np.arange(run))
 
 
 def _sequences_and_heads(problem: Problem, originals: Mapping[str, Array]) -> Sample:
     q, k, lengths = (np.asarray(problem.inputs[name]) for name in ("q", "k", "lengths"))
-    sequences = _spread(len(q), _SEQUENCES)
+    sequences = evenly_spaced(len(q), _SEQUENCES)
     tokens = np.flatnonzero(np.repeat(np.isin(np.arange(len(q)), sequences), lengths.astype(np.intp)))
-    kv_heads = _spread(k.shape[1], max(_OPERAND_ELEMENTS // max(len(tokens) * k.shape[2], 1), 1))
+    kv_heads = evenly_spaced(k.shape[1], max(_OPERAND_ELEMENTS // max(len(tokens) * k.shape[2], 1), 1))
     heads = np.arange(q.shape[1]).reshape(k.shape[1], -1)[kv_heads].ravel()
     of_queries, of_cache = np.ix_(sequences, heads), np.ix_(tokens, kv_heads)
     parts: dict[str, Any] = {"q": of_queries, "lengths": sequences}

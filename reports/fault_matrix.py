@@ -1,6 +1,5 @@
 """The matrix of planted faults against checks, as a picture and as tables."""
 
-import io
 import re
 import textwrap
 from collections.abc import Mapping
@@ -133,6 +132,8 @@ def fault_matrix(document: Mapping[str, Any]) -> bytes:
     """A PNG to be shown 900 pixels wide. It has twice as many, for dense screens."""
     from matplotlib.figure import Figure  # slow to import, and tables do without it
 
+    from zeroulp.reports.plots import png
+
     groups = _groups(document)
     height = sum(group.height for group in groups) + _FOOT + _GAP
     figure = Figure((_WIDTH / 72, height / 72), dpi=144)  # so that a point is one of those pixels
@@ -148,9 +149,7 @@ def fault_matrix(document: Mapping[str, Any]) -> bytes:
         _write(axes, left + 33, top + _ROW / 2, meaning, size=10.5)
         left += 60 + 5.6 * len(meaning)
     _write(axes, 8, top + _ROW + 14, _FOOTNOTE, size=10.5, color=_GREY)
-    file = io.BytesIO()
-    figure.savefig(file, format="png", metadata={"Software": None})
-    return file.getvalue()
+    return png(axes)
 
 
 def _draw_group(axes: "Axes", group: _Group, top: float) -> None:

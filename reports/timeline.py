@@ -1,7 +1,6 @@
 """Searches of the split-K semaphore and their counterexamples: as text, as pictures and as a page."""
 
 import base64
-import io
 import struct
 from collections.abc import Mapping, Sequence
 from html import escape
@@ -122,6 +121,8 @@ def render_picture(timeline: Data, title: str) -> bytes:
     """PNG bytes: a lane for each block, lock and buffer, and a column for each step."""
     from matplotlib.figure import Figure  # slow to import, and text does without it
 
+    from zeroulp.reports.plots import png
+
     skipped, columns = _window(timeline)
     waiting, last = timeline["waiting"][:_MOST_WAITING], len(columns) - 1
     acting = [entry for entry in [*columns[1:], *waiting] if entry["tile"] is not None]
@@ -172,9 +173,7 @@ def render_picture(timeline: Data, title: str) -> bytes:
     axes.set_xlabel(f"step ({skipped:,} earlier left out)" if skipped else "step", fontsize=8)
     axes.tick_params(labelsize=8, length=0)
     axes.spines[:].set_visible(False)
-    file = io.BytesIO()
-    figure.savefig(file, format="png", metadata={"Software": None})
-    return file.getvalue()
+    return png(axes)
 
 
 def render_page(verdict: str, searches: Sequence[Data], pictures: Mapping[str, bytes]) -> str:

@@ -54,10 +54,14 @@ def online_softmax(
     rescale = rescale_factor(maximum, top, scale_log2, form)
     exponents = form.fma(scores, scale_log2, -form.mul(top, scale_log2, ftz=True), ftz=True)
     weights = np.where(top == -np.inf, np.float32(0), form.sfu("ex2.approx.ftz", exponents))
+    return SoftmaxStep(top, running_sum(total, rescale, weights, fused_sum, form), rescale, weights)
+
+
+def running_sum(total: Array, rescale: ArrayLike, weights: Array, fused: bool, form: Oracle) -> Array:
     added = sum_in_order(weights, form)
-    if fused_sum:
-        return SoftmaxStep(top, form.fma(total, rescale, added, ftz=True), rescale, weights)
-    return SoftmaxStep(top, form.add(form.mul(total, rescale, ftz=True), added, ftz=True), rescale, weights)
+    if fused:
+        return form.fma(total, rescale, added, ftz=True)
+    return form.add(form.mul(total, rescale, ftz=True), added, ftz=True)
 
 
 def merge_streams(streams: SoftmaxState, scale_log2: float, *, oracle: str | Oracle = "auto") -> SoftmaxState:

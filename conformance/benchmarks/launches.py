@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from zeroulp.conformance.benchmarks.gemm_fp8 import on_gpu, random_problem, torch_peer
-from zeroulp.conformance.benchmarks.timing import Benchmark, Measurement, cpu_name, cuda_torch
+from zeroulp.conformance.benchmarks.timing import Benchmark, Measurement, cpu_name, cuda_torch, predicted
 from zeroulp.conformance.cases import Tensors
 from zeroulp.conformance.host import to_numpy
 from zeroulp.conformance.suites import attention, split_k
@@ -17,8 +17,6 @@ from zeroulp.conformance.suites import gemm_int8 as int8
 from zeroulp.device import PagedCache, decode_attention, gemm_fp8, gemm_int8, gemm_split_k
 from zeroulp.device.machine import find_gpu, import_cupy, require_hopper
 from zeroulp.simulator.formats import bits
-from zeroulp.simulator.models import get_model
-from zeroulp.simulator.oracles import get_oracle
 
 _CALLS, _ROUNDS = 200, 9  # few enough calls that the GPU's queue never fills
 
@@ -67,7 +65,7 @@ def _measure(make: Callable[[], Call], name: str) -> Measurement:
     launches = [ours, *([torch_peer(torch, on_gpu(random_problem(128, 128, 512)))] if torch else [])]
     times = [[_microseconds(launch) for launch in launches] for _ in range(_ROUNDS)]
     cost, peer, *_ = *map(median, zip(*times, strict=True)), None
-    want = get_model(model).bind(x, params).predict(get_oracle("cpu"))["out"]
+    want = predicted(model, x, **params)
     mismatches = int(np.count_nonzero(bits(to_numpy("out", ours())) != bits(want)))
     peer_name, note = (
         ("torch._scaled_mm", "") if torch else ("", "no peer: PyTorch with CUDA is not installed")

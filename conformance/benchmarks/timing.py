@@ -3,7 +3,7 @@
 import platform
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -108,7 +108,7 @@ def copy_bytes_a_second() -> float:
     return float(max(rates))
 
 
-def predicted(model: str, tensors: dict[str, Array], **params: Any) -> Array:
+def predicted(model: str, tensors: Mapping[str, Array], **params: Any) -> Array:
     outputs, _ = predict_with(choose_oracle(), get_model(model).bind(tensors, params).predict)
     return outputs["out"]
 

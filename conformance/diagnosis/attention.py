@@ -11,7 +11,7 @@ from zeroulp.conformance.diagnosis.words import listed
 from zeroulp.simulator.formats import Array, type_name
 from zeroulp.simulator.models import Problem
 from zeroulp.simulator.models.lmdeploy_decode_attention import Attention, Block, decode
-from zeroulp.simulator.models.matrices import view_codes
+from zeroulp.simulator.models.storage.codes import as_format
 from zeroulp.simulator.oracles import Oracle
 
 
@@ -41,7 +41,7 @@ class Decoding(Subject):
         super().__init__(got, want, oracle)
         x, self.params = dict(problem.inputs), dict(problem.params)
         self.kv_format = self.params.setdefault("kv_format", type_name(x["k"]))
-        x |= {side: view_codes(side, x[side], self.kv_format) for side in "kv"}
+        x |= {side: as_format(side, x[side], self.kv_format) for side in "kv"}
         self.lengths: list[int] = x["lengths"].tolist()
         self.heads, self.kv_heads, self.quantised = x["q"].shape[1], x["k"].shape[1], "k_scale" in x
         self.parts = [

@@ -16,6 +16,7 @@ from zeroulp.conformance.diagnosis.scale_faults import VALUE_FAULTS
 from zeroulp.conformance.diagnosis.softmax_faults import altered
 from zeroulp.conformance.diagnosis.stores import other_flavours
 from zeroulp.conformance.diagnosis.sum_faults import setting
+from zeroulp.conformance.samples import evenly_spaced
 from zeroulp.simulator.attention_layouts import TILE_TOKENS
 from zeroulp.simulator.formats import (
     FORMATS,
@@ -165,11 +166,7 @@ def _page_faults(subject: Decoding) -> Iterator[Hypothesis]:
             "page_address", f"each sequence reads the {word} sequence's pages", partial(_of_sequence, which)
         )
     length = subject.lengths[subject.focus]
-    pages = (
-        np.linspace(0, ceil_div(length, TILE_TOKENS) - 1, min(ceil_div(length, TILE_TOKENS), 16))
-        .astype(int)
-        .tolist()
-    )
+    pages = evenly_spaced(ceil_div(length, TILE_TOKENS), 16).tolist()
     for page in pages if length > TILE_TOKENS else ():
         inside = partial(lambda p, t: t // TILE_TOKENS == p, page)
         span = f"tokens {page * TILE_TOKENS} to {(page + 1) * TILE_TOKENS - 1}"

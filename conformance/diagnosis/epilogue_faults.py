@@ -45,11 +45,11 @@ def _int8_order(order: str, fused: bool, r: Replay, x: Array) -> Array:
     )
 
 
-def _addend_last(name: str, before_rounding: bool, r: Replay) -> Replay:
+def _addend_last(name: str, r: Replay) -> Replay:
     """The product is rounded to the output's format, and the bias or C added to that."""
     added = r.tensors[name] * np.float32(r.params.get("beta", 1))
     bare = r.set(beta=0.0).put(**{name: np.full_like(added, -0.0)})
-    return bare.then(lambda x: r.oracle.add(x if before_rounding else through(x, r.out_dtype), added))
+    return bare.then(lambda x: r.oracle.add(through(x, r.out_dtype), added))
 
 
 def _bias_by_row(r: Replay) -> Replay:
@@ -96,7 +96,7 @@ def _bias_faults() -> Iterator[Hypothesis]:
     yield Hypothesis(
         "double_rounding",
         "the result is rounded before the bias is added, and again after",
-        partial(_addend_last, "bias", False),
+        partial(_addend_last, "bias"),
     )
 
 
@@ -140,7 +140,7 @@ def _stage_faults(subject: Product) -> Iterator[Hypothesis]:
             yield Hypothesis(
                 "double_rounding",
                 "the result is rounded before C is added, and again after",
-                partial(_addend_last, "c", False),
+                partial(_addend_last, "c"),
             )
     if "scale_bias" in subject.tensors:
         for text, change in (

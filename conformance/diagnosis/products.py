@@ -13,8 +13,9 @@ from zeroulp.simulator.models import Problem
 from zeroulp.simulator.models.gemm import BY_BLOCK, finish, gemm, scaled_factors, scaling_mode
 from zeroulp.simulator.models.lmdeploy_epilogue import lmdeploy_epilogue
 from zeroulp.simulator.models.lmdeploy_gemm import lmdeploy_gemm
-from zeroulp.simulator.models.matrices import SCALE_BLOCK, as_float32, product_shape, view_codes
+from zeroulp.simulator.models.matrices import SCALE_BLOCK, as_float32, product_shape
 from zeroulp.simulator.models.sglang_gemm_int8 import batch_vectors, exact_sums, scale_sums
+from zeroulp.simulator.models.storage.codes import as_format
 from zeroulp.simulator.models.torch_scaled_mm import recipe, torch_scaling
 from zeroulp.simulator.models.triton_dot import as_gemm
 from zeroulp.simulator.oracles import Oracle
@@ -155,7 +156,7 @@ class Product(Subject):
         if "indices" in x:
             x["a"] = x["a"][x["indices"]]
         if "c" in x and x["c"].dtype.kind in "iu":
-            x["c"] = view_codes("c", x["c"], self.out_dtype)
+            x["c"] = as_format("c", x["c"], self.out_dtype)
         self.parts = _groups(x, self.height)
 
     def _as_int8(self, x: dict[str, Array]) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 
 from zeroulp.conformance.diagnosis.kinds import Kind
 from zeroulp.conformance.diagnosis.words import listed
+from zeroulp.conformance.samples import evenly_spaced
 from zeroulp.simulator.formats import Array, bits, type_name
 from zeroulp.simulator.models.matrices import narrow
 from zeroulp.simulator.oracles import Oracle
@@ -112,7 +113,7 @@ class Window:
 
 def spread(indices: Array, count: int) -> Array:
     """Up to so many of them, evenly spaced, with the first and the last."""
-    return np.unique(indices[np.linspace(0, len(indices) - 1, min(count, len(indices))).astype(int)])
+    return np.unique(indices[evenly_spaced(len(indices), count)])
 
 
 class Subject:

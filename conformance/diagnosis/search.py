@@ -36,6 +36,10 @@ class Fit:
     differing: Array
 
 
+def _merit(fit: Fit) -> tuple[float, float]:
+    return -fit.nearer, -fit.reproduced
+
+
 class Sample:
     def __init__(self, subject: Subject, window: Window) -> None:
         self.subject, self.window, self.wrong = subject, window, window.of(subject.wrong)
@@ -87,9 +91,7 @@ class Search:
         fits = [self._small.fit(hypothesis) for hypothesis in hypotheses]
         if proved := self._proved(fits):
             return proved
-        near = sorted(
-            (fit for fit in fits if fit.nearer > 0.5), key=lambda fit: (-fit.nearer, -fit.reproduced)
-        )
+        near = sorted((fit for fit in fits if fit.nearer > 0.5), key=_merit)
         for first in near[:2]:
             # A second fault could be made to absorb a stray output or two.
             strays = np.count_nonzero(self._large.fit(first.hypothesis).differing) < _FEW
@@ -180,12 +182,9 @@ class Search:
         return True
 
     def _near_misses(self, screened: Iterable[Fit]) -> Iterator[Cause]:
-        def merit(fit: Fit) -> tuple[float, float]:
-            return -fit.nearer, -fit.reproduced
-
         count = np.count_nonzero(self._large.wrong)
-        best = sorted((fit for fit in screened if fit.nearer >= 0.2), key=merit)[:6]
-        for fit in sorted((self._large.fit(fit.hypothesis) for fit in best), key=merit):
+        best = sorted((fit for fit in screened if fit.nearer >= 0.2), key=_merit)[:6]
+        for fit in sorted((self._large.fit(fit.hypothesis) for fit in best), key=_merit):
             # Any change of the arithmetic mends some small errors by chance, and then breaks as many others.
             mended, broken = fit.nearer * count, np.count_nonzero(fit.differing & ~self._large.wrong)
             if fit.nearer < 0.5 or mended < 3 or (self._small_errors and broken * 4 > mended):

@@ -17,7 +17,7 @@ from zeroulp.simulator.attention_layouts import TILE_TOKENS
 from zeroulp.simulator.formats import Array
 from zeroulp.simulator.models.lmdeploy_decode_attention import MAX_SPLITS, Block, score_factor
 from zeroulp.simulator.models.matrices import ceil_div
-from zeroulp.simulator.softmax import SoftmaxState, SoftmaxStep, sum_in_order
+from zeroulp.simulator.softmax import SoftmaxState, SoftmaxStep, running_sum, sum_in_order
 
 _LOG2_E = log2(e)
 
@@ -44,10 +44,7 @@ def _unfused_exponent(step: Any, block: Block, maximum: Array, total: Array, sco
 
 
 def _summed(block: Block, step: SoftmaxStep, total: Array, rescale: Any, weights: Array) -> SoftmaxStep:
-    form, added = block.form, sum_in_order(weights, block.form)
-    if block.fused_sum:
-        return step._replace(total=form.fma(total, rescale, added, ftz=True))
-    return step._replace(total=form.add(form.mul(total, rescale, ftz=True), added, ftz=True))
+    return step._replace(total=running_sum(total, rescale, weights, block.fused_sum, block.form))
 
 
 def _rounded_denominator(step: Any, block: Block, maximum: Array, total: Array, scores: Array) -> SoftmaxStep:

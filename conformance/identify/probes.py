@@ -8,8 +8,8 @@ import numpy as np
 from zeroulp.conformance.inputs import Draws
 from zeroulp.simulator.formats import Array, Format, bits, round_to
 from zeroulp.simulator.models import MODELS
-from zeroulp.simulator.models.gemm import BY_BLOCK, Scaling, scaled_factors
-from zeroulp.simulator.models.matrices import SCALE_BLOCK, ceil_div
+from zeroulp.simulator.models.gemm import Scaling, scaled_factors
+from zeroulp.simulator.models.storage.records import SCALINGS
 from zeroulp.simulator.oracles import Oracle
 
 COLUMNS = 128
@@ -19,11 +19,7 @@ Tensors = dict[str, Array]
 def scale_shapes(scaling: Scaling, m: int, n: int, k: int) -> dict[str, tuple[int, ...]]:
     if scaling == "tensor":
         return {"scale_a": (1,), "scale_b": (1,)}
-    width = ceil_div(k, SCALE_BLOCK) if scaling in BY_BLOCK else 1
-    return {
-        "scale_a": (ceil_div(m, SCALE_BLOCK) if scaling == "block_row" else m, width),
-        "scale_b": (ceil_div(n, SCALE_BLOCK) if scaling == "block" else n, width),
-    }
+    return {name: SCALINGS[scaling].shape(name, rows, k) for name, rows in (("scale_a", m), ("scale_b", n))}
 
 
 @dataclass(frozen=True)

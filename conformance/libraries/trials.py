@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from zeroulp.conformance.libraries import calls
-from zeroulp.simulator.models.matrices import SCALE_BLOCK, ceil_div
+from zeroulp.simulator.models.storage.records import SCALINGS
 
 
 class Spec(NamedTuple):
@@ -40,14 +40,7 @@ def scaled_mm(
     bias: bool = False,
     formats: tuple[str, str] = ("e4m3", "e4m3"),
 ) -> Trial:
-    blocks = ceil_div(k, SCALE_BLOCK)
-    of_a, of_b = {
-        "tensor": ((1, 1), (1, 1)),
-        "row": ((m, 1), (n, 1)),
-        "block": ((m, blocks), (ceil_div(n, SCALE_BLOCK), blocks)),
-        "row_block": ((m, blocks), (n, blocks)),
-        "block_row": ((ceil_div(m, SCALE_BLOCK), blocks), (n, blocks)),
-    }[scaling]
+    of_a, of_b = SCALINGS[scaling].shape("scale_a", m, k), SCALINGS[scaling].shape("scale_b", n, k)
     tensors = _operands(m, n, k, *formats) | {"scale_a": Spec(of_a, "f32"), "scale_b": Spec(of_b, "f32")}
     if bias:
         tensors["bias"] = Spec((n,), "f16" if out_dtype == "f16" else "bf16")

@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from zeroulp.simulator.formats import Array, bits, type_name
 from zeroulp.simulator.models.lmdeploy_quantize_kv import lmdeploy_quantize_kv, restore
-from zeroulp.simulator.models.matrices import view_codes
+from zeroulp.simulator.models.storage.codes import as_format
 from zeroulp.simulator.oracles import get_oracle
 
 _F16_OVERFLOW = 65520
@@ -20,7 +20,7 @@ def attention_hazards(
     """For arguments that `lmdeploy_decode_attention` has accepted."""
     if others.get("k_scale") is None or type_name(q) != "f16":
         return []
-    codes, scale, zero = view_codes("k", k, kv_format or type_name(k)), others["k_scale"], others["k_zero"]
+    codes, scale, zero = as_format("k", k, kv_format or type_name(k)), others["k_scale"], others["k_zero"]
     overflowing = 0
     for query, count, end in zip(q, np.asarray(lengths).tolist(), np.cumsum(lengths).tolist(), strict=True):
         largest_q = np.fmax.reduce(

@@ -8,7 +8,8 @@ import numpy as np
 from zeroulp.simulator.architectures import Instruction, Kind, TensorCore, tensor_core
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, type_name, widen
-from zeroulp.simulator.models.matrices import ceil_div, shape_text, view_codes
+from zeroulp.simulator.models.matrices import ceil_div, shape_text
+from zeroulp.simulator.models.storage.codes import as_format
 from zeroulp.simulator.tensor_core import with_scales
 
 ScaleDtype = Literal["e8m0", "e4m3"]
@@ -44,7 +45,7 @@ def scaled_operands(
         raise InputError("block scales need both scale_a and scale_b")
     u, v = np.asarray(scale_a), np.asarray(scale_b)
     if scale_dtype is not None:
-        u, v = view_codes("scale_a", u, scale_dtype), view_codes("scale_b", v, scale_dtype)
+        u, v = as_format("scale_a", u, scale_dtype), as_format("scale_b", v, scale_dtype)
     if u.dtype != v.dtype or not (blocks := [block for name, block in _SCHEMES if name == type_name(u)]):
         raise InputError(
             f"scale_a is {type_name(u)} and scale_b is {type_name(v)}, but both must be e8m0, or e4m3; "

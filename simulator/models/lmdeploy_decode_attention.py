@@ -11,8 +11,9 @@ from zeroulp.simulator.attention_layouts import TILE_TOKENS, simt_attention
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, Format, get_format, type_name, widen
 from zeroulp.simulator.models.lmdeploy_quantize_kv import restore, typed_codes
-from zeroulp.simulator.models.matrices import ceil_div, narrow, require_format, shape_text, view_codes
+from zeroulp.simulator.models.matrices import ceil_div, narrow, require_format, shape_text
 from zeroulp.simulator.models.parameters import checked
+from zeroulp.simulator.models.storage.codes import as_format
 from zeroulp.simulator.oracles import Oracle, get_oracle
 from zeroulp.simulator.softmax import (
     SoftmaxState,
@@ -54,7 +55,7 @@ class _Cache:
                 )
             if scale is not None or zero is not None:
                 raise InputError(f"a cache in {kv_format} has no {name}_scale or {name}_zero; leave them out")
-            return cls(view_codes(name, data, kv_format), None, None)
+            return cls(as_format(name, data, kv_format), None, None)
         if scale is None or zero is None:
             raise InputError(f"a cache in {kv_format} needs {name}_scale and {name}_zero")
         return cls(

@@ -17,9 +17,9 @@ from zeroulp.simulator.models.matrices import (
     require_shape,
     select,
     shape_text,
-    view_codes,
 )
 from zeroulp.simulator.models.parameters import checked
+from zeroulp.simulator.models.storage.codes import as_format
 from zeroulp.simulator.oracles import Oracle, get_oracle
 from zeroulp.simulator.special_functions import LOG2_E_HIGH
 
@@ -62,7 +62,7 @@ class Epilogue:
         elif c is None:
             raise InputError(f"beta is {beta}, but there is no c; give c, or leave beta at 0")
         elif out_dtype:
-            c = view_codes("c", c, out_dtype)
+            c = as_format("c", c, out_dtype)
         if scale_bias is not None:
             require_shape("scale_bias", scale_bias, (m, 2))
             scale_bias = as_float32("scale_bias", scale_bias)

@@ -11,8 +11,9 @@ import numpy as np
 
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import FORMATS, Array, Format, bits, get_format, round_to, widen
-from zeroulp.simulator.models.matrices import require_format, require_shape, shape_text, view_codes
+from zeroulp.simulator.models.matrices import require_format, require_shape, shape_text
 from zeroulp.simulator.models.parameters import checked
+from zeroulp.simulator.models.storage.codes import as_format
 from zeroulp.simulator.oracles import Oracle, get_oracle
 
 CodeFormat = Literal["u8", "u4", "e4m3", "e2m1"]
@@ -95,7 +96,7 @@ def typed_codes(
     for name, x in zip(names[1:], (scale, zero), strict=True):
         require_format(name, x, fmt.name)
         require_shape(name, x, codes.shape[:-1])
-    return view_codes(names[0], codes, kv_format)
+    return as_format(names[0], codes, kv_format)
 
 
 def restore(codes: Array, scale: Array, zero: Array, form: Oracle) -> Array:

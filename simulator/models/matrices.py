@@ -9,7 +9,6 @@ from numpy.typing import ArrayLike
 
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import FORMATS, Array, find_format, round_to, type_name, widen
-from zeroulp.simulator.models.storage.codes import as_format
 
 Selection: TypeAlias = int | slice | Sequence[int] | Array | None
 
@@ -120,8 +119,3 @@ def group_bounds(offsets: ArrayLike, groups: int, m: int) -> Array:
         at = falls[0]
         raise InputError(f"offsets fall from {offsets[at]} to {offsets[at + 1]}; they must never decrease")
     return offsets
-
-
-def view_codes(name: str, x: Array, format_name: str) -> Array:
-    """Codes, or widened values, as the format that they stand for."""
-    return as_format(name, x, format_name)

@@ -149,9 +149,16 @@ def sglang_gemm_int8_float64(
 
 
 def _shape(a: Array, b: Array) -> tuple[int, int, int]:
+    """Of one product of a batch, which may be empty."""
+    return int8_shape(
+        *(np.broadcast_to(np.zeros((), x.dtype), x.shape[1:]) if x.ndim == 3 else x for x in (a, b))
+    )
+
+
+def int8_shape(a: Array, b: Array) -> tuple[int, int, int]:
     if a.dtype != np.int8 or b.dtype != np.int8:
         raise InputError(f"a is {type_name(a)} and b is {type_name(b)}, but both must be int8; view them so")
-    m, n, k = product_shape(*(np.broadcast_to(0, x.shape[1:]) if x.ndim == 3 else x for x in (a, b)))
+    m, n, k = product_shape(a, b)
     if k > MAX_K:
         raise InputError(f"K is {k}, but only up to {MAX_K} is modelled, where no sum can overflow int32")
     return m, n, k

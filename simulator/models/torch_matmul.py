@@ -4,12 +4,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, type_name
 from zeroulp.simulator.models.gemm import gemm
-from zeroulp.simulator.models.matrices import Selection, new_output, product_shape, require_format, select
+from zeroulp.simulator.models.matrices import Selection, new_output, require_format, select
 from zeroulp.simulator.models.parameters import checked
-from zeroulp.simulator.models.sglang_gemm_int8 import MAX_K
+from zeroulp.simulator.models.sglang_gemm_int8 import int8_shape
 from zeroulp.simulator.oracles import Oracle, get_oracle
 
 
@@ -46,11 +45,7 @@ def torch_int_mm(
     oracle: str | Oracle = "auto",
 ) -> Array:
     """`torch._int_mm`: the exact int32 sums of int8 products."""
-    if a.dtype != np.int8 or b.dtype != np.int8:
-        raise InputError(f"a is {type_name(a)} and b is {type_name(b)}, but both must be int8; view them so")
-    m, n, k = product_shape(a, b)
-    if k > MAX_K:
-        raise InputError(f"K is {k}, but only up to {MAX_K} is modelled, where no sum can overflow int32")
+    m, n, k = int8_shape(a, b)
     i, j = select("rows", rows, m), select("cols", cols, n)
     out = new_output(len(i), len(j), "f32").view(np.int32)
     form = get_oracle(oracle).for_product(out.size * k)

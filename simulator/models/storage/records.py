@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from zeroulp.simulator.formats import Array
-from zeroulp.simulator.models.matrices import SCALE_BLOCK
+from zeroulp.simulator.models.matrices import SCALE_BLOCK, ceil_div
 
 HALVES = ("f16", "bf16")
 
@@ -17,6 +17,11 @@ class Cover(NamedTuple):
     b_rows: int | None
     depth: int | None
     only_format: str | None = None
+
+    def shape(self, name: str, rows: int, k: int) -> tuple[int, int]:
+        """Of `scale_a` or `scale_b`, for an operand of [rows, K]."""
+        share = self.a_rows if name == "scale_a" else self.b_rows
+        return ceil_div(rows, share) if share else 1, ceil_div(k, self.depth) if self.depth else 1
 
 
 SCALINGS = {

@@ -86,7 +86,7 @@ def restore_scales(state: Restored, scalings: Mapping[str, Cover], b_transposed:
 def _readings(state: Restored, name: str, cover: Cover, described: bool, b_transposed: bool) -> list[Fit]:
     """The cheapest first."""
     x, operand = state.tensors[name], state.tensors[name[-1]]
-    lead, shape = operand.shape[:-2], _scale_shape(name, operand, cover)
+    lead, shape = operand.shape[:-2], cover.shape(name, *operand.shape[-2:])
     if cover.only_format not in (None, type_name(x)):
         return []
     if cover == SCALINGS["tensor"]:
@@ -107,18 +107,10 @@ def _readings(state: Restored, name: str, cover: Cover, described: bool, b_trans
     return sorted(costed, key=lambda fit: fit.cost)
 
 
-def _scale_shape(name: str, operand: Array, cover: Cover) -> _Shape:
-    shares = cover.a_rows if name == "scale_a" else cover.b_rows, cover.depth
-    rows, depth = (
-        ceil_div(size, share) if share else 1 for size, share in zip(operand.shape[-2:], shares, strict=True)
-    )
-    return rows, depth
-
-
 def _is_finer(name: str, x: Array, operand: Array) -> bool:
     """Whether these are all real scales, for blocks of some other size, which only look like padding."""
     sizes = (1, 16, 32, 64, 128, None)
-    shapes = {_scale_shape(name, operand, Cover(rows, rows, depth)) for rows in sizes for depth in sizes}
+    shapes = {Cover(rows, rows, depth).shape(name, *operand.shape[-2:]) for rows in sizes for depth in sizes}
     if not shapes & {x.shape[-2:], x.shape[:-3:-1]} or not x.size:
         return False
     values = widen(x)
