@@ -8,6 +8,7 @@ from typing import get_args
 
 import numpy as np
 
+from benchmarks.needs import cupy_on_hopper
 from zeroulp.device.bank_probes import cycles_per_load
 from zeroulp.simulator.banks import Access, SharedTile, access_shape, bank_conflicts
 
@@ -78,4 +79,5 @@ def main(seed):
 
 
 if __name__ == "__main__":
+    cupy_on_hopper()
     sys.exit(bool(main(int(sys.argv[1]) if sys.argv[1:] else 0)))

@@ -19,11 +19,11 @@ from typing import NamedTuple
 import numpy as np
 
 from benchmarks.soak_problems import KERNELS
+from zeroulp.conformance.benchmarks.timing import count_differing
 from zeroulp.conformance.gpu_oracle import choose_oracle, predict_with
 from zeroulp.conformance.host import to_numpy
 from zeroulp.device.errors import DeviceUnavailable
 from zeroulp.device.machine import find_gpu, require_hopper
-from zeroulp.simulator.formats import bits
 
 COLUMNS = ("problems", "outputs", "by the GPU's oracle", "differing")
 
@@ -48,12 +48,6 @@ def soak(job: Job) -> Counter[str]:
             print(f"{job}, problem {counts['problems']}: {differing:,} differ; {trial.about}", flush=True)
         counts.update(dict(zip(COLUMNS, (1, outputs, outputs * (form == "gpu"), differing), strict=True)))
     return counts
-
-
-def count_differing(got: np.ndarray, want: np.ndarray) -> int:
-    if (got.shape, got.dtype) != (want.shape, want.dtype):
-        return want.size
-    return int(np.count_nonzero(bits(got) != bits(want)))
 
 
 def run(jobs: list[Job], processes: int) -> list[Counter[str]]:

@@ -11,11 +11,11 @@ from numpy.random import Generator
 
 from zeroulp import device
 from zeroulp.conformance.cases import Tensors
+from zeroulp.conformance.host import all_to_cupy, from_numpy
 from zeroulp.conformance.inputs import Draws, special_values
 from zeroulp.conformance.suites import attention as attention_suite
 from zeroulp.conformance.suites.gemm_fp8 import V5
 from zeroulp.device.int8_launcher import LARGE, SMALL
-from zeroulp.device.machine import import_cupy
 from zeroulp.simulator.formats import FORMATS, Array, bits, round_to
 from zeroulp.simulator.models import get_model
 from zeroulp.simulator.models.matrices import ceil_div
@@ -59,17 +59,13 @@ def _offsets(draw: Generator, m: int) -> Array:
     return np.array([0, *sorted(cuts), m], np.int32)
 
 
-def _upload(x: Tensors) -> dict[str, Any]:
-    return {name: import_cupy().asarray(bits(array)).view(array.dtype) for name, array in x.items()}
-
-
 def _trial(
     launcher: Callable[..., Any], model: str, x: Tensors, params: dict[str, Any], **tuning: Any
 ) -> Trial:
     problem = get_model(model).bind(x, params)
 
     def launch() -> dict[str, Any]:
-        got = launcher(**_upload(x), **params, **tuning)
+        got = launcher(**all_to_cupy(x), **params, **tuning)
         return dict(zip(problem.model.outputs, got if isinstance(got, tuple) else [got], strict=True))
 
     shapes = {name: array.shape for name, array in x.items()}
@@ -140,7 +136,9 @@ def _lengths(draw: Generator, most: int) -> list[int]:
     return [_size(draw, most) for _ in range(draw.integers(1, 5))]
 
 
-def attention(draw: Generator, *, dtype: str, kv_format: str, size: int, group: int, **fixed: Any) -> Trial:
+def attention(
+    draw: Generator, *, dtype: str, kv_format: str, size: int, group: int, tuning: Any = None, **fixed: Any
+) -> Trial:
     lengths, kv_heads = _lengths(draw, 800), int(draw.integers(1, 4))
     x = {name: _values(draw, dtype, sum(lengths), kv_heads, size) for name in "kv"}
     x |= {"q": _values(draw, dtype, len(lengths), kv_heads * group, size), "lengths": np.int32(lengths)}
@@ -152,8 +150,12 @@ def attention(draw: Generator, *, dtype: str, kv_format: str, size: int, group: 
     }
 
     def launch() -> dict[str, Any]:
-        cache = device.PagedCache(**_upload(pages), kv_format=kv_format)
-        return {"out": device.decode_attention(_upload({"q": x["q"]})["q"], cache, lengths, **params)}
+        cache = device.PagedCache(**all_to_cupy(pages), kv_format=kv_format)
+        return {
+            "out": device.decode_attention(
+                from_numpy(x["q"], "cupy"), cache, lengths, **params, **tuning or {}
+            )
+        }
 
     problem = get_model("lmdeploy.decode_attention").bind(x, params | {"kv_format": kv_format})
     return Trial(f"lengths {lengths}, {kv_heads} KV heads, {params}", launch, problem.predict)
@@ -166,10 +168,10 @@ def append_kv(draw: Generator, *, dtype: str, kv_format: str, size: int) -> Tria
     table = {"page_table": want.pop("page_table")}
 
     def launch() -> dict[str, Any]:
-        pages = _upload({name: np.zeros_like(array) for name, array in want.items()})
+        pages = all_to_cupy({name: np.zeros_like(array) for name, array in want.items()})
         places = np.repeat(np.arange(len(lengths)), lengths), np.concatenate([*map(np.arange, lengths)])
-        cache = device.PagedCache(**pages, **_upload(table), kv_format=kv_format)
-        device.append_kv(cache, *_upload(x).values(), *places)
+        cache = device.PagedCache(**pages, **all_to_cupy(table), kv_format=kv_format)
+        device.append_kv(cache, *all_to_cupy(x).values(), *places)
         return pages
 
     return Trial(f"lengths {lengths}, {heads} heads", launch, lambda oracle: want)
@@ -221,12 +223,24 @@ KERNELS: dict[str, tuple[float, list[partial[Trial]]]] = {
         [partial(quantiser, dtype=x, block_rows=rows) for x, rows in product(("f16", "bf16"), (1, 128))],
     ),
     "decode_attention": (
-        2e-5,
+        2e-4,
         [
             partial(
                 attention, **cache, group=1 + i % 4, fused_sum=i % 3 > 0, out_dtype="f32" if i % 2 else None
             )
             for i, cache in enumerate(_CACHES)
+        ]
+        + [
+            partial(
+                attention,
+                dtype="f16",
+                kv_format=code,
+                size=128,
+                group=4,
+                out_dtype="f32",
+                tuning={"heads_per_block": 4},
+            )
+            for code in attention_suite.CODE_FORMATS
         ],
     ),
     "append_kv": (2e-3, [partial(append_kv, **cache) for cache in _CACHES]),

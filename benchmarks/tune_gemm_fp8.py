@@ -6,13 +6,13 @@ python -m benchmarks.tune_gemm_fp8
 from dataclasses import replace
 from functools import partial
 
-import cupy
-import torch
-
+from benchmarks.needs import cupy_on_hopper, torch_on_gpu
 from zeroulp.conformance.benchmarks.gemm_fp8 import SHAPES, on_gpu, random_problem, torch_peer
 from zeroulp.conformance.benchmarks.timing import gpu_seconds
 from zeroulp.device import GemmFp8Config, gemm_fp8
 from zeroulp.device.fp8_launcher import COSTS
+
+cupy, torch = cupy_on_hopper(), torch_on_gpu()
 
 CANDIDATES = [
     GemmFp8Config(),

@@ -6,12 +6,13 @@ python -m benchmarks.tune_mma
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-import cupy
-import torch
-
+from benchmarks.needs import cupy_on_hopper, torch_on_gpu
 from zeroulp.conformance.benchmarks.epilogues import halves, in_rotation, int8_problem
 from zeroulp.conformance.benchmarks.timing import LAUNCHES, gpu_seconds
+from zeroulp.conformance.host import all_to_cupy
 from zeroulp.device import SplitKWorkspace, Tiling, gemm_int8, gemm_split_k
+
+cupy, torch = cupy_on_hopper(), torch_on_gpu()
 
 # tile_m, tile_n, warps_m, warps_n, stages; then tile_k, k_groups, splits
 SPLIT_K = {
@@ -72,7 +73,7 @@ def tune_split_k(m, n, k):
 
 
 def tune_int8(size):
-    arrays = {name: cupy.asarray(x) for name, x in int8_problem(size).items()}
+    arrays = all_to_cupy(int8_problem(size))
     launch = partial(gemm_int8, **arrays, out=cupy.zeros((size, size), "u2"))
     peer = partial(torch._int_mm, torch.from_dlpack(arrays["a"]), torch.from_dlpack(arrays["b"]).T)
     tilings = {"wgmma": "wgmma"} | {shape: tiling(shape) for shape in INT8}

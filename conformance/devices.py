@@ -13,8 +13,8 @@ from zeroulp.conformance.cases import Case, Tensors
 from zeroulp.conformance.digests import case_digests, tensors_digest
 from zeroulp.conformance.files import write_atomically
 from zeroulp.conformance.harness import Harness
-from zeroulp.conformance.host import to_numpy
-from zeroulp.conformance.libraries import calls, watching
+from zeroulp.conformance.host import from_numpy, to_numpy
+from zeroulp.conformance.libraries import watching
 from zeroulp.conformance.libraries.trials import Trial
 from zeroulp.conformance.results import Cause, Source, Status
 from zeroulp.conformance.tensor_files import open_tensors, serialise
@@ -120,7 +120,7 @@ class LiveLibrary:
         if reason := self.why_not(case.kernel):
             raise NoObservation("not run", reason)
         try:
-            run = watching.watch(case.kernel, {name: calls.upload(x) for name, x in inputs.items()})
+            run = watching.watch(case.kernel, {name: from_numpy(x, "torch") for name, x in inputs.items()})
         except Exception as error:  # Triton's errors have no narrower base
             raise NoObservation("error", f"the library refused the call: {error!s:.300}") from error
         origin = watching.origin(case.kernel) | {"kernels": run.kernels}

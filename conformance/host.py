@@ -1,17 +1,19 @@
-"""Users' arrays, brought to the host with their bits and their order in memory intact."""
+"""Arrays brought to the host and back, with their bits intact."""
 
 import sys
+from collections.abc import Mapping
+from importlib import import_module
 from typing import Any
 
 import numpy as np
 
 from zeroulp.simulator.errors import InputError
-from zeroulp.simulator.formats import Array, find_format
+from zeroulp.simulator.formats import Array, bits, find_format
 from zeroulp.simulator.models.storage.codes import E2M1_PAIR
 
 
 def to_numpy(name: str, x: Any) -> Array:
-    """A NumPy, CuPy or PyTorch array as NumPy."""
+    """A NumPy, CuPy or PyTorch array as NumPy, in the same order in memory."""
     torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
     if torch and isinstance(x, torch.Tensor):
         x = x.detach().resolve_neg().cpu()
@@ -36,3 +38,16 @@ def to_numpy(name: str, x: Any) -> Array:
     if array.dtype.kind in "OSUMmc":
         raise InputError(f"{name} is not an array of real numbers; pass a NumPy, CuPy or PyTorch array")
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def from_numpy(x: Array, library: str, torch_on_cpu: bool = False) -> Any:
+    """As an array of "cupy" or "torch", neither of which takes the types of ml_dtypes as they are."""
+    module = import_module(library)
+    if library == "cupy":
+        return module.asarray(bits(x)).view(x.dtype)
+    codes = module.from_numpy(np.array(x.view(f"i{x.itemsize}"), order="C"))
+    return (codes if torch_on_cpu else codes.cuda()).view(getattr(module, x.dtype.name))
+
+
+def all_to_cupy(x: Mapping[str, Array]) -> dict[str, Any]:
+    return {name: from_numpy(array, "cupy") for name, array in x.items()}

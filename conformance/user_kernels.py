@@ -2,14 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from importlib import import_module
 from pkgutil import resolve_name
 from typing import Any
 
 import numpy as np
 
 from zeroulp.conformance.devices import Observation
-from zeroulp.conformance.host import to_numpy
+from zeroulp.conformance.host import from_numpy, to_numpy
 from zeroulp.conformance.results import Cause
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, bits, find_format
@@ -29,10 +28,7 @@ def _placed(x: Array, arrays: str) -> Any:
     x, fmt = np.array(x, order="C"), find_format(x.dtype)
     if arrays == "numpy":
         return x
-    x, library = bits(x) if fmt and fmt.width_bits == 4 else x, import_module(arrays)
-    if arrays == "cupy":
-        return library.asarray(bits(x)).view(x.dtype)
-    return library.from_numpy(x.view(f"i{x.itemsize}")).cuda().view(getattr(library, x.dtype.name))
+    return from_numpy(bits(x) if fmt and fmt.width_bits == 4 else x, arrays)
 
 
 @dataclass(frozen=True)

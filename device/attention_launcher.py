@@ -22,11 +22,13 @@ from zeroulp.device.arrays import (
 )
 from zeroulp.device.compiler import PORTABLE, Kernel
 from zeroulp.device.errors import LaunchError
+from zeroulp.device.indices import integers_on_host
 from zeroulp.device.machine import find_gpu, import_cupy
 from zeroulp.device.replays import replayed
 from zeroulp.device.runtime import launch, on_stream
 from zeroulp.device.tiling import require_choice
 
+Method = Literal["simt", "tables", "mma"]
 _OLDEST = {"f16": "sm_75", "bf16": PORTABLE}  # bf16 arithmetic came with sm_80
 _STAGES = {16: 3, 8: 2, 4: 2}  # by the bits of a value
 _HALVES = ("float16", "bfloat16")
@@ -121,12 +123,8 @@ def _pages_at(k: View, table: View, entries: Any) -> Any:
 
 
 def _integers(name: str, x: Any, count: int) -> Any:
-    if is_on_gpu(x):
-        view = view_of(name, x, ("int32", "int64"), (count,))
-        return view.as_cupy_codes().get().view(view.dtype)
-    host = np.asarray(x)
-    if host.shape != (count,) or host.dtype.kind not in "iu":
-        raise LaunchError(f"{name} is {host.dtype} {list(host.shape)}, but must be {count} integers")
+    if len(host := integers_on_host(name, x)) != count:
+        raise LaunchError(f"{name} has {len(host)} entries, but must have {count}")
     return host
 
 
@@ -138,9 +136,23 @@ def _defines(dtype: str, kv_format: str, head_size: int) -> tuple[tuple[str, int
     )
 
 
-def _shared_bytes(kv_format: str, head_size: int, heads: int, stages: int) -> int:
+def _shared_bytes(kv_format: str, head_size: int, heads: int, stages: int, method: Method) -> int:
     bits = _FORMATS[kv_format][1]
-    return max(stages * (8 * head_size * bits + (64 if bits == 16 else 256)), 16 * heads * (head_size + 2))
+    rings = stages * (8 * head_size * bits + (0 if bits == 16 else 512))
+    return max(rings + (256 + 4096 * heads if method == "tables" else 0), 16 * heads * (head_size + 2))
+
+
+def methods_for(dtype: str, kv_format: str, head_size: int, heads: int) -> tuple[Method, ...]:
+    """Those that can take this problem, the fastest on Hopper first."""
+    able = {
+        "simt": True,
+        "tables": _FORMATS[kv_format][1] == 4 and head_size == 128 and heads % 2 == 0,
+        "mma": dtype == "f16" and kv_format != "f16",
+    }
+    order: tuple[Method, ...] = (
+        ("tables", "mma", "simt") if heads == 4 and head_size <= 128 else ("tables", "simt", "mma")
+    )
+    return tuple(method for method in order if able[method])
 
 
 @cache
@@ -150,19 +162,31 @@ def append_kernel(dtype: str, kv_format: str, head_size: int) -> Kernel:
 
 @cache
 def attention_kernel(
-    dtype: str, kv_format: str, head_size: int, heads: int, stages: int, fused_sum: bool, float_out: bool
+    dtype: str,
+    kv_format: str,
+    head_size: int,
+    heads: int,
+    stages: int,
+    fused_sum: bool,
+    float_out: bool,
+    method: Method,
 ) -> Kernel:
     macros = {
         "HEADS": heads,
         "STAGES": stages,
         "FUSED_SUM": fused_sum,
         "FLOAT_OUT": float_out,
-        "SHARED_BYTES": _shared_bytes(kv_format, head_size, heads, stages),
+        "SHARED_BYTES": _shared_bytes(kv_format, head_size, heads, stages, method),
     }
-    defines = _defines(dtype, kv_format, head_size) + tuple(
-        (f"CFG_{name}", int(value)) for name, value in macros.items()
+    defines = (
+        *_defines(dtype, kv_format, head_size),
+        ("CFG_METHOD", method.upper()),
+        *((f"CFG_{name}", int(value)) for name, value in macros.items()),
     )
-    return Kernel("decode_attention.cu", "decode_attention", defines, _OLDEST[dtype])
+    # Other tensor cores may keep too few bits of the smallest products.
+    return Kernel(
+        "decode_attention.cu", "decode_attention", defines, "sm_90a" if method == "mma" else _OLDEST[dtype]
+    )
 
 
 def append_kv(
@@ -208,13 +232,14 @@ def decode_attention(
     partials: tuple[Any, Any, Any] | None = None,
     heads_per_block: int | None = None,
     stages: int | None = None,
+    method: Method | None = None,
     check_indices: bool = True,
     stream: Any = None,
 ) -> Any:
     """Attention of q [B, Hq, D] over each sequence's first `lengths` tokens: `lmdeploy.decode_attention`.
 
-    `partials` takes float32 arrays for O [B, Hq, splits, D], M and L. `heads_per_block` and `stages` change
-    no bit; one stage means plain loads instead of `cp.async`.
+    `partials` takes float32 arrays for O [B, Hq, splits, D], M and L. `heads_per_block`, `stages` and
+    `method` change no bit; one stage means plain loads instead of `cp.async`.
     """
     queries = _dense("q", q, _HALVES, (None, None, None))
     batch, query_heads, size = queries.shape
@@ -239,7 +264,12 @@ def decode_attention(
     roomy = size <= 128 and batch * query_heads * splits >= 4 * gpu.multiprocessors
     heads = heads_per_block or next(count for count in (4, 2, 3, 1)[not roomy :] if group % count == 0)
     require_choice("heads_per_block", heads, tuple(count for count in (1, 2, 3, 4) if group % count == 0))
-    if (shared_bytes := _shared_bytes(cache.kv_format, size, heads, stages)) > gpu.shared_bytes:
+    methods = methods_for(queries.format, cache.kv_format, size, heads)
+    if method is None:
+        method = methods[0] if gpu.capability == (9, 0) else "simt"
+    where = f"with {queries.format} queries, {cache.kv_format} K and V, D = {size} and {heads} heads a block"
+    require_choice(f"{where}, method", method, methods)
+    if (shared_bytes := _shared_bytes(cache.kv_format, size, heads, stages, method)) > gpu.shared_bytes:
         raise LaunchError(f"{stages} stages need {shared_bytes} bytes of shared memory; use fewer")
     if scale_log2 is None:
         scale_log2 = 1.4426950408889634 / float(np.sqrt(np.float32(size)))
@@ -286,7 +316,7 @@ def decode_attention(
         )
         arguments = record("6Q3if", *addresses, query_heads, splits, window, np.float32(scale_log2)), argument
         kernel = attention_kernel(
-            queries.format, cache.kv_format, size, heads, stages, fused_sum, result.format == "f32"
+            queries.format, cache.kv_format, size, heads, stages, fused_sum, result.format == "f32", method
         )
         launch(kernel, (query_heads // heads, splits, batch), 128, arguments, shared_bytes, early=True)
         if splits > 1:

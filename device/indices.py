@@ -26,17 +26,20 @@ def indices_view(indices: Any, rows: int, check: bool) -> View:
     return _on_gpu("indices", indices, host, None)
 
 
-def _on_host(name: str, x: Any, check: bool) -> Any:
-    """The values, unless they are on the GPU and are not to be read back, which would wait for the stream."""
+def integers_on_host(name: str, x: Any) -> Any:
+    """Reading them back from the GPU waits for the stream."""
     if is_on_gpu(x):
         view = view_of(name, x, ("int32", "int64"), (None,))
-        if not check or is_capturing():
-            return None
         return view.as_cupy_codes().get().view(view.dtype) if view.shape[0] else np.zeros(0, int)
     host = np.asarray(x)
     if host.ndim != 1 or (host.size and host.dtype.kind not in "iu"):
         raise LaunchError(f"{name} is {host.dtype} {list(host.shape)}, but must be a list of integers")
     return host
+
+
+def _on_host(name: str, x: Any, check: bool) -> Any:
+    """The values, unless they are on the GPU and are not to be read back."""
+    return None if is_on_gpu(x) and (not check or is_capturing()) else integers_on_host(name, x)
 
 
 def _on_gpu(name: str, x: Any, host: Any, length: int | None) -> View:

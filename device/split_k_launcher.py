@@ -200,7 +200,11 @@ def gemm_split_k(
         int(x) if isinstance(x, np.integer) else x for x in (tile_k, k_groups, splits)
     )
     require_choice("tile_k", tile_k, (16, 32, 64, 128, 256))
-    require_choice("k_groups", k_groups, tuple(count for count in (1, 2, 4) if 16 * count <= tile_k))
+    require_choice(
+        f"with tile_k {tile_k}, k_groups",
+        k_groups,
+        tuple(count for count in (1, 2, 4) if 16 * count <= tile_k),
+    )
     require_choice("splits", splits, range(1, 65536))
     a_view = view_of("a", a, ("float16", "bfloat16"), (None, None))
     (a_rows, k), types = a_view.shape, (a_view.dtype,)

@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 
 from zeroulp.cli import app
 from zeroulp.conformance.devices import LiveGpu
+from zeroulp.conformance.host import all_to_cupy
 from zeroulp.conformance.runner import run_case
 from zeroulp.conformance.suites.gemm_fp8 import ordinary
 from zeroulp.device import DeviceUnavailable
@@ -76,6 +77,4 @@ def live(cupy):
 
 @pytest.fixture(scope="session")
 def upload(cupy):
-    return lambda tensors: {
-        name: cupy.asarray(x.view(f"u{x.itemsize}")).view(x.dtype) for name, x in tensors.items()
-    }
+    return all_to_cupy

@@ -1,31 +1,46 @@
 """Decode attention and the cache writer on a real Hopper GPU. Skipped elsewhere."""
 
 import random
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
+from itertools import product
 from pathlib import Path
+from typing import get_args
 
 import numpy as np
 import pytest
 
 import zeroulp
+from zeroulp.conformance.faults.edits import Fault
+from zeroulp.conformance.faults.planting import EditedKernel
 from zeroulp.conformance.stored import Stored
 from zeroulp.conformance.suites import attention as suite
 from zeroulp.device import LaunchError, PagedCache, append_kv, attention_launcher, decode_attention
+from zeroulp.device.attention_launcher import Method, methods_for
+from zeroulp.device.compiler import Kernel
+from zeroulp.device.runtime import launch
 
 pytestmark = pytest.mark.usefixtures("cupy")
 CAPTURES = Path(__file__).parent / "data" / "captures"
+SHAPES = [
+    (dtype, code or dtype, size, heads)
+    for dtype, code, size, heads in product(
+        ("f16", "bf16"), (None, *suite.CODE_FORMATS), (64, 128, 192), (1, 2, 3, 4)
+    )
+]
+BUILDS = {method: [shape for shape in SHAPES if method in methods_for(*shape)] for method in get_args(Method)}
 
 
 @pytest.mark.parametrize("seed", range(300))
-def test_random_attention(seed, live):
+@pytest.mark.parametrize("method", BUILDS)
+def test_random_attention(method, seed, live):
     build, draw = random.Random(seed % 60), random.Random(seed)  # five problems for each compiled kernel
-    dtype, size, heads = build.choice(["f16", "bf16"]), build.choice([64, 128, 192]), build.randint(1, 4)
-    kv_format = (dtype, *suite.CODE_FORMATS)[seed % 5]
+    dtype, kv_format, size, heads = build.choice(BUILDS[method])
     options = {
         "fused_sum": build.random() < 0.5,
         "out_dtype": build.choice([dtype, "f32"]),
         "stages": build.randint(1, 4),
+        "method": method,
     }
     lengths = (
         *(draw.choice([0, 1, 64, draw.randint(1, 600)]) for _ in range(draw.randint(0, 3))),
@@ -87,6 +102,54 @@ def test_e4m3_without_its_conversion_instruction(monkeypatch, live):
     assert live(suite.case("software", "", lambda: x, stages=1, kv_format="e4m3")).status == "exact"
 
 
+class EveryProduct(Kernel):
+    """Block b takes the factor with the bits b. Beside a product that is not finite, a pair must hold NaN."""
+
+    @property
+    def sources(self):
+        return Kernel("attention_mma.cuh", "").sources | {
+            self.file: """
+            #include "attention_mma.cuh"
+            extern "C" __global__ void every_product(u64* counts) {
+              const u32 factor = twice(blockIdx.x);
+              u64 agreeing = 0;
+              for (u32 first = 4 * threadIdx.x; first < 65536; first += 128) {
+                const u32 a = first * 0x10001 + 0x10000, b = a + 0x20002;
+                const float4 got = times_diagonal(a, b, factor & diagonal(), 0x3C003C00 & diagonal());
+                auto agree = [&](u32 pair, float low, float high) {
+                  const float x = low_of(mul_pair(pair, factor)), y = high_of(mul_pair(pair, factor));
+                  const u32 spoilt = __ballot_sync(~0u, !isfinite(x) || !isfinite(y)) >> threadIdx.x / 4 * 4;
+                  return spoilt & 15 ? isnan(low) || isnan(high) : low == x && high == y;
+                };
+                agreeing += 2 * agree(a, got.x, got.y) + 2 * agree(b, got.z, got.w);
+              }
+              atomicAdd(counts, agreeing);
+            }"""
+        }
+
+
+def test_the_tensor_cores_multiply_all_pairs_of_f16_as_the_cuda_cores_do(cupy):
+    defines = attention_launcher.attention_kernel("f16", "u8", 64, 1, 2, True, True, "mma").defines
+    counts = cupy.zeros(1, np.uint64)
+    launch(EveryProduct("every_product.cu", "every_product", defines), (65536,), 32, (counts,))
+    assert counts.get()[0] == 2**32
+
+
+@pytest.mark.parametrize(
+    ("name", "guard", "without"),
+    [
+        ("not_finite", "nan_if_seen != 0.0f", "false"),
+        ("not_finite", "!(fabsf(x) >= 0x1p-100f)", "fabsf(x) < 0x1p-100f"),
+        ("minus_zero", "!(fabsf(x) >= 0x1p-100f)", "isnan(x)"),
+    ],
+)
+def test_the_suite_needs_each_reason_to_doubt_the_tensor_cores(name, guard, without, live):
+    (case,) = (case for case in suite.cases() if case.name == f"attention/{name}")
+    fault = Fault("unguarded", None, "", "decode_attention.cu", {guard: without})
+    assert live(case).status == "exact"
+    assert live(replace(case, kernel=EditedKernel(**asdict(case.kernel), fault=fault))).status == "differs"
+
+
 def test_pages_past_4_gib(cupy):
     x, pages = suite.ordinary("f16", "f16", 128, (100,)), 2**18 + 9
     k, v = cupy.empty((2, pages, 1, 64, 256), np.uint8)
@@ -123,6 +186,10 @@ def test_bad_input_is_refused_before_any_launch(cupy, upload):
     ):
         with pytest.raises(LaunchError, match=message):
             decode_attention(*arguments)
+    with pytest.raises(
+        LaunchError, match=r"u8 K and V, D = 64 .* method is 'tables', but must be one of \('simt', 'mma'\)"
+    ):
+        decode_attention(q, cache, [3, 70], method="tables")
     with pytest.raises(LaunchError, match="three arrays"):
         decode_attention(q, cache, [3, 70], splits=2, partials=())
     tokens = cupy.zeros((2, 2, 64), np.float16)

@@ -143,7 +143,7 @@ def test_bad_input_is_refused_before_any_launch(cupy, upload):
         ({"indices": [0, 0, 0, 0, 0, 0, -1]}, "indices holds -1"),
         ({"splits": 0}, "splits is 0"),
         ({"beta": 1.0}, "there is no c"),
-        ({"tile_k": 16, "k_groups": 2}, "k_groups is 2"),
+        ({"tile_k": 16, "k_groups": 2}, "with tile_k 16, k_groups is 2"),
         ({"tiling": Tiling(stages=16)}, "fewer warps or stages"),
     ):
         with pytest.raises(LaunchError, match=message):

@@ -11,8 +11,8 @@ import pytest
 
 import zeroulp
 from zeroulp.conformance.devices import Recordings
-from zeroulp.conformance.host import to_numpy
-from zeroulp.conformance.libraries import calls, sweep, trials, watching
+from zeroulp.conformance.host import from_numpy, to_numpy
+from zeroulp.conformance.libraries import sweep, trials, watching
 from zeroulp.conformance.libraries.shapes import SWEEPS
 from zeroulp.conformance.runner import Runner, run_case
 from zeroulp.conformance.suites import libraries
@@ -159,11 +159,11 @@ def torch(monkeypatch):
 
 def simulated(trial, x, **choices):
     inputs = {name: to_numpy(name, tensor) for name, tensor in x.items()}
-    return calls.upload(get_model(trial.model).function(**inputs, **trial.params, **choices))
+    return from_numpy(get_model(trial.model).function(**inputs, **trial.params, **choices), "torch")
 
 
 def uploaded(trial):
-    return {name: calls.upload(x) for name, x in libraries.ordinary(trial).items()}
+    return {name: from_numpy(x, "torch") for name, x in libraries.ordinary(trial).items()}
 
 
 @pytest.mark.parametrize("length", [None, 256, 2688])

@@ -16,6 +16,7 @@ from zeroulp.conformance.gpu_oracle.instructions import KERNELS, takes
 from zeroulp.conformance.suites import all_cases
 from zeroulp.conformance.suites import gpu_oracle as suite
 from zeroulp.device import DeviceUnavailable, step_probes
+from zeroulp.device.attention_launcher import attention_kernel
 from zeroulp.device.compiler import compile_cubin
 from zeroulp.simulator import tensor_core
 from zeroulp.simulator.architectures import ARCHITECTURES
@@ -46,6 +47,14 @@ def matrix_instructions(kernel):
     code = b"".join(cubin[start : start + size] for flags, start, size in sections if flags & 4)  # executable
     opcodes = set((np.frombuffer(code, "<u2")[::8] & 0x1FF).tolist())
     return in_ptx, {name for opcode, name in MATRIX_OPCODES.items() if opcode in opcodes}
+
+
+@pytest.mark.parametrize("method", ["simt", "tables", "mma"])
+def test_only_one_method_of_attention_has_matrix_instructions(method):
+    kernel = attention_kernel("f16", "u4", 128, 2, 2, True, False, method)
+    assert all(
+        bool(found) == (method == "mma") for found in matrix_instructions(replace(kernel, target="sm_90a"))
+    )
 
 
 @pytest.mark.parametrize("target", ["sm_75", "sm_90", "sm_120"])
@@ -174,7 +183,7 @@ def test_the_soak_fails_on_one_wrong_bit(wrong_bits, monkeypatch, capsys):
     monkeypatch.setattr(soak, "KERNELS", {"fp8": (1, [build])})
     monkeypatch.setattr(soak, "find_gpu", lambda: SimpleNamespace(name="", capability=(9, 0)))
     monkeypatch.setattr(soak_problems, "_shape", lambda draw: (20, 30, 200))
-    monkeypatch.setattr(soak_problems, "_upload", dict)
+    monkeypatch.setattr(soak_problems, "all_to_cupy", dict)
     monkeypatch.setattr(soak_problems.device, "gemm_fp8", kernel)
     assert soak.main(["--outputs", "1000", "--processes", "1"]) == wrong_bits
     assert re.search(rf"\nall +2 +1,200 +1,200 +{2 * wrong_bits}\n", capsys.readouterr().out)

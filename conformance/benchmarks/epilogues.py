@@ -14,6 +14,7 @@ from zeroulp.conformance.benchmarks.timing import (
     kernel_beside_torch,
     predicted,
 )
+from zeroulp.conformance.host import all_to_cupy
 from zeroulp.conformance.inputs import Draws
 from zeroulp.device import gemm_int8, gemm_split_k
 from zeroulp.device.machine import find_gpu, import_cupy, require_hopper
@@ -69,7 +70,7 @@ def int8_problem(size: int) -> dict[str, Array]:
 def _int8(size: int, name: str) -> Measurement:
     require_hopper(find_gpu())
     cupy, x = import_cupy(), int8_problem(size)
-    arrays, out = {key: cupy.asarray(array) for key, array in x.items()}, cupy.zeros((size, size), np.uint16)
+    arrays, out = all_to_cupy(x), cupy.zeros((size, size), np.uint16)
 
     def peer(torch: Any) -> Callable[[], object]:
         return partial(torch._int_mm, torch.from_dlpack(arrays["a"]), torch.from_dlpack(arrays["b"]).T)

@@ -6,26 +6,26 @@ from functools import partial
 from statistics import median
 from typing import Any
 
-import numpy as np
-
 from zeroulp.conformance.benchmarks.gemm_fp8 import on_gpu, random_problem, torch_peer
-from zeroulp.conformance.benchmarks.timing import Benchmark, Measurement, cpu_name, cuda_torch, predicted
+from zeroulp.conformance.benchmarks.timing import (
+    Benchmark,
+    Measurement,
+    count_differing,
+    cpu_name,
+    cuda_torch,
+    predicted,
+)
 from zeroulp.conformance.cases import Tensors
-from zeroulp.conformance.host import to_numpy
+from zeroulp.conformance.host import all_to_cupy, to_numpy
 from zeroulp.conformance.suites import attention, split_k
 from zeroulp.conformance.suites import gemm_int8 as int8
 from zeroulp.device import PagedCache, decode_attention, gemm_fp8, gemm_int8, gemm_split_k
 from zeroulp.device.machine import find_gpu, import_cupy, require_hopper
-from zeroulp.simulator.formats import bits
 
 _CALLS, _ROUNDS = 200, 9  # few enough calls that the GPU's queue never fills
 
 Call = tuple[Callable[[], Any], str, Tensors, dict[str, Any]]
 """A launch that makes its own output, and the model, tensors and parameters that predict it."""
-
-
-def _upload(x: Tensors) -> dict[str, Any]:
-    return {name: import_cupy().asarray(array) for name, array in x.items()}
 
 
 def _fp8() -> Call:
@@ -35,18 +35,18 @@ def _fp8() -> Call:
 
 def _split_k() -> Call:
     x = split_k.ordinary("f16", 16, 128, 512)
-    return partial(gemm_split_k, **_upload(x), splits=2), "lmdeploy.gemm", x, {"splits": 2}
+    return partial(gemm_split_k, **all_to_cupy(x), splits=2), "lmdeploy.gemm", x, {"splits": 2}
 
 
 def _int8() -> Call:
     x = int8.ordinary(16, 128, 512, "f16")
-    return partial(gemm_int8, **_upload(x)), "sglang.gemm_int8", x, {}
+    return partial(gemm_int8, **all_to_cupy(x)), "sglang.gemm_int8", x, {}
 
 
 def _attention() -> Call:
     x = attention.ordinary("f16", "u8", 128, (100,))
-    cache = PagedCache(**_upload(attention.paged(x, "u8", (100,), 64)), kv_format="u8")
-    q, lengths = _upload({"q": x["q"], "lengths": x["lengths"]}).values()
+    cache = PagedCache(**all_to_cupy(attention.paged(x, "u8", (100,), 64)), kv_format="u8")
+    q, lengths = all_to_cupy({"q": x["q"], "lengths": x["lengths"]}).values()
     launch = partial(decode_attention, q, cache, lengths, check_indices=False)
     return launch, "lmdeploy.decode_attention", x, {"kv_format": "u8"}
 
@@ -66,7 +66,7 @@ def _measure(make: Callable[[], Call], name: str) -> Measurement:
     times = [[_microseconds(launch) for launch in launches] for _ in range(_ROUNDS)]
     cost, peer, *_ = *map(median, zip(*times, strict=True)), None
     want = predicted(model, x, **params)
-    mismatches = int(np.count_nonzero(bits(to_numpy("out", ours())) != bits(want)))
+    mismatches = count_differing(to_numpy("out", ours()), want)
     peer_name, note = (
         ("torch._scaled_mm", "") if torch else ("", "no peer: PyTorch with CUDA is not installed")
     )

@@ -9,9 +9,15 @@ import numpy as np
 
 from zeroulp.conformance.benchmarks.epilogues import halves
 from zeroulp.conformance.benchmarks.gemm_fp8 import random_problem
-from zeroulp.conformance.benchmarks.timing import Benchmark, Measurement, cpu_name, cpu_seconds
+from zeroulp.conformance.benchmarks.timing import (
+    Benchmark,
+    Measurement,
+    count_differing,
+    cpu_name,
+    cpu_seconds,
+)
 from zeroulp.simulator import lmdeploy_gemm, lmdeploy_gemm_fp8
-from zeroulp.simulator.formats import E2M1, E4M3, Array, Format, bits, round_to
+from zeroulp.simulator.formats import E2M1, E4M3, Array, Format, round_to
 from zeroulp.simulator.models import get_model
 from zeroulp.simulator.oracles import Oracle, get_oracle
 
@@ -35,7 +41,7 @@ def _in_turn(*works: Callable[[], Array]) -> tuple[list[float], list[list[Array]
 
 
 def _mismatches(outputs: list[Array], want: Array) -> int:
-    return sum(int(np.count_nonzero(bits(got) != bits(want))) for got in outputs)
+    return sum(count_differing(got, want) for got in outputs)
 
 
 def _gemm(fmt: str, size: int) -> Callable[..., Array]:

@@ -113,6 +113,12 @@ def predicted(model: str, tensors: Mapping[str, Array], **params: Any) -> Array:
     return outputs["out"]
 
 
+def count_differing(got: Array, want: Array) -> int:
+    if (got.shape, got.itemsize) != (want.shape, want.itemsize):
+        return want.size
+    return int(np.count_nonzero(bits(got) != bits(want)))
+
+
 def kernel_beside_torch(
     name: str,
     unit: str,
@@ -136,7 +142,7 @@ def kernel_beside_torch(
     times, work = gpu_seconds(launches), moved_bytes / 1e9 if unit == "GB/s" else operations / 1e12
     rate, peer_rate, *_ = *(work / seconds for seconds in times), None
     roofline = {"operations": operations, "bytes": moved_bytes, "seconds": times[0]}
-    mismatches = int(np.count_nonzero(bits(out.get()) != bits(want)))
+    mismatches = count_differing(out.get(), want)
     peer_name = "" if note else f"{peer_name} {torch.__version__}"
     return Measurement(name, unit, rate, peer_rate, peer_name, mismatches, find_gpu().name, note, roofline)
 

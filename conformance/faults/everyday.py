@@ -69,7 +69,7 @@ def _decoding(kv_format: str) -> Everyday:
     inputs = cache(lambda: attention.quantised(_tokens(), kv_format))
     options = {"kv_format": kv_format, "splits": 2, "out_dtype": "f16", "partials": False}
     return Everyday(
-        attention.case(f"everyday_{kv_format}", "", inputs, "f16", 128, 1, 3, 64, **options), _tokens
+        attention.case(f"everyday_{kv_format}", "", inputs, "f16", 128, 1, 3, 64, "simt", **options), _tokens
     )
 
 

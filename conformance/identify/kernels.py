@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from zeroulp.conformance.captures import Capture
-from zeroulp.conformance.host import to_numpy
+from zeroulp.conformance.host import from_numpy, to_numpy
 from zeroulp.conformance.identify.probes import Tensors, scale_shapes
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, bits, type_name
@@ -73,7 +73,5 @@ class Kernel:
             raise InputError(
                 f"arrays is {self.arrays}, which is not installed; install it, or use numpy"
             ) from None
-        if self.arrays == "cupy":
-            return library.asarray(bits(x)).view(x.dtype)
-        codes = library.from_numpy(x.view(f"i{x.itemsize}"))
-        return codes.to("cuda" if library.cuda.is_available() else "cpu").view(getattr(library, x.dtype.name))
+        on_cpu = self.arrays == "torch" and not library.cuda.is_available()
+        return from_numpy(x, self.arrays, on_cpu)

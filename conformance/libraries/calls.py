@@ -5,8 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from zeroulp.simulator.formats import Array, type_name
-
 OnGpu = Mapping[str, Any]
 _TYPES = {
     "f32": "float32",
@@ -21,13 +19,6 @@ def torch_type(name: str) -> Any:
     import torch
 
     return getattr(torch, _TYPES.get(name, name))
-
-
-def upload(x: Array) -> Any:
-    import torch
-
-    codes = np.array(x.view(f"i{x.itemsize}"), order="C")
-    return torch.from_numpy(codes).cuda().view(torch_type(type_name(x)))
 
 
 def scaled_mm(x: OnGpu, *, scaling: str, out_dtype: str, fast_accum: bool) -> Any:

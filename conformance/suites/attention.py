@@ -13,6 +13,7 @@ from zeroulp.conformance.inputs import Draws, special_values
 from zeroulp.conformance.stored import DATA, Stored, stored_captures
 from zeroulp.device import attention_launcher
 from zeroulp.device.attention_launcher import (
+    Method,
     PagedCache,
     append_kernel,
     append_kv,
@@ -60,7 +61,7 @@ def paged(
 
 
 def _launch(
-    gpu: Harness, x: Tensors, *, page_tokens: int, params: dict[str, Any], tuning: dict[str, int]
+    gpu: Harness, x: Tensors, *, page_tokens: int, params: dict[str, Any], tuning: dict[str, Any]
 ) -> None:
     options: dict[str, Any] = params | tuning
     kv_format, shape = options.pop("kv_format"), (*x["q"].shape[:2], options["splits"])
@@ -90,6 +91,7 @@ def case(
     heads: int = 2,
     stages: int = 3,
     page_tokens: int = 64,
+    method: Method = "simt",
     **params: Any,
 ) -> Case:
     """By default it compares a float32 output and the partials: 16 bits hide a wrong order of additions."""
@@ -100,7 +102,7 @@ def case(
         name=f"attention/{name}",
         about=about,
         kernel=attention_kernel(
-            dtype, params["kv_format"], size, heads, stages, params["fused_sum"], float_out
+            dtype, params["kv_format"], size, heads, stages, params["fused_sum"], float_out, method
         ),
         launcher=attention_launcher,
         inputs=inputs,
@@ -108,7 +110,7 @@ def case(
             _launch,
             page_tokens=page_tokens,
             params=params,
-            tuning={"heads_per_block": heads, "stages": stages},
+            tuning={"heads_per_block": heads, "stages": stages, "method": method},
         ),
         **from_model("lmdeploy.decode_attention", **params),
     )
@@ -164,6 +166,30 @@ def very_negative(q: Array, k: Array, v: Array) -> None:
 def constant_rows(q: Array, k: Array, v: Array) -> None:
     """Rows of K and V whose values are all equal, and whose scale is therefore 0"""
     k[::2], v[::3] = k[::2, :, :1], v[::3, :, :1]
+
+
+def not_finite() -> Tensors:
+    """Products of f16 that overflow downwards, a NaN code in V, and a product that overflows upwards"""
+
+    def shape(q: Array, k: Array, v: Array) -> None:
+        q[::2, 0, 0], k[[64, 68], 0, 0], k[-1, 0, 0] = 300, -300, 300
+
+    x = ordinary("f16", "e4m3", 64, (80, 80, 80), shape=shape)
+    bits(x["v"])[100, 0, 9] = 0x7F
+    return x
+
+
+def minus_zero() -> Tensors:
+    """Two warps cancel to less than the smallest normal number, and the others add -0"""
+
+    def shape(q: Array, k: Array, v: Array) -> None:
+        q[:], k[:], v[:] = np.arange(64) == 0, -1000, -1
+        for token, score, value in ((0, -126, -1.5), (16, -126, 1.25), (32, 0, -0.0)):
+            k[token], v[token] = score, value
+
+    x = ordinary("f16", "u8", 64, (128,), shape=shape)
+    x["v_scale"][32] = -0.0
+    return x
 
 
 def from_gpt2(kv_format: str) -> Tensors:
@@ -295,7 +321,27 @@ def cases() -> Iterator[Case]:
             partial(in_a_batch, alone),
             splits=3,
         )
+    yield from _other_methods(lengths)
     yield from map(captured_case, stored_captures("lmdeploy_decode_attention"))
+
+
+def _other_methods(lengths: tuple[int, ...]) -> Iterator[Case]:
+    builds: tuple[tuple[Method, str, str, int, int], ...] = (
+        ("tables", "f16", "u4", 128, 2),
+        ("tables", "bf16", "e2m1", 128, 4),
+        ("mma", "f16", "u8", 128, 4),
+        ("mma", "f16", "u4", 64, 3),
+    )
+    for method, dtype, kv_format, size, heads in builds:
+        inputs = partial(ordinary, dtype, kv_format, size, lengths, (heads, 1))
+        about = f"The method {method}, with {heads} heads a block and D = {size}"
+        options: dict[str, Any] = {"method": method, "kv_format": kv_format, "stages": 2}
+        yield case(f"{method}_{dtype}_{kv_format}", about, inputs, dtype, size, heads, **options)
+    # The tensor cores would get these wrong, so the kernel must notice, and start again without them.
+    yield case("not_finite", not_finite.__doc__ or "", not_finite, method="mma", kv_format="e4m3")
+    yield case(
+        "minus_zero", minus_zero.__doc__ or "", minus_zero, method="mma", kv_format="u8", scale_log2=1.0
+    )
 
 
 def captured_case(stored: Stored) -> Case:

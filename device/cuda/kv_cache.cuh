@@ -28,13 +28,12 @@ struct Cache {
     return page_table + i64(sequence) * table_width + position / page_tokens;
   }
 
-  // The number of a token's row. The page is clamped, since the host may not have checked it.
-  INLINE i64 row_of(int page, int head, int slot) const {
-    return (u64(min(u32(page), u32(pages - 1))) * u32(kv_heads) + head) * u32(page_tokens) + slot;
-  }
+  // The host may not have checked the page table.
+  INLINE u32 clamped(int page) const { return min(u32(page), u32(pages - 1)); }
 
+  // The number of a token's row.
   INLINE i64 row(int sequence, int head, int position) const {
-    return row_of(*entry(sequence, position), head, position % page_tokens);
+    return (u64(clamped(*entry(sequence, position))) * u32(kv_heads) + head) * u32(page_tokens) + position % page_tokens;
   }
 };
 
@@ -42,6 +41,13 @@ struct Cache {
 // moved there before every use. Nor can what comes of it be moved to a uniform register, which waits for it.
 // Blocks are one thread high.
 INLINE u32 in_register(u32 constant) { return constant + threadIdx.y; }
+
+// `__byte_perm`, which the compiler neither rewrites nor masks. The nibbles of the selector must be below 8.
+INLINE u32 pick_bytes(u32 low, u32 high, u32 selector) {
+  u32 d;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(d) : "r"(low), "r"(high), "r"(selector));
+  return d;
+}
 
 INLINE u32 fma_pair(u32 a, u32 b, u32 c) {
   u32 d;
@@ -51,10 +57,6 @@ INLINE u32 fma_pair(u32 a, u32 b, u32 c) {
 
 INLINE u32 mul_pair(u32 a, u32 b) { return fma_pair(a, b, 0x80008000); }  // adding -0 changes nothing
 INLINE u32 twice(u32 half) { return __byte_perm(half, 0, 0x1010); }
-
-// Made in a register, a pair can go to either of the two pipes for 16-bit arithmetic. Only one of them can pick halves.
-INLINE u32 low_twice(u32 pair) { return __byte_perm(pair, 0, QUANTISED ? in_register(0x1010) : 0x1010); }
-INLINE u32 high_twice(u32 pair) { return __byte_perm(pair, 0, QUANTISED ? in_register(0x3232) : 0x3232); }
 
 INLINE float low_of(u32 pair) { return T::widen(pair); }
 INLINE float high_of(u32 pair) { return T::widen(pair >> 16); }
@@ -90,13 +92,16 @@ INLINE u32 code_pair(u32 word, int i) {
     const u32 both = __byte_perm(word, 0, 0x1404 + 0x2020 * i), magnitude = both & 0x7F007F00;
 #if __CUDA_ARCH__ >= 890 && !CFG_BFLOAT && !CFG_SOFTWARE_FP8
     u32 converted;
-    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(converted) : "h"(u16(word >> 16 * i)));
+    u16 halves[2];
+    asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(word));  // a shift would cost an instruction
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(converted) : "h"(halves[i]));
     return converted;
 #endif
     const u32 nan = ((magnitude + 0x01000100) >> 15 & 0x00010001) * 0x7FFF;
     return mul_pair(both & 0x80008000 | magnitude >> (11 - FRACTION_BITS) | nan, twice(2 * BIAS - 7 << FRACTION_BITS));
   } else if constexpr (FORMAT == FP4 && !BFLOAT) {  // each value has a low byte of zero, so one lookup gives four
-    const u32 magnitudes = __byte_perm(0x3E3C3800, in_register(0x46444240), (word & 0x77777777) >> i / 2 * 16);
+    const u32 unsigned_codes = i < 2 ? word & 0x77777777 : pick_bytes(word & 0x77777777, 0, 0x4432);
+    const u32 magnitudes = pick_bytes(in_register(0x3E3C3800), 0x46444240, unsigned_codes);
     const u32 signs = __byte_perm(word << 4, word, 0x5140 + i / 2 * 0x2222) & 0x80808080;
     return __byte_perm(magnitudes | signs, 0, 0x1404 + i % 2 * 0x2020);
   } else if constexpr (FORMAT == U4) {  // the code goes where a power of two has its units, which f16 has room for twice
