@@ -149,8 +149,10 @@ def methods_for(dtype: str, kv_format: str, head_size: int, heads: int) -> tuple
         "tables": _FORMATS[kv_format][1] == 4 and head_size == 128 and heads % 2 == 0,
         "mma": dtype == "f16" and kv_format != "f16",
     }
+    # The tensor cores lower the clock, and need more registers.
+    # So they win only where two blocks share a multiprocessor, and nothing spills.
     order: tuple[Method, ...] = (
-        ("tables", "mma", "simt") if heads == 4 and head_size <= 128 else ("tables", "simt", "mma")
+        ("tables", "mma", "simt") if 256 < heads * head_size <= 512 else ("tables", "simt", "mma")
     )
     return tuple(method for method in order if able[method])
 

@@ -108,17 +108,19 @@ def replayed(*outputs: str) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
             try:
                 first = args[0] if args else kwargs[first_name]
                 values = [_keys[type(x)](x) for x in (*args, *kwargs.values())]
-                key = _current_stream(first), sys.modules["cupy"].cuda.runtime.getDevice(), *kwargs, *values
-                plan = plans.get(key)
+                device = sys.modules["cupy"].cuda.runtime.getDevice()
+                key: Any = _current_stream(first), device, *kwargs, *values
+                maker = makers.get(key)
             except (TypeError, KeyError, AttributeError, RuntimeError, ImportError):
                 first = None
             if first is None:
                 return launcher(*args, **kwargs)  # which has the words for what is wrong, if anything is
+            if maker:
+                kwargs["out"] = out = maker()
+                key = key, _keys[type(out)](out)
             # A launch fails at once in a thread that has no CUDA context yet. The long way gives it one.
-            if plan and not any(launch() for launch in plan):
+            if (plan := plans.get(key)) and not any(launch() for launch in plan):
                 return kwargs["out"] if len(outputs) == 1 else tuple([kwargs[name] for name in outputs])
-            if maker := makers.get(key):
-                return call(*args, **kwargs | {"out": maker()})
 
             _current.plan = made = _Plan()
             try:
@@ -128,7 +130,7 @@ def replayed(*outputs: str) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
             if len(plans) + len(makers) >= _MOST_PLANS:
                 plans.clear()
                 makers.clear()
-            if made.device != key[1]:
+            if made.device != device:
                 return result
             if made.replayable:
                 plans[key] = made.launches

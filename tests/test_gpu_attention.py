@@ -143,11 +143,13 @@ def test_the_tensor_cores_multiply_all_pairs_of_f16_as_the_cuda_cores_do(cupy):
         ("minus_zero", "!(fabsf(x) >= 0x1p-100f)", "isnan(x)"),
     ],
 )
-def test_the_suite_needs_each_reason_to_doubt_the_tensor_cores(name, guard, without, live):
+def test_the_suite_needs_each_reason_to_doubt_the_tensor_cores(name, guard, without, live, monkeypatch):
     (case,) = (case for case in suite.cases() if case.name == f"attention/{name}")
     fault = Fault("unguarded", None, "", "decode_attention.cu", {guard: without})
     assert live(case).status == "exact"
-    assert live(replace(case, kernel=EditedKernel(**asdict(case.kernel), fault=fault))).status == "differs"
+    edited = EditedKernel(**asdict(case.kernel), fault=fault)
+    monkeypatch.setattr(attention_launcher, "attention_kernel", lambda *_: edited)
+    assert live(case).status == "differs"
 
 
 def test_pages_past_4_gib(cupy):
