@@ -143,7 +143,7 @@ def _shared_bytes(kv_format: str, head_size: int, heads: int, stages: int, metho
 
 
 def methods_for(dtype: str, kv_format: str, head_size: int, heads: int) -> tuple[Method, ...]:
-    """Those that can take this problem, the fastest on Hopper first."""
+    """Those that can take this problem, Hopper's default first."""
     able = {
         "simt": True,
         "tables": _FORMATS[kv_format][1] == 4 and head_size == 128 and heads % 2 == 0,
@@ -320,7 +320,8 @@ def decode_attention(
         kernel = attention_kernel(
             queries.format, cache.kv_format, size, heads, stages, fused_sum, result.format == "f32", method
         )
-        launch(kernel, (query_heads // heads, splits, batch), 128, arguments, shared_bytes, early=True)
+        # An early start would crowd the blocks onto the multiprocessors that come free first.
+        launch(kernel, (query_heads // heads, splits, batch), 128, arguments, shared_bytes)
         if splits > 1:
             launch(replace(kernel, name="reduce_splits"), (query_heads, batch), size, arguments, early=True)
     return result.owner

@@ -13,12 +13,14 @@ import pytest
 import zeroulp
 from zeroulp.conformance.faults.edits import Fault
 from zeroulp.conformance.faults.planting import EditedKernel
+from zeroulp.conformance.inputs import Draws, special_values
 from zeroulp.conformance.stored import Stored
 from zeroulp.conformance.suites import attention as suite
 from zeroulp.device import LaunchError, PagedCache, append_kv, attention_launcher, decode_attention
 from zeroulp.device.attention_launcher import Method, methods_for
 from zeroulp.device.compiler import Kernel
 from zeroulp.device.runtime import launch
+from zeroulp.simulator.formats import FORMATS
 
 pytestmark = pytest.mark.usefixtures("cupy")
 CAPTURES = Path(__file__).parent / "data" / "captures"
@@ -31,6 +33,18 @@ SHAPES = [
 BUILDS = {method: [shape for shape in SHAPES if method in methods_for(*shape)] for method in get_args(Method)}
 
 
+def wild(x, fmt, draws, special):
+    """Values, scales and zeros from the subnormals up, whose products stay finite unless some are special."""
+
+    def redrawn(name, array):
+        values = draws.floats(
+            array.shape, draws.integers((), -fmt.bias, -8).item(), -4 if "scale" in name else 2, fmt
+        )
+        return draws.sprinkle(values, special_values(fmt), max(array.size // 3, 1)) if special else values
+
+    return x | {name: redrawn(name, array) for name, array in x.items() if array.dtype == fmt.dtype}
+
+
 @pytest.mark.parametrize("seed", range(300))
 @pytest.mark.parametrize("method", BUILDS)
 def test_random_attention(method, seed, live):
@@ -39,7 +53,7 @@ def test_random_attention(method, seed, live):
     options = {
         "fused_sum": build.random() < 0.5,
         "out_dtype": build.choice([dtype, "f32"]),
-        "stages": build.randint(1, 4),
+        "stages": build.randint(1, 8),
         "method": method,
     }
     lengths = (
@@ -47,9 +61,9 @@ def test_random_attention(method, seed, live):
         draw.randint(1, 3000),
     )
     kv_heads = draw.randint(1, 2)
-    inputs = partial(
-        suite.ordinary, dtype, kv_format, size, lengths, (kv_heads * heads * draw.randint(1, 2), kv_heads)
-    )
+    x = suite.ordinary(dtype, kv_format, size, lengths, (kv_heads * heads * draw.randint(1, 2), kv_heads))
+    if seed >= 180:
+        x = wild(x, FORMATS[dtype], Draws(seed), special=seed >= 240)
     options |= {
         "splits": draw.choice([1, 2, 7, 32, 40, 128]),
         "window": draw.choice([0, 0, draw.randint(1, 900)]),
@@ -57,7 +71,7 @@ def test_random_attention(method, seed, live):
     case = suite.case(
         "random",
         "",
-        inputs,
+        lambda: x,
         dtype,
         size,
         heads,
@@ -103,21 +117,22 @@ def test_e4m3_without_its_conversion_instruction(monkeypatch, live):
 
 
 class EveryProduct(Kernel):
-    """Block b takes the factor with the bits b. Beside a product that is not finite, a pair must hold NaN."""
+    """Each f16 meets each factor in some block. Beside a product that is not finite, a pair must hold NaN."""
 
     @property
     def sources(self):
         return Kernel("attention_mma.cuh", "").sources | {
             self.file: """
             #include "attention_mma.cuh"
-            extern "C" __global__ void every_product(u64* counts) {
-              const u32 factor = twice(blockIdx.x);
+            extern "C" __global__ void every_product(u64* counts, u32 stride) {
+              auto pair = [](u32 low, u32 more) { return low & 0xFFFF | low + more << 16; };
+              const u32 factor = pair(blockIdx.x + threadIdx.x % 4 * 2 * (stride - 1), stride - 1);
               u64 agreeing = 0;
               for (u32 first = 4 * threadIdx.x; first < 65536; first += 128) {
-                const u32 a = first * 0x10001 + 0x10000, b = a + 0x20002;
+                const u32 a = pair(first * stride, stride), b = pair((first + 2) * stride, stride);
                 const float4 got = times_diagonal(a, b, factor & diagonal(), 0x3C003C00 & diagonal());
-                auto agree = [&](u32 pair, float low, float high) {
-                  const float x = low_of(mul_pair(pair, factor)), y = high_of(mul_pair(pair, factor));
+                auto agree = [&](u32 given, float low, float high) {
+                  const float x = low_of(mul_pair(given, factor)), y = high_of(mul_pair(given, factor));
                   const u32 spoilt = __ballot_sync(~0u, !isfinite(x) || !isfinite(y)) >> threadIdx.x / 4 * 4;
                   return spoilt & 15 ? isnan(low) || isnan(high) : low == x && high == y;
                 };
@@ -128,10 +143,13 @@ class EveryProduct(Kernel):
         }
 
 
-def test_the_tensor_cores_multiply_all_pairs_of_f16_as_the_cuda_cores_do(cupy):
+@pytest.mark.parametrize("stride", [1, 40503], ids=["like_neighbours", "unlike_neighbours"])
+def test_the_tensor_cores_multiply_all_pairs_of_f16_as_the_cuda_cores_do(stride, cupy):
     defines = attention_launcher.attention_kernel("f16", "u8", 64, 1, 2, True, True, "mma").defines
     counts = cupy.zeros(1, np.uint64)
-    launch(EveryProduct("every_product.cu", "every_product", defines), (65536,), 32, (counts,))
+    launch(
+        EveryProduct("every_product.cu", "every_product", defines), (65536,), 32, (counts, np.uint32(stride))
+    )
     assert counts.get()[0] == 2**32
 
 

@@ -114,7 +114,7 @@ def predicted(model: str, tensors: Mapping[str, Array], **params: Any) -> Array:
 
 
 def count_differing(got: Array, want: Array) -> int:
-    if (got.shape, got.itemsize) != (want.shape, want.itemsize):
+    if (got.shape, got.dtype) != (want.shape, want.dtype):
         return want.size
     return int(np.count_nonzero(bits(got) != bits(want)))
 
@@ -142,7 +142,7 @@ def kernel_beside_torch(
     times, work = gpu_seconds(launches), moved_bytes / 1e9 if unit == "GB/s" else operations / 1e12
     rate, peer_rate, *_ = *(work / seconds for seconds in times), None
     roofline = {"operations": operations, "bytes": moved_bytes, "seconds": times[0]}
-    mismatches = count_differing(out.get(), want)
+    mismatches = count_differing(bits(out.get()), bits(want))
     peer_name = "" if note else f"{peer_name} {torch.__version__}"
     return Measurement(name, unit, rate, peer_rate, peer_name, mismatches, find_gpu().name, note, roofline)
 

@@ -172,6 +172,7 @@ def not_finite() -> Tensors:
     """Products of f16 that overflow downwards, a NaN code in V, and a product that overflows upwards"""
 
     def shape(q: Array, k: Array, v: Array) -> None:
+        q[..., 0], k[..., 0] = 0, 0
         q[::2, 0, 0], k[[64, 68], 0, 0], k[-1, 0, 0] = 300, -300, 300
 
     x = ordinary("f16", "e4m3", 64, (80, 80, 80), shape=shape)
