@@ -1,90 +1,115 @@
-"""A report's folder. A new report replaces all of an earlier one, and nothing else."""
+"""A report's folder. A new report replaces an earlier one, but none of its captures and no file of a user."""
 
 import json
 import os
-import re
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from zeroulp.conformance.captures import Capture, capture_bytes
 from zeroulp.conformance.files import make_folder, write_atomically
-from zeroulp.conformance.results import Result
-from zeroulp.conformance.results_file import read_results
-from zeroulp.reports.attachments import Attachments
+from zeroulp.conformance.results import Result, to_document
+from zeroulp.reports.attachments import LIST_NAME, add_capture, ignore_in_git, is_attachment, replace_plots
 from zeroulp.reports.junit import render_junit
+from zeroulp.reports.ownership import DRAWN, EARLIER_RESULTS, FAULTS, REPORT, Marks, is_ours, withdraw
 from zeroulp.simulator.errors import InputError
 
 MAX_COPY_BYTES = 128 << 20
-_MARKS = {
-    "results.json": rb'^\{\s*"format":\s*\d+,\s*"(notes|results)"',
-    "junit.xml": rb'<testsuite name="zeroulp"',
-    "index.html": rb"<title>zeroulp: ",
-}
-"""What the start of each file holds, if a report wrote it."""
+_FILES = [*REPORT, *FAULTS, LIST_NAME, EARLIER_RESULTS]
+_FOLDERS = ["captures", "plots", "pytest", "repeat"]
+
+
+def claim(path: Path, marks: Marks) -> None:
+    """Make the folder ready for these files: take down earlier ones, and refuse to overwrite a user's."""
+    withdraw(path, marks)
+    _prepare(path, marks)
+
+
+def _prepare(path: Path, marks: Marks) -> None:
+    make_folder(path)
+    for name, mark in marks.items():
+        file = path / name
+        is_empty = os.path.isfile(file) and not os.path.getsize(file)
+        if os.path.exists(file) and not is_empty and not is_ours(file, mark):
+            raise InputError(
+                f"{file} is not from such a report, and would be lost; give --out another folder"
+            )
+    # Among a user's files, a .gitignore is the user's to write. The folder of captures has its own.
+    if {file.name for file in path.glob("*")} <= {*_FILES, *_FOLDERS}:
+        plots_are_ours = (path / LIST_NAME).exists() or not (path / "plots").exists()
+        patterns = [*_FILES, "captures/failed-*.safetensors", *(["plots/*.png"] if plots_are_ours else [])]
+        ignore_in_git(path, [f"/{pattern}" for pattern in patterns])
+
+
+def _unfinished(reason: str) -> Result:
+    return Result("the whole run", None, "not run", "capture", message=reason)
 
 
 class ReportFolder:
-    """`inputs` are the captures being checked. They stay, even if an earlier report saved them."""
+    """A report that has begun. The earlier one is gone, and junit.xml holds an error until `write`."""
 
-    def __init__(self, path: Path, inputs: Iterable[Path] = ()) -> None:
-        make_folder(path)
-        for name, mark in _MARKS.items():
-            if _is_foreign(path / name, mark):
-                raise InputError(
-                    f"{path / name} is not from a report, and would be lost; give --out another folder"
-                )
-        self._path, self._attachments = path, Attachments(path)
-        self._attachments.retain(inputs)
+    def __init__(self, path: Path) -> None:
+        claim(path, REPORT)
+        self._path = path
+        begun = to_document([_unfinished("the run did not finish, so there is no verdict; see its log")])
+        write_atomically(path / "junit.xml", render_junit(begun))
 
     def keep(self, result: Result, capture: Capture, source: Path | None = None) -> Result:
         """Save a failure. `source` is a file that holds this very capture."""
-        if source and (names := self._attachments.retain([source])):
-            return replace(result, capture=names[0])
+        if source and is_attachment(source) and self._path.samefile(source.absolute().parent.parent):
+            return replace(result, capture=f"captures/{source.name}")
         if sum(x.nbytes for x in capture.tensors.values()) > MAX_COPY_BYTES:
             reason = f"it is over {MAX_COPY_BYTES >> 20} MiB, and the command reads it where it is"
         else:
             try:
-                name = self._attachments.add("captures", f"failed {result.name}", capture_bytes(capture))
-                return replace(result, capture=name)
+                return replace(result, capture=self.save(result.name, capture_bytes(capture)))
             except InputError as error:  # the verdict still stands
                 reason = str(error)
         return replace(result, notes=[*result.notes, f"not saved in the report's folder: {reason}"])
 
-    def write(self, document: Mapping[str, Any]) -> Path:
-        """Write results.json and all that is drawn from it. Returns the page's path."""
+    def save(self, name: str, capture: bytes) -> str:
+        """Save the bytes of a failed case's capture. Gives their place, relative to the folder."""
+        return add_capture(self._path, name, capture)
+
+    def write(self, document: Mapping[str, Any], unfinished: str = "") -> Path:
+        """Write results.json and all that is drawn from it. Returns the page's path.
+
+        `unfinished` says why the results are only a part of the run. Then, or with none, it is no pass.
+        """
+        if unfinished or not document["results"]:
+            rest = asdict(_unfinished(unfinished or "nothing was compared"))
+            document = {**document, "results": [*document["results"], rest]}
         saved = json.dumps(document, indent=1, allow_nan=False) + "\n"
         write_atomically(self._path / "results.json", saved)
-        return self._draw(json.loads(saved))
+        (self._path / EARLIER_RESULTS).unlink(missing_ok=True)
+        return _draw(self._path, json.loads(saved))
 
-    def redraw(self, document: Mapping[str, Any], content: bytes, source: Path) -> Path:
-        """Draw results that were read from a file in `source`. Another folder gets copies of it all."""
-        if source.samefile(self._path):
-            self._attachments.retain(source.glob("captures/*"))
-        else:
-            self._attachments.copy(Attachments(source), {result["capture"] for result in document["results"]})
-            write_atomically(self._path / "results.json", content)
-        return self._draw(document)
-
-    def _draw(self, document: Mapping[str, Any]) -> Path:
-        from zeroulp.reports.page import render_page  # matplotlib is slow to import
-
-        page, pictures = render_page(document, self._attachments.names)
-        write_atomically(self._path / "junit.xml", render_junit(document))
-        write_atomically(self._path / "index.html", page)
-        for label, png in pictures:
-            self._attachments.add("plots", label, png)
-        self._attachments.drop_earlier()
-        return self._path / "index.html"
+    def copy(self, document: Mapping[str, Any], content: bytes, source: Path) -> Path:
+        """Write the report of results that were read in `source`, with copies of their captures."""
+        stored, renamed = json.loads(content), False
+        for result, entry in zip(document["results"], stored["results"], strict=True):
+            if is_attachment(file := source / result["capture"]):
+                name = self.save(file.name.removeprefix("failed-"), file.read_bytes())
+                renamed |= name != result["capture"]
+                result["capture"] = entry["capture"] = name
+        write_atomically(self._path / "results.json", json.dumps(stored, indent=1) if renamed else content)
+        return _draw(self._path, document)
 
 
-def _is_foreign(path: Path, mark: bytes) -> bool:
-    if not os.path.isfile(path):
-        return os.path.exists(path)
-    with suppress(OSError, InputError), path.open("rb") as file:
-        if (start := file.read(512)) and not re.search(mark, start):
-            read_results(path)  # another tool may have put its fields in another order
-        return False
-    return True
+def redraw(path: Path, document: Mapping[str, Any]) -> Path:
+    """Draw results that lie in this folder again. Returns the page's path."""
+    _prepare(path, REPORT)
+    withdraw(path, DRAWN)
+    return _draw(path, document)
+
+
+def _draw(path: Path, document: Mapping[str, Any]) -> Path:
+    from zeroulp.reports.page import render_page  # matplotlib is slow to import
+
+    saved = {name for result in document["results"] if is_attachment(path / (name := result["capture"]))}
+    page, pictures = render_page(document, saved)
+    replace_plots(path, pictures)
+    write_atomically(path / "index.html", page)
+    write_atomically(path / "junit.xml", render_junit(document))
+    return path / "index.html"

@@ -1,6 +1,6 @@
 """Results as JUnit XML. Only an exact result passes: CI servers show a skip as green."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 from xml.etree import ElementTree
 
@@ -17,7 +17,14 @@ def render_junit(document: Mapping[str, Any]) -> str:
         if result["status"] != "exact":
             lines, tag = describe(result), "failure" if result["status"] == "differs" else "error"
             ElementTree.SubElement(case, tag, type=result["status"], message=lines[0]).text = "\n".join(lines)
+        _add_notes(case, result["notes"])
+    _add_notes(suite, document["notes"])
     for tag in ("failure", "error"):
         suite.set(f"{tag}s", str(len(suite.findall(f"testcase/{tag}"))))
     ElementTree.indent(root)
     return '<?xml version="1.0" encoding="utf-8"?>\n' + ElementTree.tostring(root, "unicode") + "\n"
+
+
+def _add_notes(element: ElementTree.Element, notes: Sequence[str]) -> None:
+    if notes:
+        ElementTree.SubElement(element, "system-out").text = "\n".join(f"note: {printable(x)}" for x in notes)

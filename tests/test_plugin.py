@@ -189,7 +189,7 @@ def test_a_recording_holds_the_kernels_wrong_bits_and_a_mend_clears_the_report(p
     project.edit("test_it.py", '"gain": 2', '"gain": 1')
     project.run(tests, gpu=H100).assert_outcomes(passed=1)
     assert results(project.report)[0]["status"] == "exact"
-    assert not (project.report / "captures").exists()
+    assert (project.report / result["capture"]).exists()
 
 
 def test_launches_that_disagree_fail_in_the_replay_too(project, undrawn):

@@ -185,8 +185,11 @@ def test_a_new_report_drops_what_is_stale_and_nothing_else(cli):
         file.write(f"{'0' * 64}  captures/mine.safetensors\n")
     cli("check", failing("new.safetensors"), failing("NEW!.safetensors"), "--out", "r")
     assert {name for name in files("r") if Path("r", name).read_bytes() == b"mine"} == mine
-    assert {name for name in files("r") if "old" in name} == {"plots/old-out-mismatch_map.png"}
-    assert files("r/captures") == {f"{name}.safetensors" for name in ("mine", "failed-new", "failed-new-2")}
+    assert {name for name in files("r") if "old" in name} == {
+        "plots/old-out-mismatch_map.png",
+        "captures/failed-old.safetensors",
+    }
+    assert files("r/captures") == {f"{name}.safetensors" for name in ("mine", "failed-new", "failed-old")}
 
 
 @pytest.mark.parametrize("name", ["index.html", "results.json", "junit.xml"])

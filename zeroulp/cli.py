@@ -12,6 +12,8 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 from zeroulp import __version__
+from zeroulp.commands.withdrawing import withdrawing
+from zeroulp.reports.ownership import DRAWN, FAULTS, REPORT, TIMELINES
 
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False
@@ -84,7 +86,7 @@ def _root(
     """
 
 
-@app.command()
+@app.command(cls=withdrawing(REPORT))
 def run(
     keyword: Keyword = None,
     device: Annotated[DeviceChoice, typer.Option(help="auto runs live where it can.")] = DeviceChoice.auto,
@@ -129,7 +131,7 @@ def predict(
     _dispatch("predict", as_json, file, out, reading, rows, cols, oracle)
 
 
-@app.command()
+@app.command(cls=withdrawing(REPORT))
 def check(
     paths: Annotated[
         list[Path], typer.Argument(help="Files of tensors, or folders of them.", readable=False)
@@ -199,7 +201,7 @@ def layout(
     _dispatch("layout", as_json, name, out, at, thread, settings or [])
 
 
-@app.command()
+@app.command(cls=withdrawing(DRAWN))
 def report(
     results: Annotated[Path, typer.Argument(help="A results.json, or its folder.", readable=False)],
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="By default, beside the results.")] = None,
@@ -209,7 +211,7 @@ def report(
     _dispatch("report", as_json, results, out)
 
 
-@app.command()
+@app.command(cls=withdrawing(FAULTS))
 def faults(
     keyword: Keyword = None,
     device: Annotated[DeviceChoice, typer.Option(help="auto runs live where it can.")] = DeviceChoice.auto,
@@ -249,7 +251,7 @@ def bench(
     _dispatch("bench", as_json, keyword, plot)
 
 
-@app.command()
+@app.command(cls=withdrawing(TIMELINES))
 def semaphore(
     splits: int = 4,
     tiles: int = 2,

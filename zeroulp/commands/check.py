@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from functools import partial
-from itertools import chain
 from pathlib import Path
 
 from zeroulp.commands import OUT_OF_MEMORY, Outcome, complain
@@ -23,7 +22,7 @@ from zeroulp.simulator.errors import InputError
 def check(paths: list[Path], out: Path | None, reading: Reading, oracle: str, *, quiet: bool) -> Outcome:
     overrides, opener, form = reading.overrides, reading.opener, choose_oracle(oracle)
     sources, copies, strangers = opener.find(paths, is_attachment)
-    folder = ReportFolder(out, inputs=[*chain(*sources), *reading.others]) if out else None
+    folder = ReportFolder(out) if out else None
     options = flags(oracle=oracle) + reading.words
     results = []
     with terminal.progress() as show:

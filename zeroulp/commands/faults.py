@@ -15,10 +15,12 @@ from zeroulp.conformance.faults.planting import (
     recorded_sightings,
 )
 from zeroulp.conformance.faults.tolerances import TOLERANCES
-from zeroulp.conformance.files import make_folder, write_atomically
+from zeroulp.conformance.files import write_atomically
 from zeroulp.conformance.runner import Runner
 from zeroulp.reports import terminal
 from zeroulp.reports.fault_matrix import fault_matrix, fault_table
+from zeroulp.reports.folder import claim
+from zeroulp.reports.ownership import FAULTS
 from zeroulp.reports.text import printable, provenance
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.oracles import get_oracle
@@ -32,7 +34,7 @@ def faults(
     chosen, oracle = select(all_planted(), keyword, "fault"), get_oracle()
     runner = Runner("gpu" if record else device, oracle, recordings, record)
     source, folder = runner.device().source, Recordings(runner.recordings.folder / "faults")
-    make_folder(out)
+    claim(out, FAULTS)
     planted, entries = [*controls(chosen), *chosen], []
     if source == "gpu":
         sightings = live_sightings(planted, folder if record else None, oracle.threads)
@@ -73,7 +75,7 @@ def _print(document: dict[str, Any], out: Path) -> None:
     entries = document["faults"]
     for entry in entries + document["controls"]:
         if entry["status"] not in ("caught", "exact"):
-            fix = "no case provokes it; add one that does" * (entry["status"] == "survived")
+            fix = "no case provokes it; add one that does" if entry["status"] == "survived" else ""
             why = entry["message"] or fix or "the unedited kernel is wrong"
             complain(f"{entry['name']}: {entry['status']}: {why}")
     named = [entry["named"] for entry in entries]

@@ -6,6 +6,8 @@ from typing import Any
 
 from zeroulp.conformance.files import make_folder, write_atomically
 from zeroulp.reports import terminal, timeline
+from zeroulp.reports.folder import claim
+from zeroulp.reports.ownership import TIMELINES
 from zeroulp.reports.text import count, printable
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.interleavings import explore, is_small, sample, to_timeline
@@ -109,6 +111,7 @@ def _print(search: dict[str, Any]) -> None:
 
 
 def _write(out: Path, verdict: str, searches: list[dict[str, Any]]) -> None:
+    claim(out, TIMELINES)
     pictures = {}
     for search in searches:
         if search["counterexample"]:

@@ -37,7 +37,7 @@ def _not_saved(result: dict[str, Any], error: InputError) -> None:
 class Folder(ReportFolder):
     def keep_packed(self, result: dict[str, Any], content: bytes) -> None:
         try:
-            result["capture"] = self._attachments.add("captures", f"failed {result['name']}", content)
+            result["capture"] = self.save(result["name"], content)
         except InputError as error:
             _not_saved(result, error)
 
