@@ -1,6 +1,6 @@
 """Readings of a file that its shapes and types leave open, tried against the output that it holds.
 
-The output never picks a layout, since a kernel that reads one wrongly would then vouch for itself.
+The output can refute a reading, but never picks one, since a wrong kernel would then vouch for itself.
 """
 
 from collections.abc import Callable, Mapping
@@ -19,9 +19,27 @@ from zeroulp.simulator.oracles import get_oracle
 _SIDE = 16
 
 
+def require_settings(capture: Capture) -> None:
+    """Refuse a reading that only the user can choose."""
+    for doubt in capture.doubts:
+        if doubt.needs_setting:
+            raise AmbiguityError(doubt.text)
+
+
+def as_known_nk(capture: Capture) -> Capture:
+    """The capture, where something other than its output tells that a square b is [N, K]."""
+    doubts = [
+        replace(doubt, needs_evidence=False, needs_setting=False)
+        if any("b_layout" in settings for settings in doubt.others)
+        else doubt
+        for doubt in capture.doubts
+    ]
+    return replace(capture, doubts=doubts)
+
+
 def settle(read: Callable[[Mapping[str, Any]], Capture]) -> Capture:
-    """`read` takes further settings. A doubt that the output does not bear out is an error."""
-    capture = read({})
+    """Read a file, and refuse it if the output does not bear a doubt out. `read` takes further settings."""
+    require_settings(capture := read({}))
     for doubt in capture.doubts:
         if not (doubt.others and "out" in capture.outputs):
             if doubt.needs_evidence:
@@ -39,14 +57,9 @@ def settle(read: Callable[[Mapping[str, Any]], Capture]) -> Capture:
                 other, errors = np.sort(other, axis=None), np.sort(errors, axis=None)
             if (other < errors).sum() > 4 * (other > errors).sum():
                 best, errors = settings, other
-        if best is None:
-            continue
-        flags = " ".join(f"--set {name}={value}" for name, value in best.items())
-        if not doubt.yields:
+        if best is not None:
+            flags = " ".join(f"--set {name}={value}" for name, value in best.items())
             raise AmbiguityError(f"{doubt.text} (the output looks like {flags})")
-        chosen: Mapping[str, Any] = best
-        capture = settle(lambda more, chosen=chosen: read({**chosen, **more}))  # type: ignore[misc]
-        return replace(capture, notes=[*capture.notes, f"{doubt.text} (read as with {flags})"])
     return capture
 
 

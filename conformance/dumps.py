@@ -16,7 +16,7 @@ from zeroulp.conformance.assembly import (
     original_names,
     with_originals,
 )
-from zeroulp.conformance.doubts import settle
+from zeroulp.conformance.doubts import as_known_nk, settle
 from zeroulp.conformance.readers.base import Contents, Entry
 from zeroulp.conformance.tensor_names import last_part, listed, match_names
 from zeroulp.simulator.errors import InputError
@@ -97,10 +97,7 @@ class Dump:
             if self.is_capture and not (notes or capture.notes):
                 return replace(capture, doubts=[])
             if last_part(names.get("b", "")) == "weight":  # a linear layer's is [N, K]
-                doubts = [
-                    replace(x, needs_evidence=x.needs_evidence and not x.others) for x in capture.doubts
-                ]
-                return replace(capture, doubts=doubts)
+                return as_known_nk(capture)
             return capture
 
         capture = settle(read)

@@ -11,6 +11,7 @@ import numpy as np
 
 from zeroulp.conformance.cases import Tensors
 from zeroulp.conformance.digests import tensors_digest
+from zeroulp.conformance.known_layouts import remember_nk
 from zeroulp.conformance.stored import DATA, Stored
 from zeroulp.conformance.suites import all_cases, gemm_fp8, gemm_int8, split_k
 from zeroulp.simulator.errors import InputError
@@ -76,6 +77,8 @@ def hard_cases(
     for name, fmt, build in listed:
         if fmt in wanted and where(case := build()):
             tensors = {key: x for key, x in case.items() if isinstance(x, np.ndarray)}
+            if "b" in tensors:
+                remember_nk(tensors["b"])
             distinct.setdefault((fmt, tensors_digest(tensors)), (name, case))
     if not distinct:
         raise InputError(f"where accepts none of the cases for {model}, so nothing would be tested")

@@ -52,7 +52,10 @@ def test_a_square_transposed_b_needs_its_layout(same_bits):
     as_pytorch_takes_it = x | {"b": x["b"].T, "scale_b": x["scale_b"].T}
     with pytest.raises(zeroulp.InputError, match="b_layout"):
         zeroulp.predict(MODEL, **as_pytorch_takes_it)
-    same_bits(zeroulp.predict(MODEL, **as_pytorch_takes_it, b_layout="kn"), zeroulp.predict(MODEL, **x))
+    same_bits(
+        zeroulp.predict(MODEL, **as_pytorch_takes_it, b_layout="kn"),
+        zeroulp.predict(MODEL, **x, b_layout="nk"),
+    )
 
 
 def test_python_numbers_are_tensor_scales(fp8, same_bits):

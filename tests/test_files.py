@@ -103,10 +103,11 @@ def test_a_model_with_one_format_needs_no_flag(check, good, storage):
     assert "read as e4m3" in notes
 
 
-def test_a_widened_output_is_narrowed_only_where_that_is_usual(check, good):
+def test_a_widened_output_needs_its_format(check, good):
     wide = good | {"out": good["out"].astype(np.float32)}
-    assert "--set out_dtype=bf16" in check(wide)
+    assert "--set out_dtype=bf16" in check(wide, code=2)
     assert "--set out_dtype=bf16" in check(wide, model="gemm", code=2, a_dtype="e4m3", b_dtype="e4m3")
+    check(wide, out_dtype="bf16")
     check(wide, code=1, out_dtype="f32")
 
 
@@ -373,7 +374,7 @@ def test_float64_is_doubted_as_float32_is(check, good):
     def wide(tensors):
         return {name: x.astype(np.float64) for name, x in tensors.items()}
 
-    assert "out_dtype=bf16" in check(wide(good))
+    assert "out_dtype=bf16" in check(wide(good), code=2)
     product = wide(with_out("gemm", {"a": values(4, 64, fmt=BF16), "b": values(8, 64, fmt=BF16, seed=1)}))
     assert "bf16; set a_dtype and b_dtype" in check(product, model="gemm", code=2)
     check(product, model="gemm", a_dtype="bf16", b_dtype="bf16")

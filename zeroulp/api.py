@@ -11,8 +11,10 @@ import numpy as np
 
 from zeroulp.conformance.assembly import Capture, assemble, original_names, typed_outputs, with_originals
 from zeroulp.conformance.captures import check_capture, save_capture
+from zeroulp.conformance.doubts import as_known_nk, require_settings
 from zeroulp.conformance.gpu_oracle import choose_oracle, predict_with
 from zeroulp.conformance.host import to_numpy
+from zeroulp.conformance.known_layouts import is_known_nk
 from zeroulp.reports.text import describe
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.models import Model
@@ -66,7 +68,7 @@ def assert_exact(got: Any, model: str | Model, *, oracle: str = "auto", **argume
 
 
 def mismatch_error(result: dict[str, Any], more_lines: list[str]) -> MismatchError:
-    form = ["note: the oracle ran on the GPU"] * (result["oracle"] == "gpu")
+    form = ["note: the oracle ran on the GPU"] if result["oracle"] == "gpu" else []
     return MismatchError("\n".join(describe(result) + more_lines + form), result)
 
 
@@ -82,7 +84,8 @@ def check_call(
     if outputs.keys() & arguments.keys():
         raise InputError(f"{advice}, and only there")
     if missing := [name for name in names if (arguments | outputs).get(name) is None]:
-        raise InputError(f"no {' or '.join(missing)} was given; {advice}{', in a tuple' * (len(names) > 1)}")
+        form = ", in a tuple" if len(names) > 1 else ""
+        raise InputError(f"no {' or '.join(missing)} was given; {advice}{form}")
     made = _assemble(model, arguments | outputs)
     return asdict(check_capture("got", made, choose_oracle(oracle), measure_exact=False)), made
 
@@ -114,4 +117,8 @@ def _assemble(name: str | Model, arguments: dict[str, Any]) -> Capture:
             tensors[key] = np.array([value], np.float32)  # as a launch would round it
         elif value is not None:
             tensors[key] = to_numpy(key, value)
-    return with_originals(assemble(model, tensors, params), tensors, params.get("b_layout"))
+    made = assemble(model, tensors, params)
+    if made.doubts and "b" in tensors and is_known_nk(made.problem.inputs["b"]):
+        made = as_known_nk(made)
+    require_settings(made)
+    return with_originals(made, tensors, params.get("b_layout"))

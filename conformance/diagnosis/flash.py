@@ -41,12 +41,11 @@ class Flashing(Subject):
     def __init__(self, problem: Problem, got: Tensors, want: Tensors, oracle: Oracle) -> None:
         super().__init__(got, want, oracle)
         q, self.k, self.v = (problem.inputs[name] for name in "qkv")
-        self.flash, self.causal = (
-            Flash.of(q, self.k, problem.params, oracle),
-            problem.params.get("causal", False),
-        )
+        self.flash = Flash.of(q, self.k, problem.params, oracle)
+        self.causal, self.is_causal = (problem.params.get(name, False) for name in ("causal", "is_causal"))
         (self.batch, self.heads, self.queries, _), self.keys = q.shape, self.k.shape[2]
-        self.group, limits = self.heads // self.k.shape[1], key_limits(self.queries, self.keys, self.causal)
+        self.group = self.heads // self.k.shape[1]
+        limits = key_limits(self.queries, self.keys, self.causal, self.is_causal)
         self.parts = [
             Part(
                 range(i * self.queries, (i + 1) * self.queries),
@@ -103,7 +102,12 @@ def _finite_mask(value: float, step: Any, state: Running, scores: Array, *rest: 
 
 def _mask_faults(subject: Flashing) -> Iterator[tuple[str, Callable[[Replay], Any]]]:
     keys, offset = subject.keys, subject.keys - subject.queries
-    if subject.causal:
+    if subject.is_causal:
+        yield "there is no causal mask (is_causal=false)", lambda r: keys
+        yield "the causal mask hides the diagonal", lambda r: r.rows
+        yield "the causal mask shows one key too many", lambda r: r.rows + 2
+        yield "the causal mask ends at the last query and the last key", lambda r: r.rows + offset + 1
+    elif subject.causal:
         yield "there is no causal mask (causal=false)", lambda r: keys
         yield "the causal mask hides the diagonal", lambda r: r.rows + offset
         yield "the causal mask shows one key too many", lambda r: r.rows + offset + 2

@@ -33,7 +33,7 @@ from zeroulp.simulator.oracles import Oracle
 DECODE, FLASH = "lmdeploy.decode_attention", "torch.flash_attention"
 _SEARCHED = {
     DECODE: ("splits", "fused_sum"),
-    FLASH: ("splits", "causal"),
+    FLASH: ("splits", "causal", "is_causal"),
     "sglang.gemm_int8": ("variant",),
     "sfu": ("op",),
     "convert": ("saturate",),
@@ -61,6 +61,7 @@ def small_family(capture: Capture, pins: Params, oracle: Oracle) -> Family:
     spellings: dict[Hashable, list[Spelling]] = {
         (model, core, *params.values()): [(model, {**names, **params}) for names in cores.get(core, [{}])]
         for core, params in product(cores or [None], grid(axes, pins))
+        if model != FLASH or not (params["causal"] and params["is_causal"])
     }
     capture = checked_with(capture, (names[0][1] for names in spellings.values()), oracle)
     searched = [describe(cores)] * bool(cores) + [name for name in axes if name not in pins]
@@ -88,6 +89,8 @@ def _values(capture: Capture, name: str) -> list[Any]:
     if name == "splits":
         return _decode_splits(capture) if model == DECODE else _flash_splits(capture.problem)
     if name == "causal" and inputs["q"].shape[2:3] == (1,):  # one query sees every key
+        return [False]
+    if name == "is_causal" and inputs["q"].shape[2:3] == inputs["k"].shape[2:3]:  # `causal` is that mask
         return [False]
     special = {"block": [(1, 128), (128, 128)], "block_m": [16], "saturate": [False, True]}
     return special.get(name) or choices(model, name)  # type: ignore[return-value]

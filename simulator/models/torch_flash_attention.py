@@ -151,8 +151,18 @@ def _combined_rows(head_size: int) -> int:
     return 4 if built_for % 128 == 0 else 8 if built_for % 64 == 0 else 16
 
 
-def key_limits(queries: int, keys: int, causal: bool) -> Array:
-    """How many keys each query sees. A causal mask ends at the last query and the last key."""
+def key_limits(queries: int, keys: int, causal: bool, is_causal: bool) -> Array:
+    """How many keys each query sees.
+
+    The mask of `causal` ends at the last query and the last key. That of `is_causal` starts at the first.
+    """
+    if causal and is_causal and queries != keys:
+        raise InputError(
+            f"with {queries} queries and {keys} keys, causal (bottom-right) and is_causal (top-left) "
+            "are different masks; set one of them to false"
+        )
+    if is_causal:
+        return np.arange(1, queries + 1).clip(max=keys)
     return np.arange(keys - queries + 1, keys + 1).clip(0) if causal else np.full(queries, keys)
 
 
@@ -169,6 +179,7 @@ def torch_flash_attention(
     v: Array,
     *,
     causal: bool = False,
+    is_causal: bool = False,
     scale: float | None = None,
     splits: int | None = None,
     multiprocessors: int = 132,
@@ -179,6 +190,7 @@ def torch_flash_attention(
 ) -> Array | FlashOutputs:
     """`scaled_dot_product_attention` with the flash backend, for q [B, H, Sq, D] and k and v [B, Hkv, Sk, D].
 
+    `causal` aligns the mask bottom-right, and `is_causal` top-left, as PyTorch's argument of that name does.
     `splits` is by default what PyTorch picks on a GPU with so many `multiprocessors`. With `partials` it also
     gives each query's float32 log-sum-exp.
     """
@@ -191,7 +203,7 @@ def torch_flash_attention(
     group, out_format = heads // kv_heads, out_dtype or type_name(q)
     out, lse = np.empty(q.shape, FORMATS[out_format].dtype), np.empty(q.shape[:3], np.float32)
     # The kernel's blocks of queries decide only whether a masked NaN or infinity in v is met.
-    limits, step = key_limits(queries, keys, causal), 64 if flash.splits > 1 or size > 192 else 128
+    limits, step = key_limits(queries, keys, causal, is_causal), 64 if flash.splits > 1 or size > 192 else 128
 
     def some_queries(place: tuple[int, int, int]) -> None:
         b, h, first = place
@@ -207,10 +219,17 @@ def torch_flash_attention(
 
 
 def torch_flash_attention_float64(
-    q: Array, k: Array, v: Array, *, causal: bool = False, scale: float | None = None, **_: Any
+    q: Array,
+    k: Array,
+    v: Array,
+    *,
+    causal: bool = False,
+    is_causal: bool = False,
+    scale: float | None = None,
+    **_: Any,
 ) -> Array:
     out, group = np.empty(q.shape), q.shape[1] // k.shape[1]
-    limits = key_limits(q.shape[2], k.shape[2], causal)
+    limits = key_limits(q.shape[2], k.shape[2], causal, is_causal)
     for b, h, chunk in np.ndindex(*q.shape[:2], ceil_div(q.shape[2], _ROWS)):
         rows = slice(chunk * _ROWS, (chunk + 1) * _ROWS)
         with np.errstate(all="ignore"):

@@ -14,7 +14,8 @@ from zeroulp.simulator.trace.instructions import Index, Step
 
 def flash_steps(problem: Problem, index: Index) -> tuple[list[Step], Array]:
     (batch, head, query, dimension), (q, k, v) = index, (problem.inputs[name] for name in "qkv")
-    limit = key_limits(q.shape[2], k.shape[2], problem.params.get("causal", False))[query, None]
+    masks = (problem.params.get(name, False) for name in ("causal", "is_causal"))
+    limit = key_limits(q.shape[2], k.shape[2], *masks)[query, None]
     steps: list[Step] = []
     totals: dict[str, Any] = {}
     highest = [-np.inf]

@@ -1,6 +1,7 @@
 """The storage of our own models' tensors."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from zeroulp.simulator.models.storage.records import HALVES, SCALINGS, Cover, Storage
 
@@ -19,6 +20,10 @@ def _product(formats: Mapping[str, tuple[str, ...]], scalings: Mapping[str, Cove
     return Storage(formats, _MATRIX_AXES | _LISTS, scalings or {})
 
 
+def _preset(formats: Mapping[str, tuple[str, ...]], scalings: Mapping[str, Cover] | None = None) -> Storage:
+    return replace(_product(formats, scalings), library_takes_kn=True)
+
+
 def _each(operands: tuple[str, ...]) -> dict[str, tuple[str, ...]]:
     return {"a": operands, "b": operands}
 
@@ -28,10 +33,10 @@ MMA = Storage(
 )
 GEMM = _product(_each(_ANY_OPERAND) | _F32_SCALES | {"bias": _FLOATS}, SCALINGS)
 MX_GEMM = _product(_each((*_FP8, "e2m1")) | _MX_SCALES, _MX_SCALINGS)
-SCALED_MM = _product(_each(_FP8) | _F32_SCALES | {"bias": _FLOATS}, SCALINGS)
-MATMUL = _product({"a b": HALVES})
-INT_MM = _product({"a b": ("int8",)})
-TRITON_DOT = _product(_each((*_FP8, *HALVES)))
+SCALED_MM = _preset(_each(_FP8) | _F32_SCALES | {"bias": _FLOATS}, SCALINGS)
+MATMUL = _preset({"a b": HALVES})
+INT_MM = _preset({"a b": ("int8",)})
+TRITON_DOT = _preset(_each((*_FP8, *HALVES)))
 GEMM_FP8 = _product({"a b": ("e4m3",)} | _F32_SCALES, {"block": SCALINGS["block"]})
 SPLIT_K = _product({"a b": HALVES, "c out": _FLOATS})
 EPILOGUE = Storage({"c out": _FLOATS, "scale_bias": _FLOATS}, _MATRIX_AXES | {"partials": 3})

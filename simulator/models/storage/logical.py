@@ -34,7 +34,7 @@ def restore(state: Restored, storage: Storage, out_dtype: Parameter | None) -> R
     if storage.has_heads:
         orient_heads(state)
     if {"a", "b"} <= state.tensors.keys():
-        restore_scales(state, storage.scalings, orient_b(state))
+        restore_scales(state, storage.scalings, orient_b(state, storage.library_takes_kn))
     if out_dtype and "out" in state.tensors and "out_dtype" not in state.params:
         stored = stored_name(state.tensors["out"])
         if stored not in (out_dtype.choices or FORMATS):

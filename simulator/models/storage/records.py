@@ -45,6 +45,8 @@ class Storage:
     """The forms of `scale_a` and `scale_b`, by the names that a parameter `scaling` has for them."""
     has_heads: bool = False
     """`q`, `k`, `v` and `out` are [B, H, S, D]."""
+    library_takes_kn: bool = False
+    """The call that is modelled takes `b` as [K, N], so a square one is as likely that as [N, K]."""
 
 
 @dataclass(frozen=True)
@@ -56,8 +58,8 @@ class Doubt:
     """The settings that give the other readings."""
     needs_evidence: bool = False
     """It is no better than a guess unless an output bears it out."""
-    yields: bool = False
-    """Another reading is usual too, and is taken if the output fits it."""
+    needs_setting: bool = False
+    """Another reading is as usual, so an output that fits this one may be the fault that is looked for."""
 
 
 @dataclass

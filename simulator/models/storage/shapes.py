@@ -77,13 +77,13 @@ def packed_axis(name: str, state: Restored) -> int:
     return -2
 
 
-def orient_b(state: Restored) -> bool:
+def orient_b(state: Restored, library_takes_kn: bool) -> bool:
     """Whether b was [K, N]."""
     a, b, layout = state.tensors["a"], state.tensors["b"], state.given("b_layout")
     if a.ndim < 2 or b.ndim < 2:
         return False
     if layout is None and b.shape[-2] == a.shape[-1] > 1 and b.shape[-1] == a.shape[-1]:
-        _square_b(state)
+        _square_b(state, library_takes_kn)
     elif layout is None and b.shape[-2] == a.shape[-1] != b.shape[-1]:
         layout = "kn"
         state.notes.append(f"b is {shape_text(b)}, read as [K, N]")
@@ -92,7 +92,7 @@ def orient_b(state: Restored) -> bool:
     return bool(layout == "kn")
 
 
-def _square_b(state: Restored) -> None:
+def _square_b(state: Restored, library_takes_kn: bool = False) -> None:
     b = state.tensors["b"]
     if _is_symmetric(b):
         return
@@ -101,5 +101,6 @@ def _square_b(state: Restored) -> None:
             f"b is square and a transposed view, so its shape does not tell [N, K] from [K, N]; "
             f"{_LAYOUT_ADVICE}"
         )
-    text = f"b is square, so its shape does not tell [N, K], which is assumed, from [K, N]; {_LAYOUT_ADVICE}"
-    state.doubts.append(Doubt(text, ({"b_layout": "kn"},), needs_evidence=True))
+    text = f"b is square, so its shape does not tell [N, K] from [K, N]; {_LAYOUT_ADVICE}"
+    others = ({"b_layout": "kn"},)
+    state.doubts.append(Doubt(text, others, needs_evidence=True, needs_setting=library_takes_kn))

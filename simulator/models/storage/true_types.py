@@ -64,8 +64,31 @@ class _Choice:
                 stored in self.allowed.get(name, ()) and stored not in ("f32", "u8")
             ):
                 self.known[name] = stored
+            elif name == "out" and name in self.allowed and not is_codes(x):
+                self._take_output_as_stored(stored)
             elif name in self.allowed or stored.startswith("untyped"):
                 self.open.append(name)
+
+    def _take_output_as_stored(self, stored: str) -> None:
+        """Its values must not narrow it, or a kernel that rounds once too often would vouch for itself."""
+        allowed, x = self.allowed["out"], self.state.tensors["out"]
+        if stored in ("f32", "float64") and "f32" in allowed:
+            self.known["out"] = "f32"
+            if stored != "f32":
+                self.state.notes.append(f"out is {stored}, read as f32")
+            if others := _narrower(x, allowed):
+                text = (
+                    f"out is f32, but its values fit {' and '.join(others)}; "
+                    "set out_dtype to the format that it was widened from, or to f32"
+                )
+                self.state.doubts.append(Doubt(text, tuple({"out_dtype": other} for other in others)))
+        elif len(allowed) == 1:
+            self.known["out"] = allowed[0]
+        elif any(is_widened(x, other) for other in allowed):
+            raise AmbiguityError(
+                f"out is {stored}, but this model gives {' or '.join(allowed)}; "
+                "set out_dtype to the format that it was widened from"
+            )
 
     def by_parameter(self, name: str) -> str | None:
         """The format that one of the model's own parameters gives it."""
@@ -122,11 +145,12 @@ class _Choice:
             return []
         if stored == "float64" and "f32" in allowed:
             return ["f32"]
-        mates = [self.state.tensors[other] for other in group if other in self.open]
+        mates = [self.state.tensors[other] for other in group if other in self.open and other != "out"]
         left = [other for other in allowed if other != "f32" and could_be(x, other)]
         left = [other for other in left if all(could_be(mate, other) for mate in mates)] or left
         halves = {self.known[other] for other in self.known if other != "out"} & {*HALVES}
-        halves = halves or {self.known.get("out", "")} & {*HALVES}
+        if not (halves or is_codes(x)):  # values mean the same in either, but codes do not
+            halves = {self.known.get("out", "")} & {*HALVES}
         return [*halves] if loosely and {*left} == {*HALVES} and len(halves) == 1 else left
 
     def refuse_the_rest(self) -> None:
@@ -152,15 +176,10 @@ class _Choice:
         """Float32 that no setting asked for, and that may have been widened, even as far as float64."""
         tensors = self.state.tensors
         plain = [name for name in (*self.open, *self.inferred) if stored_name(tensors[name]) == "f32"]
-
-        def narrower(name: str, x: Array) -> list[str]:
-            fits = (other for other in self.allowed[name] if other != "f32" and x.size and could_be(x, other))
-            return sorted(fits, key=lambda other: dtype_of(other).itemsize)
-
         if (
             {"a", "b"} <= {*plain}
-            and (of_a := narrower("a", tensors["a"]))
-            and (of_b := narrower("b", tensors["b"]))
+            and (of_a := _narrower(tensors["a"], self.allowed["a"]))
+            and (of_b := _narrower(tensors["b"], self.allowed["b"]))
         ):
             text = (
                 f"a and b are f32, which means tf32, but the values of a fit {' or '.join(of_a)}, "
@@ -168,10 +187,9 @@ class _Choice:
                 "set a_dtype and b_dtype to the formats that they were widened from, or to f32"
             )
             self.state.doubts.append(Doubt(text, needs_evidence=True))
-        if "out" in plain and (others := narrower("out", tensors["out"])):
-            text = (
-                f"out is f32, but its values fit {' and '.join(others)}; "
-                "set out_dtype to the format that it was widened from, or to f32"
-            )
-            alternatives = tuple({"out_dtype": other} for other in others)
-            self.state.doubts.append(Doubt(text, alternatives, yields=self.usual_out != "f32"))
+
+
+def _narrower(x: Array, allowed: tuple[str, ...]) -> list[str]:
+    """The formats other than f32 that hold all its values, the narrowest first."""
+    fits = (other for other in allowed if other != "f32" and x.size and could_be(x, other))
+    return sorted(fits, key=lambda other: dtype_of(other).itemsize)
