@@ -8,6 +8,7 @@ from typing import NoReturn
 
 from zeroulp.conformance.dumps import Dump
 from zeroulp.conformance.readers.base import Contents
+from zeroulp.conformance.readers.checkpoints import is_index, without_checkpoint_parts
 from zeroulp.conformance.readers.kinds import SUFFIXES, read_file
 from zeroulp.conformance.readers.raw import RAW_SUFFIXES, RawLayout
 from zeroulp.conformance.tensor_names import could_name, last_part
@@ -87,10 +88,12 @@ class Opener:
 
     def _inside(self, folder: Path) -> list[Path]:
         try:
-            paths = sorted(folder.iterdir())
+            paths = without_checkpoint_parts(sorted(folder.iterdir()))
         except OSError as error:
             _refuse(error)
-        wanted = (path for path in paths if path.suffix.lower() in SUFFIXES or self._layout(path))
+        wanted = (
+            path for path in paths if path.suffix.lower() in SUFFIXES or self._layout(path) or is_index(path)
+        )
         return [
             path for path in wanted if not (path.name.startswith("._") or os.path.isdir(path))
         ]  # macOS's side files
@@ -113,12 +116,12 @@ class Opener:
         raise InputError(self._refused[path])
 
     def _is_lone(self, path: Path) -> bool:
-        if path.suffix.lower() in (".safetensors", ".npz", ".npy") and not self._layout(path):
-            return path.suffix.lower() == ".npy"
+        if path.suffix.lower() in (".safetensors", ".npz") and not self._layout(path):
+            return False
         try:
             return self._read(path).lone
         except InputError:
-            return False
+            return path.suffix.lower() == ".npy"
 
     def _is_stranger(self, path: Path) -> bool:
         if path.suffix.lower() == ".safetensors":

@@ -5,9 +5,14 @@ import json
 import os
 import pickle
 import random
+import shutil
 import zipfile
+from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,7 +20,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from zeroulp import InputError
-from zeroulp.conformance.readers import pickles
+from zeroulp.conformance.readers import nesting, pickles
 from zeroulp.conformance.readers.kinds import read_file
 from zeroulp.conformance.readers.raw import RawLayout
 from zeroulp.conformance.tensor_files import serialise
@@ -138,7 +143,7 @@ def test_numpy_arrays_in_pt_files(tmp_path, same_bits, x, protocol):
         lambda x: st.lists(x) | st.lists(x).map(tuple) | st.dictionaries(st.text(), x),
         max_leaves=12,
     ),
-    protocol=st.integers(2, 5),
+    protocol=st.integers(0, 5),
 )
 def test_plain_pickles(value, protocol):
     assert pickles.read_pickle(io.BytesIO(pickle.dumps(value, protocol))) == value
@@ -178,6 +183,141 @@ def test_files_that_pytorch_wrote(name, same_bits):
         entries["odd.complex"]()
 
 
+@pytest.mark.parametrize("name", ["nested.pt", "nested0.pkl", "nested2.pkl", "nested5.pkl", "nested.npy"])
+def test_tuples_views_and_subclasses_that_pytorch_wrote(name, same_bits):
+    entries = dict(read_file(PT / name).entries)
+    wanted = {
+        "pair.0": GRID.T,
+        "pair.1": (GRID / 8).astype(E4M3.dtype)[1:],
+        "max.0": GRID[3],
+        "max.1": np.full(6, 3),
+        **{
+            f"negated.{kind}": (-GRID.T).astype(kind)
+            for kind in ("bfloat16", "float16", "float64", "int8", "float8_e4m3fn", "float8_e5m2fnuz")
+        },
+        "negated.uint8": (-GRID.T).astype(np.int8).view(np.uint8),
+        "imaginary": -GRID,
+        "tagged": GRID,
+        "quantised.codes": GRID.astype(np.int8),
+        "quantised.scale": GRID[0],
+        "with_scale": GRID,
+        "with_scale.scale": np.array(0.5),
+        "state.weight": GRID[:2, :3],
+        "state.bias": GRID[0, :2],
+        "size": np.array([4, 6]),
+    }
+    assert entries["negated.bfloat16"]().strides == (2, 12)
+    for key, want in wanted.items():
+        same_bits(entries.pop(key)(), want)
+    assert entries.pop("device")() == "cpu"
+    for key, cause in (("quantised", "tensor subclass __main__.Quantised"), ("negated.bool", "negated view")):
+        with pytest.raises(InputError, match=cause):
+            entries.pop(key)()
+    assert not entries
+
+
+@with_files
+@given(x=arrays(), protocol=st.integers(0, 5), suffix=st.sampled_from([".pkl", ".pickle", ".pt", ""]))
+def test_arrays_in_plain_pickles(tmp_path, same_bits, x, protocol, suffix):
+    x = np.moveaxis(x, 0, -1) if x.ndim else x
+    same_bits(read(tmp_path / f"x{suffix if protocol > 1 else '.pkl'}", pickle.dumps(x, protocol)), x)
+
+
+Pair = namedtuple("Pair", "first second")
+
+
+class Notes(list):
+    pass
+
+
+@dataclass(slots=True)
+class Slots:
+    value: float
+
+
+def pickled_in_npz(content):
+    return saved(np.savez_compressed, **{key: np.array({"v": value}) for key, value in content.items()})
+
+
+@pytest.mark.parametrize(
+    "write", [*(partial(pickle.dumps, protocol=n) for n in (2, 5)), partial(saved, np.save), pickled_in_npz]
+)
+def test_no_number_is_dropped(tmp_path, write):
+    notes, ordered, shared = Notes([1, "text"]), OrderedDict(x=2), {"x": 3}
+    notes.more, ordered.more = 4, 5
+    content = {
+        "with attributes": [notes, ordered],
+        "shared": [shared, shared],
+        "mixed": [6, np.float32(7), None, {"x": 8}],
+        "keys": {1: 9, "1": 10, (1,): 11, "a.b": 12, "a": {"b": 13}},
+        "collections": [deque([14]), defaultdict(list, x=15), Counter(x=16), {17}, frozenset([18])],
+        "objects": [Pair(19, np.array(20)), SimpleNamespace(x=21), Slots(22)],
+        "object arrays": [np.array([[23], [24]], object), np.array([25, {"x": 26}])],
+        "nothing": [None, [], (), {}, set(), OrderedDict(), np.dtype("f2"), np.float16, Path("a")],
+    }
+    (path := tmp_path / "x.pkl").write_bytes(write(content))
+    values = [entry() for entry in read_file(path).entries.values()]
+    assert sorted(n for x in values if x.dtype.kind != "U" for n in x.flat) == sorted([3, *range(1, 27)])
+    assert [x for x in values if x.dtype.kind == "U"] == ["text", "float16", "float16", "a"]
+
+
+def test_every_pickle_of_a_file_and_every_member_of_an_archive_is_listed(tmp_path):
+    (path := tmp_path / "x.pkl").write_bytes(pickle.dumps({"a": 1}) + pickle.dumps({"a": 2}))
+    assert {name: entry() for name, entry in read_file(path).entries.items()} == {"0.a": 1, "1.a": 2}
+    members = {"a.npy": saved(np.save, GRID), "bias": b"1", "cut.npy": saved(np.save, {"x": 1})[:-9]}
+    assert read(path, zipped(members), "a").shape == GRID.shape
+    for name in ("bias", "cut"):
+        with pytest.raises(InputError, match="damaged"):
+            read_file(path).entries[name]()
+
+
+@pytest.mark.parametrize("name", ["x.pkl", "x.npy"])
+def test_a_pickled_dict_is_a_problem_of_its_own(cli, name):
+    a, b = GRID.astype(np.float16), GRID[:3].astype(np.float16)
+    for folder, out in (("right", GRID @ GRID[:3].T), ("wrong", -GRID @ GRID[:3].T)):
+        Path(folder).mkdir()
+        content = {"a": a, "b": b, "out": out}
+        Path(folder, name).write_bytes(pickle.dumps(content) if name == "x.pkl" else saved(np.save, content))
+    done = cli("check", f"right/{name}", "wrong", "--model", "gemm", "--json")
+    assert [result["status"] for result in done.json["results"]] == ["exact", "differs"]
+
+
+@pytest.mark.parametrize("checkpoint", ["", "pytorch_model.bin.index.json"])
+@pytest.mark.parametrize(("layer", "code"), [("up", 0), ("down", 1)])
+def test_a_trainers_folder_gives_the_weights(cli, checkpoint, layer, code):
+    np.savez("run.npz", a=GRID[:3].astype(np.float16), out=GRID[:3] @ GRID.T)
+    flags = "--with", PT / "trainer" / checkpoint, "--map", f"b={layer}.weight", "--model", "gemm"
+    assert cli("check", "run.npz", *flags).code == code
+
+
+@pytest.mark.parametrize("name", ["dump", "dump/model.safetensors.index.json"])
+def test_shards_are_one_dump(cli, name):
+    shutil.copytree(PT / "trainer", "dump", ignore=shutil.ignore_patterns("pytorch_model*"))
+    tensors = {"a": GRID[:3].astype(np.float16), "b": GRID.astype(np.float16), "out": GRID[:3] @ GRID.T}
+    for key, x in tensors.items():
+        Path(f"dump/{key}-shard.safetensors").write_bytes(serialise({key: x}, {"format": "pt"}))
+    index = {"weight_map": {key: f"{key}-shard.safetensors" for key in tensors}}
+    Path("dump/model.safetensors.index.json").write_text(json.dumps(index))
+    done = cli("check", name, "--model", "gemm", "--json")
+    assert (done.code, [result["elements"] for result in done.json["results"]]) == (0, [12])
+    assert cli("predict", name, "--model", "gemm", "-o", "want.safetensors").code == 0
+
+    Path("dump/b-shard.safetensors").unlink()
+    done = cli("check", name, "--model", "gemm")
+    assert done.code == 2
+    assert "b: its shard b-shard.safetensors: no such file" in done.err + done.out
+
+
+def test_an_index_hides_no_tensor_and_stays_in_its_folder(tmp_path):
+    (tmp_path / "one.safetensors").write_bytes(serialise({"listed": GRID, "unlisted": GRID}))
+    index = tmp_path / "model.safetensors.index.json"
+    index.write_text(json.dumps({"weight_map": {"listed": "one.safetensors", "absent": "two.safetensors"}}))
+    assert list(read_file(index).entries) == ["listed", "absent", "unlisted"]
+    index.write_text(json.dumps({"weight_map": {"listed": "../one.safetensors"}}))
+    with pytest.raises(InputError, match="files in its folder"):
+        read_file(index)
+
+
 def test_a_file_of_one_tensor_gives_it_its_name(same_bits):
     same_bits(read_file(PT / "lone.pt").entries["lone"](), GRID.T)
 
@@ -190,9 +330,9 @@ def test_no_code_from_a_file_runs(tmp_path):
     for name, content in {
         "a.pt": zipped({"x/data.pkl": pickle.dumps({"a": Trap()}, 2)}),
         "a.pth": pickle.dumps(Trap()),
-        "a.npy": saved(np.save, np.array([Trap()])),
+        "a.npy": saved(np.save, np.array(Trap())),
     }.items():
-        with pytest.raises(InputError, match=r"no code|never loaded"):
+        with pytest.raises(InputError, match="no code"):
             read(tmp_path / name, content)
     assert not (tmp_path / "ran").exists()
 
@@ -241,12 +381,16 @@ def test_limits(tmp_path, content):
 
 def test_long_and_tangled_pickles(tmp_path, monkeypatch):
     shared = {"x": 1.0}
-    for _ in range(60):
+    for _ in range(8):
         shared = {"l": shared, "r": shared}
     shared["self"] = shared
     path = tmp_path / "x.pt"
-    assert read(path, zipped({"x/data.pkl": pickle.dumps(shared)}), "l." * 60 + "x") == 1
-    monkeypatch.setattr(pickles, "MAX_INSTRUCTIONS", 100)
+    assert read(path, zipped({"x/data.pkl": pickle.dumps(shared)}), "l.r." * 4 + "x") == 1
+    with monkeypatch.context() as patch:
+        patch.setattr(nesting, "MAX_ENTRIES", 100)
+        with pytest.raises(InputError, match="over the limit"):
+            read_file(path)
+    monkeypatch.setattr(pickles, "MAX_INSTRUCTIONS", 10)
     with pytest.raises(InputError, match="over the limit"):
         read_file(path)
 
@@ -284,6 +428,14 @@ def fuzz_targets():
         ),
         "pt": (".pt", (PT / "lone.pt").read_bytes(), bytes),
         "pt pickle": (".pt", members["zip/data.pkl"], lambda x: zipped(members | {"zip/data.pkl": x})),
+        "pickle": (".pkl", (PT / "nested5.pkl").read_bytes(), bytes),
+        "text pickle": (".pkl", pickle.dumps({"x": [GRID[0], 0.5, {1}]}, 0), bytes),
+        "objects": (
+            ".npz",
+            saved(np.save, {"x": GRID, "y": np.array([1, 2], object)}),
+            lambda x: zipped({"x.npy": x}),
+        ),
+        "index": (".bin.index.json", (PT / "trainer/pytorch_model.bin.index.json").read_bytes(), bytes),
         "old pt": (".pt", (PT / "old.pt").read_bytes(), bytes),
     }
 

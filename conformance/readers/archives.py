@@ -3,12 +3,17 @@
 import zipfile
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
-from zeroulp.conformance.readers.base import MAX_ENTRIES, limit_inflation, opened
+from zeroulp.conformance.readers.base import MAX_ENTRIES, checked_bytes, limit_inflation, opened
 from zeroulp.simulator.errors import InputError
+from zeroulp.simulator.formats import U8
+
+_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError, OverflowError)
+_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
+"""Python unpacks the others with no bound on memory."""
 
 
 @contextmanager
@@ -19,7 +24,7 @@ def _unzipped(path: Path) -> Iterator[zipfile.ZipFile]:
                 yield archive
         except InputError:
             raise
-        except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError, OverflowError) as error:
+        except _DAMAGE as error:
             raise InputError(
                 f"the archive is truncated or damaged ({error!s:.80}); write or copy it again"
             ) from None
@@ -37,10 +42,23 @@ class Archive:
     def open(self, name: str) -> Iterator[IO[bytes]]:
         if (member := self.members.get(name)) is None:
             raise InputError(f"the archive lacks its member {name!r:.60}; write it again")
-        # Python unpacks the other methods with no bound on memory.
-        if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        if member.compress_type not in _METHODS:
             raise InputError("it is compressed by another method than deflate; save it again uncompressed")
         with _unzipped(self.path) as archive:
             limit_inflation(member.file_size, min(member.compress_size, self.path.stat().st_size))
             with archive.open(name) as file:
                 yield file
+
+    def read(self, name: str) -> bytes:
+        with self.open(name) as file:
+            return file.read(checked_bytes([self.members[name].file_size], U8.dtype))
+
+    def first_bytes(self) -> dict[str, bytes]:
+        """How each member begins. One that cannot be read gives no bytes here, and its error from `open`."""
+        starts = dict.fromkeys(self.members, b"")
+        with _unzipped(self.path) as archive:
+            for name, member in self.members.items():
+                if member.compress_type in _METHODS:
+                    with suppress(*_DAMAGE, OSError), archive.open(name) as file:
+                        starts[name] = file.read(64)
+        return starts

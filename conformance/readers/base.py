@@ -1,5 +1,6 @@
 """What all readers share: the limits, and the step from bytes to an array."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -12,7 +13,7 @@ import ml_dtypes
 import numpy as np
 
 from zeroulp.simulator.errors import InputError
-from zeroulp.simulator.formats import Array, find_format
+from zeroulp.simulator.formats import E5M2, Array, find_format
 from zeroulp.simulator.models.matrices import memory_bytes
 from zeroulp.simulator.models.storage.codes import E2M1_PAIR
 
@@ -22,6 +23,7 @@ MAX_INFLATED_BYTES = 1 << 30
 MAX_AXES = 16
 MAX_ENTRIES = 500_000
 _CHUNK_BYTES = 16 << 20
+_DESCRIPTION = re.compile(r"[<>|=]?(b1|[iuf][1248]|V[124]|U[1-9][0-9]{0,4})")
 
 Entry = Callable[[], Array]
 """Reads one tensor, so that an odd or huge one does no harm until it is needed. Errors leave its name out."""
@@ -33,6 +35,20 @@ class Contents:
     metadata: Mapping[str, str] = field(default_factory=dict)
     lone: bool = False
     """The file is one tensor, which has the file's name."""
+
+
+def add_entry(entries: dict[str, Entry], name: str, entry: Entry) -> None:
+    """Add an entry without replacing one: a name that is taken gets a number."""
+    while name in entries:
+        name += f"#{len(entries)}"
+    entries[name] = entry
+
+
+def unreadable(reason: str) -> Entry:
+    def refuse() -> Array:
+        raise InputError(reason)
+
+    return refuse
 
 
 @contextmanager
@@ -77,6 +93,16 @@ def named_dtype(name: str) -> np.dtype[Any] | None:
         if name.startswith("float8_") and hasattr(ml_dtypes, name)
         else None
     )
+
+
+def described_dtype(description: object) -> tuple[np.dtype[Any], bool]:
+    """The type that NumPy writes as '<f4' or the like, and whether it is big-endian."""
+    if not isinstance(description, str) or not (match := _DESCRIPTION.fullmatch(description)):
+        shown = f"{description:.20}" if isinstance(description, str) else "of a record"
+        raise InputError(
+            f"it holds the type {shown}; save plain arrays of real numbers, as np.savez(file, a=a, b=b) does"
+        )
+    return E5M2.dtype if match[1] == "f1" else np.dtype(match[1]), description[0] == ">"
 
 
 def is_count(x: object) -> bool:

@@ -6,14 +6,21 @@ from pathlib import Path
 from zeroulp.conformance.readers import numpy_files, torch_files
 from zeroulp.conformance.readers.archives import Archive
 from zeroulp.conformance.readers.base import Contents, first_bytes
+from zeroulp.conformance.readers.checkpoints import is_index, read_index
 from zeroulp.conformance.readers.raw import RAW_SUFFIXES, RawLayout, read_raw
 from zeroulp.conformance.tensor_files import open_tensors
 from zeroulp.simulator.errors import InputError
 
-SUFFIXES = (".safetensors", ".npz", ".npy", ".pt", ".pth", *RAW_SUFFIXES)
+_PICKLE_SUFFIXES = (".pkl", ".pickle")
+_PICKLE_MAGIC = tuple(bytes([0x80, protocol]) for protocol in range(2, 6))  # 0 and 1 have none
+SUFFIXES = (".safetensors", ".npz", ".npy", ".pt", ".pth", *_PICKLE_SUFFIXES, *RAW_SUFFIXES)
 
 
 def read_file(path: Path, layout: RawLayout | None = None) -> Contents:
+    return read_index(path, _read_one) if is_index(path) else _read_one(path, layout)
+
+
+def _read_one(path: Path, layout: RawLayout | None = None) -> Contents:
     suffix = path.suffix.lower()
     if layout or (suffix in RAW_SUFFIXES and path.is_file() and not path.stat().st_size):
         return read_raw(path, layout)
@@ -28,7 +35,12 @@ def read_file(path: Path, layout: RawLayout | None = None) -> Contents:
         return torch_files.read_old(path)
     if suffix in RAW_SUFFIXES and not start[8:].startswith(b'{"'):
         return read_raw(path, None)
-    if suffix in SUFFIXES[1:] and not start[8:].startswith(b"{"):
+    is_safetensors = start[4:].startswith(b"\0\0\0\0{")
+    if not is_safetensors and (
+        suffix in _PICKLE_SUFFIXES or (start.startswith(_PICKLE_MAGIC) and suffix != ".safetensors")
+    ):
+        return torch_files.read_plain(path)
+    if suffix in SUFFIXES[1:] and not is_safetensors:
         writer = {".npy": "np.save", ".npz": "np.savez"}.get(suffix, "torch.save")
         raise InputError(f"not a {suffix} file, and no code from it is run; write it with {writer}")
     file = open_tensors(path)

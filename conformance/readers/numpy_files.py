@@ -1,7 +1,7 @@
 """.npy and .npz. NumPy's own loader cannot read back the header that it writes for e5m2."""
 
 import ast
-import re
+import io
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -9,43 +9,63 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
-import numpy as np
-
 from zeroulp.conformance.readers.archives import Archive
 from zeroulp.conformance.readers.base import (
     Contents,
+    Entry,
+    add_entry,
     as_array,
     checked_bytes,
     dense_strides,
+    described_dtype,
+    first_bytes,
     opened,
     read_exactly,
+    unreadable,
 )
+from zeroulp.conformance.readers.nesting import contents_of, find_entries
+from zeroulp.conformance.readers.pickles import read_pickle
+from zeroulp.conformance.readers.torch_files import mapped
+from zeroulp.conformance.readers.torch_storages import Storages
 from zeroulp.simulator.errors import InputError
-from zeroulp.simulator.formats import E5M2, Array
+from zeroulp.simulator.formats import Array
 
 NPY_MAGIC = b"\x93NUMPY"
 _MAX_HEADER_BYTES = 1 << 16
-_DESCRIPTION = re.compile(r"[<>|=]?(b1|[iuf][1248]|V[124]|U[1-9][0-9]{0,4})")
+_OBJECTS = b"{'descr': '|O'"
 
 
 def read_npy(path: Path) -> Contents:
-    return Contents({path.stem: partial(_read_array, partial(opened, path))}, lone=True)
+    if _OBJECTS not in first_bytes(path):
+        return Contents({path.stem: partial(_read_array, partial(opened, path))}, lone=True)
+    with mapped(path) as content:
+        return contents_of(path, _read_objects(content), Storages())
 
 
 def read_npz(archive: Archive) -> Contents:
-    names = [name for name in archive.members if name.endswith(".npy") and not name.startswith("__MACOSX/")]
-    return Contents({name[:-4]: partial(_read_array, partial(archive.open, name)) for name in names})
+    entries: dict[str, Entry] = {}
+    for member, start in archive.first_bytes().items():
+        if member.startswith("__MACOSX/") or member.endswith("/"):
+            continue
+        name = member.removesuffix(".npy")
+        found: dict[str, Entry] = {name: partial(_read_array, partial(archive.open, member))}
+        if _OBJECTS in start:
+            try:
+                found = find_entries(_read_objects(io.BytesIO(archive.read(member))), Storages(), name)
+            except InputError as error:
+                found = {name: unreadable(str(error))}
+        for key, entry in found.items():
+            add_entry(entries, key, entry)
+    return Contents(entries)
 
 
-def described_dtype(description: object) -> tuple[np.dtype[Any], bool]:
-    """The type that NumPy writes as '<f4' or the like, and whether it is big-endian."""
-    if not isinstance(description, str) or not (match := _DESCRIPTION.fullmatch(description)):
-        shown = f"{description:.20}" if isinstance(description, str) else "a record"
-        kind = "Python objects, which are never loaded" if "O" in shown else f"the type {shown}"
-        raise InputError(
-            f"it holds {kind}; save plain arrays of real numbers, as np.savez(file, a=a, b=b) does"
-        )
-    return E5M2.dtype if match[1] == "f1" else np.dtype(match[1]), description[0] == ">"
+def _read_objects(file: Any) -> Any:
+    """An object array, such as NumPy makes of a dict, is stored as a pickle."""
+    _read_header(file)
+    root = read_pickle(file)
+    if file.read(1):
+        raise InputError("oversized: more follows its objects; save one array a file")
+    return root
 
 
 def _read_array(open_file: Callable[[], AbstractContextManager[IO[bytes]]]) -> Array:

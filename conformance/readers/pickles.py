@@ -3,18 +3,20 @@
 Even with its names restricted, Python's unpickler lets a file exhaust its stack or memory.
 """
 
+import os
 import pickletools
 import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
+from zeroulp.conformance.readers.base import MAX_ENTRIES
 from zeroulp.simulator.errors import InputError
 
 MAX_INSTRUCTIONS = 3_000_000
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 _LITERALS = {
-    *("BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT", "INT", "LONG"),
-    *("BINUNICODE", "SHORT_BINUNICODE", "BINUNICODE8", "BINSTRING", "SHORT_BINSTRING"),
+    *("BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT", "INT", "LONG", "LONG4", "FLOAT"),
+    *("BINUNICODE", "SHORT_BINUNICODE", "BINUNICODE8", "BINSTRING", "SHORT_BINSTRING", "UNICODE", "STRING"),
     *("BINBYTES", "SHORT_BINBYTES", "BINBYTES8", "BYTEARRAY8"),
 }
 
@@ -33,6 +35,9 @@ class Call:
     arguments: Any
     state: Any = None
     items: dict[Any, Any] = field(default_factory=dict)
+    """What was set in it by key, or appended to it."""
+    is_new: bool = False
+    """It is a new instance of a class, and not what some function returns."""
 
 
 @dataclass(eq=False, repr=False)
@@ -61,6 +66,17 @@ def read_pickle(file: Any, references: list[Reference] | None = None) -> Any:
         raise InputError("its pickle is truncated or damaged; write or copy it again") from None
 
 
+def read_pickles(file: Any) -> Any:
+    """The object in a file, or a list of them where `pickle.dump` was called more than once."""
+    objects = [read_pickle(file)]
+    while file.read(1):
+        if len(objects) == MAX_ENTRIES:
+            raise InputError(f"it is over the limit of {MAX_ENTRIES:,} pickles; save only what is needed")
+        file.seek(-1, os.SEEK_CUR)
+        objects.append(read_pickle(file))
+    return objects if len(objects) > 1 else objects[0]
+
+
 class _Machine:
     def __init__(self, references: list[Reference]) -> None:
         self._references = references
@@ -70,7 +86,7 @@ class _Machine:
 
     def step(self, name: str, argument: Any) -> None:
         match name:
-            case "BINPUT" | "LONG_BINPUT" | "MEMOIZE":
+            case "PUT" | "BINPUT" | "LONG_BINPUT" | "MEMOIZE":
                 self._memo[len(self._memo) if argument is None else argument] = self.stack[-1]
             case "PROTO" | "FRAME" | "STOP" | "READONLY_BUFFER":
                 pass
@@ -81,14 +97,18 @@ class _Machine:
                 self._take(1 if name == "POP" else None)
             case "APPEND" | "APPENDS" | "ADDITEMS":
                 values = self._take(1 if name == "APPEND" else None)
-                if isinstance(self.stack[-1], list):
-                    self.stack[-1].extend(values)
+                self._append(values)
             case "SETITEM" | "SETITEMS":
                 self._set_items(self._take(2 if name == "SETITEM" else None))
+            case "DICT":
+                flat = self._take(None)
+                self.stack.append({})
+                self._set_items(flat)
             case "BUILD":
                 state = self.stack.pop()
-                if isinstance(self.stack[-1], Call):
-                    self.stack[-1].state = state
+                if not isinstance(self.stack[-1], Call):
+                    raise ValueError("not an object")
+                self.stack[-1].state = state
             case _:
                 value = self._value(name, argument)
                 self.stack.append(value)
@@ -97,10 +117,12 @@ class _Machine:
         if name in _LITERALS or name in _CONSTANTS:
             return _CONSTANTS.get(name, argument)
         match name:
-            case "BINGET" | "LONG_BINGET":
+            case "GET" | "BINGET" | "LONG_BINGET":
                 return self._memo[argument]
             case "TUPLE" | "FROZENSET" | "TUPLE1" | "TUPLE2" | "TUPLE3":
                 return tuple(self._take(int(name[-1]) if name[-1].isdigit() else None))
+            case "LIST":
+                return self._take(None)
             case "EMPTY_LIST" | "EMPTY_SET":
                 return []
             case "EMPTY_DICT":
@@ -110,7 +132,9 @@ class _Machine:
                 if all(isinstance(part, str) for part in parts):
                     return Name(*parts)
             case "REDUCE" | "NEWOBJ" | "NEWOBJ_EX":
-                return Call(*self._take(3 if name == "NEWOBJ_EX" else 2)[:2])
+                function, arguments, *keywords = self._take(3 if name == "NEWOBJ_EX" else 2)
+                items = keywords[0] if keywords and isinstance(keywords[0], dict) else {}
+                return Call(function, arguments, items=items, is_new=name != "REDUCE")
             case "BINPERSID":
                 self._references.append(Reference(self.stack.pop()))
                 return self._references[-1]
@@ -123,10 +147,22 @@ class _Machine:
             return values
         return [self.stack.pop() for _ in range(count)][::-1]
 
+    def _append(self, values: list[Any]) -> None:
+        match self.stack[-1]:
+            case list() as target:
+                target.extend(values)
+            case Call(items=items):
+                items.update(enumerate(values, len(items)))
+            case _:
+                raise ValueError("not a list")
+
     def _set_items(self, flat: list[Any]) -> None:
         items = self.stack[-1].items if isinstance(self.stack[-1], Call) else self.stack[-1]
         if not isinstance(items, dict):
             raise ValueError("not a dict")
         for key, value in zip(flat[::2], flat[1::2], strict=True):
             # Other keys get a number, since hashing nested tuples can take for ever.
-            items[str(key) if isinstance(key, str | int) else f"#{len(items)}"] = value
+            name = str(key) if isinstance(key, str | int) else f"#{len(items)}"
+            while name in items:  # as 1 and "1" would be
+                name += f"#{len(items)}"
+            items[name] = value

@@ -1,109 +1,51 @@
-"""The tensors, NumPy arrays and plain values among the records of a .pt file's pickle."""
+"""The tensors, NumPy arrays and plain values that a pickle's records stand for."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from functools import partial
+import io
+from collections.abc import Sequence
+from contextlib import nullcontext
+from math import prod
 from typing import Any
 
 import numpy as np
 
 from zeroulp.conformance.readers.base import (
-    MAX_ENTRIES,
-    Entry,
     as_array,
     checked_bytes,
     dense_strides,
+    described_dtype,
     is_count,
     limit_inflation,
     named_dtype,
     span,
 )
-from zeroulp.conformance.readers.numpy_files import described_dtype
-from zeroulp.conformance.readers.pickles import Call, Name, Reference
+from zeroulp.conformance.readers.pickles import Call, Name
+from zeroulp.conformance.readers.torch_storages import STORAGE_TYPES, Storages, read_old_format, storage_of
 from zeroulp.simulator.errors import InputError
-from zeroulp.simulator.formats import Array
+from zeroulp.simulator.formats import Array, find_format
 
-MAX_DEPTH = 100
-MAX_NAME_LENGTH = 1000
 _DAMAGED = "its record is damaged; write or copy the file again"
-_STORAGE_TYPES = {
-    **{"Double": "float64", "Float": "f32", "Half": "f16", "BFloat16": "bf16"},
-    **{"Long": "int64", "Int": "int32", "Short": "int16", "Char": "int8"},
-    **{"Byte": "u8", "Untyped": "u8", "Bool": "bool"},
-}
-_UNSUPPORTED_SIZES = {"ComplexFloat": 8, "ComplexDouble": 16, "QInt8": 1, "QUInt8": 1, "QInt32": 4}
 
 
-@dataclass(frozen=True)
-class Storages:
-    read: Callable[[str, int, int], Array]
-    """From a storage's key, the first byte and the number of bytes."""
-    big_endian: bool = False
+def are_numbers(values: Sequence[Any]) -> bool:
+    return all(isinstance(value, int | float) for value in values)
 
 
-def storage_of(reference: Any) -> tuple[str, str] | None:
-    """Its key and its kind, such as Float. The old format also refers to the classes of modules."""
-    match reference:
-        case Reference(
-            ("storage", Name(_, kind), str(key), _, _) | ("storage", Name(_, kind), str(key), _, _, None)
-        ):
-            return key, kind.removesuffix("Storage")
-    return None
-
-
-def element_bytes(kind: str) -> int | None:
-    dtype = named_dtype(_STORAGE_TYPES.get(kind, ""))
-    return _UNSUPPORTED_SIZES.get(kind) if dtype is None else dtype.itemsize
-
-
-def find_entries(root: Any, storages: Storages) -> dict[str, Entry]:
-    """Named by their keys, joined with dots. The name of a root that holds nothing else is empty."""
-    entries: dict[str, Entry] = {}
-    seen: set[int] = set()
-
-    def visit(path: str, x: Any, depth: int) -> None:
-        if depth > MAX_DEPTH or len(path) > MAX_NAME_LENGTH or len(entries) + len(seen) > MAX_ENTRIES:
-            raise InputError(
-                f"it is over the limits of {MAX_DEPTH} levels, {MAX_ENTRIES:,} entries and names of "
-                f"{MAX_NAME_LENGTH} characters; save a flat dict of the tensors that are needed"
-            )
-        if x is None or id(x) in seen:  # a container may be shared, or hold itself
-            return
-        if (children := _children(x)) is None:
-            entries[path if path not in entries else f"{path}#{len(entries)}"] = partial(_array, x, storages)
-            return
-        seen.add(id(x))
-        for key, child in children:
-            visit(".".join(filter(None, (path, str(key)))), child, depth + 1)
-
-    visit("", root, 0)
-    return entries
-
-
-def _children(x: Any) -> Iterable[tuple[Any, Any]] | None:
+def to_array(x: Any, storages: Storages) -> Array:
+    """Read one record. The name of a type or a device, and a path, become text."""
     match x:
-        case dict():
-            return x.items()
-        case [] | [int() | float(), *_]:
-            return None
-        case list() | tuple():
-            return enumerate(x)
-        case Call(Name("collections", _), items=items):
-            return items.items()
-        case Call(items=items, state=state) if items or isinstance(state, dict):  # a module, or the like
-            return (items or state).items()
-    return None
-
-
-def _array(x: Any, storages: Storages) -> Array:
-    for _ in range(MAX_DEPTH):
-        match x:
-            case Call(
-                Name("torch._utils", "_rebuild_parameter" | "_rebuild_parameter_with_state"), (data, *_)
-            ):
-                x = data
-            case Call(Name("torch._tensor", "_rebuild_from_type_v2"), (function, _, arguments, _)):
-                x = Call(function, arguments)
+        case Call(Name("torch._utils", "_rebuild_parameter" | "_rebuild_parameter_with_state"), (data, *_)):
+            x = data
+    match x:
+        case Call(
+            Name("torch._tensor", "_rebuild_from_type_v2"),
+            (Name(_, "_rebuild_wrapper_subclass"), Name(module, name), *_),
+        ):
+            raise InputError(
+                f"it is of the tensor subclass {module:.60}.{name:.60}, whose values only its code can give; "
+                "save the plain tensors that it wraps, or name them with --map"
+            )
+        case Call(Name("torch._tensor", "_rebuild_from_type_v2"), (function, _, arguments, _)):
+            x = Call(function, arguments)
     match x:
         case Call(Name("torch._utils", "_rebuild_tensor_v2"), (storage, offset, shape, strides, _, _, *more)):
             return _tensor(storages, storage, None, offset, shape, strides, more)
@@ -116,13 +58,24 @@ def _array(x: Any, storages: Storages) -> Array:
             return _numpy_array(data, dtype, shape, fortran)
         case Call(Name(_, "_frombuffer"), (data, dtype, shape, "C" | "F" as order)):
             return _numpy_array(data, dtype, shape, order == "F")
+        case Call(Name(_, "_frombuffer"), (data, dtype, shape, "K", tuple(axes))):
+            stored = _numpy_array(data, dtype, shape, False)
+            if not all(map(is_count, axes)) or sorted(axes) != [*range(stored.ndim)]:
+                raise InputError(_DAMAGED)
+            return stored.transpose(axes)
         case Call(Name(_, "scalar"), (dtype, data)):
             return _numpy_array(data, dtype, (), False)
-        case Name("torch", name):  # such as an out_dtype
+        case Call(Name("numpy", "dtype")):
+            return np.asarray(_numpy_dtype(x)[0].name)
+        case Name("torch" | "numpy" | "ml_dtypes", name):  # such as an out_dtype
             return np.asarray(name)
+        case Call(Name("torch", "device"), (str(text), *_)):
+            return np.asarray(text)
+        case Call(Name("pathlib" | "pathlib._local", _), [*parts]) if all(type(p) is str for p in parts):
+            return np.asarray("/".join(parts))
         case str() | int() | float():
             return np.asarray(x)
-        case list() | tuple() if all(isinstance(value, int | float) for value in x):
+        case list() | tuple() if are_numbers(x):
             return np.asarray(x)
         case Call(Name(module, name)) | Name(module, name):
             raise InputError(
@@ -141,10 +94,14 @@ def _tensor(
     strides: Any,
     more: Any,
 ) -> Array:
+    match storage:
+        case Call(Name("torch.storage", "_load_from_bytes"), (data,)):  # in a plain pickle
+            content = io.BytesIO(_bytes(data))
+            storage, storages = read_old_format(content, lambda: nullcontext(content))
     if (stored := storage_of(storage)) is None:
         raise InputError(_DAMAGED)
     key, kind = stored
-    if (dtype := named_dtype(type_name or _STORAGE_TYPES.get(kind, ""))) is None:
+    if (dtype := named_dtype(type_name or STORAGE_TYPES.get(kind, ""))) is None:
         raise InputError("its type is not supported; save it as real numbers, or view it as uint8")
     size_bytes = checked_bytes(shape, dtype)
     if not (
@@ -156,26 +113,43 @@ def _tensor(
     data = storages.read(key, offset * dtype.itemsize if stored_bytes else 0, stored_bytes)
     x = as_array(data, dtype, shape, strides, storages.big_endian)
     match more:
-        case [{"neg": True}] if dtype.kind == "f":  # PyTorch negates lazily
-            return np.asarray(-x)
+        case [{"neg": True}]:  # PyTorch negates lazily. Its other such flag, conj, changes no real number.
+            fmt = find_format(dtype)
+            if not (dtype.kind in "iuf" or (fmt and fmt.signed)):
+                raise InputError("it is a negated view of a type that cannot be negated; save a plain tensor")
+            np.negative(data.view(dtype), out=data.view(dtype))  # in place, so that the strides stay
     return x
 
 
-def _numpy_array(data: Any, description: Any, shape: Any, fortran: bool) -> Array:
+def _numpy_dtype(description: Any) -> tuple[np.dtype[Any], bool]:
     match description:
         case Call(Name("numpy", "dtype"), (str(code), *_), (_, str(order), *_)):
-            dtype, big_endian = described_dtype(order + code)
+            return described_dtype(order + code)
         case Call(Name("numpy", "dtype"), (Name(_, name), *_)) if (known := named_dtype(name)) is not None:
-            dtype, big_endian = known, False
-        case _:
-            raise InputError("its NumPy type is not supported; save it as real numbers")
-    match data:  # the protocol that PyTorch uses has no bytes
-        case Call(Name("_codecs", "encode"), (str(text), "latin1")):
-            data = text.encode("latin-1", "ignore")
-        case Call(Name(_, "bytes"), ()):
-            data = b""
-    if not isinstance(data, bytes | bytearray) or len(data) != checked_bytes(shape, dtype):
+            return known, False
+    raise InputError("its NumPy type is not supported; save it as real numbers")
+
+
+def _numpy_array(data: Any, description: Any, shape: Any, fortran: bool) -> Array:
+    if isinstance(data, list) and are_numbers(data):  # an object array
+        checked_bytes(shape, np.dtype(object))
+        if len(data) != prod(shape):
+            raise InputError(_DAMAGED)
+        return np.reshape(data, shape)
+    (dtype, big_endian), data = _numpy_dtype(description), _bytes(data)
+    if len(data) != checked_bytes(shape, dtype):
         raise InputError(_DAMAGED)
     return as_array(
         np.frombuffer(data, np.uint8).copy(), dtype, shape, dense_strides(shape, fortran), big_endian
     )
+
+
+def _bytes(data: Any) -> bytes | bytearray:
+    match data:  # the protocols before 3, of which PyTorch uses one, have no bytes
+        case Call(Name("_codecs", "encode"), (str(text), "latin1")):
+            return text.encode("latin-1", "ignore")
+        case Call(Name(_, "bytes"), ()):
+            return b""
+        case bytes() | bytearray():
+            return data
+    raise InputError(_DAMAGED)
