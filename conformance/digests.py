@@ -16,6 +16,7 @@ import numpy as np
 from zeroulp.conformance.cases import Case, Tensors
 from zeroulp.conformance.harness import Harness
 from zeroulp.conformance.libraries.trials import Trial
+from zeroulp.simulator.float_mode import in_default_mode
 from zeroulp.simulator.formats import bits
 
 _CUDA_TOKEN = re.compile(
@@ -71,6 +72,7 @@ def cuda_form(text: str) -> str:
     return " ".join(tokens)
 
 
+@in_default_mode
 def python_form(text: str) -> str:
     """The syntax tree, spelled alike by every version of Python."""
     return _node_form(ast.parse(text))

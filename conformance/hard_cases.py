@@ -15,6 +15,7 @@ from zeroulp.conformance.known_layouts import remember_nk
 from zeroulp.conformance.stored import DATA, Stored
 from zeroulp.conformance.suites import all_cases, gemm_fp8, gemm_int8, split_k
 from zeroulp.simulator.errors import InputError
+from zeroulp.simulator.float_mode import in_default_mode
 from zeroulp.simulator.formats import Array, round_to, type_name
 from zeroulp.simulator.models import get_model
 from zeroulp.simulator.models.matrices import SCALE_BLOCK, ceil_div
@@ -51,6 +52,7 @@ _PRODUCTS: dict[str, tuple[tuple[str, ...], tuple[str | None, ...]]] = {
 }
 
 
+@in_default_mode
 def hard_cases(
     model: str,
     *,

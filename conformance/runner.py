@@ -26,6 +26,7 @@ from zeroulp.conformance.results import Cause, Result
 from zeroulp.conformance.samples import sample_of
 from zeroulp.device.errors import DeviceUnavailable
 from zeroulp.simulator.errors import InputError
+from zeroulp.simulator.float_mode import in_default_mode
 from zeroulp.simulator.oracles import Oracle
 
 Keep = Callable[[Result, Capture], Result]
@@ -97,6 +98,7 @@ def _with_parts(result: Result, parts: Iterable[Result]) -> Result:
     return result
 
 
+@in_default_mode
 def run_case(case: Case, device: Device, oracle: Oracle, keep: Keep | None = None) -> Result:
     result = Result(case.name, case.model, "error", device.source, about=case.about, params=dict(case.params))
     inputs = case.inputs()

@@ -14,6 +14,7 @@ from zeroulp.reports.attachments import LIST_NAME, add_capture, ignore_in_git, i
 from zeroulp.reports.junit import render_junit
 from zeroulp.reports.ownership import DRAWN, EARLIER_RESULTS, FAULTS, REPORT, Marks, is_ours, withdraw
 from zeroulp.simulator.errors import InputError
+from zeroulp.simulator.float_mode import in_default_mode
 
 MAX_COPY_BYTES = 128 << 20
 _FILES = [*REPORT, *FAULTS, LIST_NAME, EARLIER_RESULTS]
@@ -72,6 +73,7 @@ class ReportFolder:
         """Save the bytes of a failed case's capture. Gives their place, relative to the folder."""
         return add_capture(self._path, name, capture)
 
+    @in_default_mode
     def write(self, document: Mapping[str, Any], unfinished: str = "") -> Path:
         """Write results.json and all that is drawn from it. Returns the page's path.
 

@@ -7,6 +7,7 @@ the exponent had no bound, and becomes a zero of its sign if that is below 2^-12
 import numpy as np
 from numpy.typing import ArrayLike
 
+from zeroulp.simulator.float_mode import in_default_mode
 from zeroulp.simulator.formats import F32, Array
 
 SMALLEST_NORMAL = 2.0**-126
@@ -16,6 +17,7 @@ NAN = np.uint32(F32.nan_code or 0).view(np.float32)
 _FLUSH_BELOW = SMALLEST_NORMAL * (1 - 2.0**-25)
 
 
+@in_default_mode
 def fma(a: ArrayLike, b: ArrayLike, c: ArrayLike, *, ftz: bool = False) -> Array:
     """`fma.rn.f32`: a·b + c, rounded once."""
     with np.errstate(all="ignore"):

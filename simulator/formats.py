@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from zeroulp.simulator.errors import InputError
+from zeroulp.simulator.float_mode import in_default_mode
 
 Array: TypeAlias = NDArray[Any]
 FormatName = Literal["f32", "f16", "bf16", "e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz", "e2m1", "e8m0", "u8", "u4"]
@@ -107,6 +108,7 @@ def exponents(values: Array, fmt: Format) -> Array:
     return np.asarray(np.frexp(np.fmax(np.abs(values), 2.0**fmt.min_exponent))[1] - 1)
 
 
+@in_default_mode
 def round_to(x: ArrayLike, fmt: Format | str, *, saturate: bool = False) -> Array:
     """Round once to the nearest value of a format, ties to even.
 

@@ -3,11 +3,13 @@
 import numpy as np
 
 from zeroulp.simulator.architectures import Instruction, tensor_core
+from zeroulp.simulator.float_mode import in_default_mode
 from zeroulp.simulator.formats import Array, type_name
 from zeroulp.simulator.models.matrices import narrow, new_output, product_shape, require_format, require_shape
 from zeroulp.simulator.oracles import Oracle, get_oracle
 
 
+@in_default_mode
 def chain(
     a: Array,
     b: Array,

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from zeroulp.simulator.float32 import NAN, SMALLEST_NORMAL, add, fma, mul
+from zeroulp.simulator.float_mode import in_default_mode
 from zeroulp.simulator.formats import Array
 
 LN_2 = np.uint32(0x3F317218).view(np.float32)
@@ -39,6 +40,7 @@ def lg2_table() -> Array:
     return np.asarray(c0 + c1 * np.arange(len(squares)) - c2 * squares >> 2).ravel()
 
 
+@in_default_mode
 def lg2(x: ArrayLike) -> Array:
     """`lg2.approx.ftz.f32`. The exponent joins the table's fraction, and the sum is cut toward zero."""
     x = np.asarray(x, np.float32)
@@ -49,6 +51,7 @@ def lg2(x: ArrayLike) -> Array:
     return _with_special_cases(x, np.where(x == 1, np.float32(0), cut), np.abs(x) < SMALLEST_NORMAL)
 
 
+@in_default_mode
 def logf(x: ArrayLike) -> Array:
     """CUDA 13.0's `logf` without fast math: a polynomial in m − 1, for x = m·2^n and 2/3 ≤ m < 4/3."""
     x = np.asarray(x, np.float32)

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from zeroulp.simulator import float32, formats, half, int8_sums, special_functions, tensor_core
 from zeroulp.simulator.architectures import TensorCore
 from zeroulp.simulator.errors import InputError
+from zeroulp.simulator.float_mode import in_default_mode
 from zeroulp.simulator.formats import Array, Format
 
 
@@ -60,6 +61,7 @@ class Oracle:
 
         self.for_each(store, tiles_of(out.shape, height, width))
 
+    @in_default_mode
     def for_each(self, work: Callable[[Any], None], items: Sequence[Any]) -> None:
         if len(items) == 1:  # starting a thread would take longer than much of such work
             work(items[0])
@@ -79,6 +81,7 @@ def tiles_of(shape: tuple[int, ...], height: int, width: int) -> list[tuple[slic
     ]
 
 
+@in_default_mode
 def get_oracle(name: "str | Oracle" = "auto") -> Oracle:
     """`numpy` is the definition. `cpu`, which `auto` picks, gives the same bits from Numba on all cores."""
     if isinstance(name, Oracle):

@@ -14,6 +14,7 @@ import numpy as np
 from zeroulp.simulator.architectures import tensor_core
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.float32 import fma, mul
+from zeroulp.simulator.float_mode import in_default_mode
 from zeroulp.simulator.formats import E4M3, Array, bits
 from zeroulp.simulator.layouts import Descriptor, Layout, swizzle, wgmma_accumulator
 from zeroulp.simulator.tensor_core import chain
@@ -127,6 +128,7 @@ class ScaledGmma:
             raise InputError(f"first_column is {first_column}, but tiles start at multiples of {self.tile_n}")
         return np.asarray((first_column % V_BLOCK + np.arange(0, self.tile_n, self.strip)) // V_BLOCK)
 
+    @in_default_mode
     def walk(self, a: Array, b: Array, u: Array, v: Array, first_column: int = 0) -> Array:
         """The accumulator [warp, lane, register] after all of K.
 

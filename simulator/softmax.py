@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from zeroulp.simulator.errors import InputError
+from zeroulp.simulator.float_mode import in_default_mode
 from zeroulp.simulator.formats import Array
 from zeroulp.simulator.oracles import Oracle, get_oracle
 
@@ -36,6 +37,7 @@ def rescale_factor(maximum: ArrayLike, new_maximum: Array, scale_log2: float, fo
     return np.where(new_maximum == -np.inf, np.float32(0), form.sfu("ex2.approx.ftz", exponent))
 
 
+@in_default_mode
 def online_softmax(
     maximum: Array,
     total: Array,
@@ -64,6 +66,7 @@ def running_sum(total: Array, rescale: ArrayLike, weights: Array, fused: bool, f
     return form.add(form.mul(total, rescale, ftz=True), added, ftz=True)
 
 
+@in_default_mode
 def merge_streams(streams: SoftmaxState, scale_log2: float, *, oracle: str | Oracle = "auto") -> SoftmaxState:
     """Merge states that lead with [warps, rows]: a warp's rows as a tree, then the warps in order."""
     form = get_oracle(oracle)
@@ -75,6 +78,7 @@ def merge_streams(streams: SoftmaxState, scale_log2: float, *, oracle: str | Ora
     return SoftmaxState(sum_in_order(outputs, form), top, sum_in_order(totals, form))
 
 
+@in_default_mode
 def merge_splits(
     parts: SoftmaxState, scale_log2: float, *, normalise: bool, oracle: str | Oracle = "auto"
 ) -> SoftmaxState:

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from zeroulp.simulator.float32 import NAN, fma, mul
+from zeroulp.simulator.float_mode import in_default_mode
 from zeroulp.simulator.formats import Array
 from zeroulp.simulator.logarithms import lg2, logf
 
@@ -45,6 +46,7 @@ def pack_tables(tables: Mapping[str, Array]) -> bytes:
     return file.getvalue()
 
 
+@in_default_mode
 def ex2(x: ArrayLike) -> Array:
     """`ex2.approx.ftz.f32`. The input is cut to fixed point, whose fraction indexes the table."""
     x = np.asarray(x, np.float32)
@@ -56,6 +58,7 @@ def ex2(x: ArrayLike) -> Array:
     return np.where(np.isnan(x), NAN, np.asarray(code * (code >= _ONE_BINADE)).view(np.float32))
 
 
+@in_default_mode
 def rcp(x: ArrayLike) -> Array:
     """`rcp.approx.ftz.f32`. Subnormal inputs and results are flushed, and the sign is kept."""
     x = np.asarray(x, np.float32)
@@ -65,12 +68,14 @@ def rcp(x: ArrayLike) -> Array:
     return np.where(np.isnan(x), NAN, np.copysign(magnitude, x))
 
 
+@in_default_mode
 def exp2f(x: ArrayLike) -> Array:
     """CUDA's `exp2f` without fast math. Below -126 it squares ex2(x/2), to reach the subnormals."""
     root = ex2(mul(x, 0.5))
     return np.where(np.asarray(x, np.float32) < -126, mul(root, root), ex2(x))
 
 
+@in_default_mode
 def expf(x: ArrayLike) -> Array:
     """CUDA's `expf` without fast math: 2^n · ex2(x·log2(e) − n), with n kept within the normal exponents."""
     position = np.fmin(np.fmax(fma(x, LOG2_E_OVER_252, 0.5).astype(np.float64), 0), 1)  # NaN gives 0

@@ -14,12 +14,12 @@ __all__ = ["InputError", "MismatchError", "assert_exact", "capture", "identify",
 
 def __getattr__(name: str) -> Any:
     # Loaded on first use, so that `zeroulp --help` and the pytest plugin start without NumPy.
-    if name == "layout":
-        return import_module("zeroulp.reports.layouts.catalogue").layout
-    if name == "identify":
-        return import_module("zeroulp.probing").identify
     if name in __all__:
-        return getattr(import_module("zeroulp.api"), name)
+        from zeroulp.simulator.float_mode import default_mode
+
+        home = {"layout": "reports.layouts.catalogue", "identify": "probing"}.get(name, "api")
+        with default_mode():
+            return getattr(import_module(f"zeroulp.{home}"), name)
     if name in ("simulator", "device"):
         return import_module(f"zeroulp.{name}")
     raise AttributeError(f"module 'zeroulp' has no attribute {name!r}")

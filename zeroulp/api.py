@@ -17,6 +17,7 @@ from zeroulp.conformance.host import to_numpy
 from zeroulp.conformance.known_layouts import is_known_nk
 from zeroulp.reports.text import describe
 from zeroulp.simulator.errors import InputError
+from zeroulp.simulator.float_mode import in_default_mode
 from zeroulp.simulator.models import Model
 from zeroulp.simulator.models.matrices import Selection
 from zeroulp.simulator.models.own import load_model
@@ -37,6 +38,7 @@ class MismatchError(AssertionError):
         return type(self), (str(self), self.result)
 
 
+@in_default_mode
 def predict(
     model: str | Model,
     *,
@@ -54,6 +56,7 @@ def predict(
     return outputs["out"] if len(outputs) == 1 else namedtuple("Outputs", outputs)(**outputs)
 
 
+@in_default_mode
 def assert_exact(got: Any, model: str | Model, *, oracle: str = "auto", **arguments: Any) -> None:
     """Raise `MismatchError` unless every bit of `got` is what the kernel `model` gives.
 
@@ -72,6 +75,7 @@ def mismatch_error(result: dict[str, Any], more_lines: list[str]) -> MismatchErr
     return MismatchError("\n".join(describe(result) + more_lines + form), result)
 
 
+@in_default_mode
 def check_call(
     got: Any, model: str | Model, oracle: str, arguments: dict[str, Any]
 ) -> tuple[dict[str, Any], Capture]:
@@ -90,6 +94,7 @@ def check_call(
     return asdict(check_capture("got", made, choose_oracle(oracle), measure_exact=False)), made
 
 
+@in_default_mode
 def capture(
     path: str | os.PathLike[str], model: str | Model, *, source: str = "", gpu: str = "", **arguments: Any
 ) -> None:

@@ -287,10 +287,12 @@ def _dispatch(command: str, as_json: bool, *arguments: Any) -> NoReturn:
     from zeroulp import commands
     from zeroulp.device.errors import DeviceUnavailable, LaunchError
     from zeroulp.simulator.errors import InputError
+    from zeroulp.simulator.float_mode import default_mode
 
     try:
-        work = getattr(import_module(f"zeroulp.commands.{command}"), command)
-        code, document = work(*arguments, quiet=as_json)
+        with default_mode():
+            work = getattr(import_module(f"zeroulp.commands.{command}"), command)
+            code, document = work(*arguments, quiet=as_json)
     except Exception as error:  # left alone, it would exit with 1, which means that bits differ
         code, message = 2 if isinstance(error, InputError | LaunchError) else 3, str(error)
         if isinstance(error, MemoryError):

@@ -8,6 +8,7 @@ from zeroulp.conformance.identify.fits import Fits
 from zeroulp.conformance.identify.kernels import Arrays, Kernel
 from zeroulp.conformance.identify.of_kernel import identify_kernel
 from zeroulp.simulator.errors import InputError
+from zeroulp.simulator.float_mode import in_present_mode
 from zeroulp.simulator.formats import Format, get_format
 from zeroulp.simulator.models import MODELS
 from zeroulp.simulator.models.gemm import Scaling
@@ -48,7 +49,7 @@ def identify(
     pins = {name: rules[name].check(value) for name, value in known.items()}
     layout = Parameter("b_layout", "nk" if arrays == "numpy" else "kn", str, ("nk", "kn")).check(b_layout)
     m, n, k = map(int, sizes)
-    kernel = Kernel(function, (m, n, k), rules["scaling"].check(scaling), arrays, layout)
+    kernel = Kernel(in_present_mode(function), (m, n, k), rules["scaling"].check(scaling), arrays, layout)
     return identify_kernel(kernel, _operand(pair[0]), _operand(pair[1]), pins, get_oracle())
 
 

@@ -13,6 +13,7 @@ from zeroulp.conformance.identify.probes import Probes
 from zeroulp.conformance.identify.recipes import check_length
 from zeroulp.conformance.identify.search import search
 from zeroulp.conformance.inputs import Draws
+from zeroulp.simulator.float_mode import in_default_mode
 from zeroulp.simulator.formats import F32, Format, get_format
 from zeroulp.simulator.models import MODELS
 from zeroulp.simulator.oracles import Oracle
@@ -25,6 +26,7 @@ _UNEVEN = (
 )
 
 
+@in_default_mode
 def identify_kernel(kernel: Kernel, a: Format, b: Format, pins: Params, oracle: Oracle) -> Fits:
     m, n, k = kernel.shape
     check_length(k, pins)

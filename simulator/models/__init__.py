@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from zeroulp.simulator.errors import InputError
+from zeroulp.simulator.float_mode import in_default_mode
 from zeroulp.simulator.formats import Array
 from zeroulp.simulator.models.attention_hazards import attention_hazards, quantiser_hazards
 from zeroulp.simulator.models.convert import convert, convert_float64
@@ -109,6 +110,7 @@ class Model:
         state = self.restore({name: x for name, x in tensors.items() if name not in self.all_outputs}, params)
         return Problem(self, state.tensors, state.params)
 
+    @in_default_mode
     def restore(self, tensors: Mapping[str, Any], params: Mapping[str, Any]) -> Restored:
         """Check the names and the parameters, and bring the tensors into logical form.
 
@@ -146,6 +148,7 @@ class Problem:
     inputs: Mapping[str, Array]
     params: Mapping[str, Any]
 
+    @in_default_mode
     def predict(self, oracle: Oracle, rows: Selection = None, cols: Selection = None) -> dict[str, Array]:
         if self.model.name not in MODELS:  # there each `chain` would report the whole work as done
             oracle = replace(oracle, on_progress=lambda fraction: None)

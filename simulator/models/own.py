@@ -9,6 +9,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from zeroulp.simulator.errors import InputError
+from zeroulp.simulator.float_mode import in_default_mode
 from zeroulp.simulator.models import MODELS, OWN_MODELS, Model, get_model, register_model
 
 ENTRY_POINTS = "zeroulp.models"
@@ -50,6 +51,7 @@ def _imported(reference: str) -> Model:
         del sys.path[-1 - sys.path[::-1].index(folder)]
 
 
+@in_default_mode
 def _registered(reference: str) -> Model:
     try:
         found: Any = resolve_name(reference)

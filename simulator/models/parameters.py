@@ -11,6 +11,7 @@ from typing import Any, Literal, ParamSpec, TypeVar
 import numpy as np
 
 from zeroulp.simulator.errors import InputError
+from zeroulp.simulator.float_mode import in_default_mode
 from zeroulp.simulator.formats import find_format
 from zeroulp.simulator.models.coverage import coverage_of
 
@@ -79,6 +80,7 @@ def parameters_of(function: Callable[..., Any]) -> Mapping[str, Parameter]:
 def checked(function: Callable[_P, _R]) -> Callable[_P, _R]:
     """Hold a model's parameters to their annotations, and `arch` to its coverage, on every call."""
 
+    @in_default_mode
     @functools.wraps(function)
     def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
         for name, parameter in parameters_of(function).items():

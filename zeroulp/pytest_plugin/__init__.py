@@ -55,14 +55,24 @@ def pytest_configure(config: pytest.Config) -> None:
         config.pluginmanager.register(Findings(config))
 
 
+def _default_mode() -> Any:
+    """The floating-point mode in which our modules must be imported."""
+    from zeroulp.simulator.float_mode import default_mode
+
+    return default_mode()
+
+
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if "zeroulp_result" in metafunc.fixturenames:
-        from zeroulp.conformance.suites import all_cases
+        with _default_mode():
+            from zeroulp.conformance.suites import all_cases
 
-        metafunc.parametrize("zeroulp_result", all_cases(), ids=lambda case: case.name, indirect=True)
+            listed = all_cases()
+        metafunc.parametrize("zeroulp_result", listed, ids=lambda case: case.name, indirect=True)
     if mark := metafunc.definition.get_closest_marker("zeroulp_cases"):
-        from zeroulp.conformance.hard_cases import hard_cases
-        from zeroulp.simulator.errors import InputError
+        with _default_mode():
+            from zeroulp.conformance.hard_cases import hard_cases
+            from zeroulp.simulator.errors import InputError
 
         try:
             cases = hard_cases(*mark.args, **mark.kwargs)
@@ -91,15 +101,17 @@ def zeroulp_case(request: pytest.FixtureRequest) -> dict[str, Any]:
 @pytest.fixture
 def zeroulp_check(request: pytest.FixtureRequest) -> Callable[..., None]:
     """zeroulp_check(kernel, model, **arguments) runs or replays a kernel, and fails unless it is exact."""
-    from zeroulp.pytest_plugin.checks import check
+    with _default_mode():
+        from zeroulp.pytest_plugin.checks import check
 
     return partial(check, request.node, itertools.count(1))
 
 
 @pytest.fixture(scope="session")
 def _zeroulp_runner(pytestconfig: pytest.Config) -> Any:
-    from zeroulp.conformance.gpu_oracle import choose_oracle
-    from zeroulp.conformance.runner import Runner
+    with _default_mode():
+        from zeroulp.conformance.gpu_oracle import choose_oracle
+        from zeroulp.conformance.runner import Runner
 
     return Runner(
         pytestconfig.getoption("zeroulp_device"),
