@@ -6,7 +6,7 @@ from math import prod
 from typing import Any
 
 from zeroulp.simulator.errors import InputError
-from zeroulp.simulator.formats import Array, NibbleOrder, find_format, type_name
+from zeroulp.simulator.formats import Array, NibbleOrder, find_format, spelt_name, type_name
 from zeroulp.simulator.models import Model, Outline, Problem
 from zeroulp.simulator.models.matrices import shape_text
 from zeroulp.simulator.models.storage.codes import as_format, is_codes, is_nibbles, stored_name
@@ -58,7 +58,7 @@ def assemble(model: Model, tensors: Mapping[str, Array], params: Mapping[str, An
 
 def with_originals(capture: Capture, tensors: Mapping[str, Array], b_layout: str | None) -> Capture:
     """With the originals among the tensors that it was assembled from. Each is laid out like its operand."""
-    originals = {}
+    originals, is_kn = {}, spelt_name(b_layout) == "kn"
     for key in original_names(capture.problem.model):
         if (x := tensors.get(key)) is None:
             continue
@@ -70,7 +70,7 @@ def with_originals(capture: Capture, tensors: Mapping[str, Array], b_layout: str
                 f"{key} is {type_name(x)} {shape_text(x)}, but must be f16, bf16, f32 or float64 "
                 f"{shape_text(tensors[name])}: the values that {name} was quantised from"
             )
-        transposed = name == "b" and x.ndim > 1 and (b_layout == "kn" or x.shape[-2:] != shape[-2:])
+        transposed = name == "b" and x.ndim > 1 and (is_kn or x.shape[-2:] != shape[-2:])
         originals[name] = (x.mT if transposed else x).reshape(shape)
     return replace(capture, originals=originals)
 

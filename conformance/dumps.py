@@ -21,7 +21,7 @@ from zeroulp.conformance.readers.base import Contents, Entry
 from zeroulp.conformance.tensor_names import last_part, listed, match_names
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array
-from zeroulp.simulator.models import Model, get_model
+from zeroulp.simulator.models import Model, find_model, get_model
 from zeroulp.simulator.models.own import REFERENCE, load_model
 
 _METADATA = ("model", "params", "source", "gpu")
@@ -141,7 +141,7 @@ class Dump:
             raise InputError(
                 f'its params are {text!r:.60}, but must be a JSON object such as {{"out_dtype": "f32"}}'
             )
-        if model.name != self.metadata.get("model", model.name):  # they were meant for another model
+        if find_model(self.metadata.get("model", model.name)) is not model:  # they were meant for another
             return {
                 name: value for name, value in params.items() if name in model.parameters | model.settings
             }

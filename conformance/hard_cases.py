@@ -16,7 +16,7 @@ from zeroulp.conformance.stored import DATA, Stored
 from zeroulp.conformance.suites import all_cases, gemm_fp8, gemm_int8, split_k
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.float_mode import in_default_mode
-from zeroulp.simulator.formats import Array, round_to, type_name
+from zeroulp.simulator.formats import Array, find_format, round_to, spelt_name, type_name
 from zeroulp.simulator.models import get_model
 from zeroulp.simulator.models.matrices import SCALE_BLOCK, ceil_div
 
@@ -62,7 +62,8 @@ def hard_cases(
     where: Callable[[Arguments], object] = lambda case: True,
 ) -> dict[str, Arguments]:
     """By name. Products are grown to fit `multiple_of`, since a filter would leave a tiled kernel nothing."""
-    if get_model(model).name in _PRODUCTS:
+    model, scaling = get_model(model).name, scaling and spelt_name(scaling)
+    if model in _PRODUCTS:
         found = _products(model, scaling, _multiples(multiple_of or {}))
     elif scaling or multiple_of:
         raise InputError(f"scaling and multiple_of are for {', '.join(_PRODUCTS)}; use where for {model}")
@@ -73,6 +74,9 @@ def hard_cases(
         raise InputError(f"there are no hard cases for {model}; borrow those of a model such as gemm")
     known = list(dict.fromkeys(fmt for _, fmt, _ in listed))
     wanted = known if formats is None else [formats] if isinstance(formats, str) else list(formats)
+    wanted = [
+        found_format.name if (found_format := find_format(name)) else spelt_name(name) for name in wanted
+    ]
     if not wanted or not all(fmt in known for fmt in wanted):
         raise InputError(f"formats is {formats!r:.60}, but these cases come in {', '.join(known)}")
     distinct: dict[tuple[str, str], tuple[str, Arguments]] = {}

@@ -16,6 +16,11 @@ def to_numpy(name: str, x: Any) -> Array:
     """A NumPy, CuPy or PyTorch array as NumPy, in the same order in memory."""
     torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
     if torch and isinstance(x, torch.Tensor):
+        if type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            raise InputError(
+                f"{name} is of the tensor subclass {type(x).__name__}, whose values only its code can give; "
+                "pass the plain tensors that it wraps"
+            )
         x = x.detach().resolve_neg().cpu()
         if fmt := find_format(x.dtype):  # NumPy knows bf16 and FP8 only through ml_dtypes
             return np.asarray(x.view(getattr(torch, f"int{8 * x.element_size()}")).numpy().view(fmt.dtype))

@@ -1,5 +1,6 @@
 """What each GPU's tensor cores do, as data. docs/architectures.md gives the sources."""
 
+import re
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -122,10 +123,36 @@ CAPABILITIES = {
 }
 """Only those for which there is evidence: a card that is missing here is refused."""
 
+_CARDS = {
+    "volta": "v100 v100s",
+    "turing": "t4 2080",
+    "ampere": "a100 a800 a30 a40 a10 a10g a2 a6000 3090",
+    "ada": "l4 l40 l40s l20 4090",
+    "hopper": "h100 h200 h800 h20 gh200",
+    "blackwell": "b100 b200 gb200",
+    "blackwell_rtx": "5090",
+}
+_CAPABILITY = re.compile(r"(?:sm|compute)?_?(\d{1,2})\.?(\d)[af]?")
 
-def check_architecture(arch: str) -> None:
-    if arch not in ARCHITECTURES:
-        raise InputError(f"arch {arch!r:.60} is not modelled; use one of {', '.join(ARCHITECTURES)}")
+
+def find_architecture(spec: object) -> str | None:
+    """The architecture that a name, a compute capability or a card stands for, if it is modelled."""
+    text = ".".join(map(str, spec)) if isinstance(spec, tuple | list) else str(spec)
+    name = re.sub(r"[\s-]+", "_", text.strip().lower())
+    if name in ARCHITECTURES:
+        return name
+    if match := _CAPABILITY.fullmatch(name):
+        return CAPABILITIES.get((int(match[1]), int(match[2])))
+    words = {word.removeprefix("rtx") for word in name.split("_")}
+    named = [arch for arch, cards in _CARDS.items() if words & {*cards.split()}]
+    return named[0] if len(named) == 1 else None
+
+
+def get_architecture(spec: object) -> str:
+    """As `find_architecture`, but one that is not modelled is an error."""
+    if (arch := find_architecture(spec)) is None:
+        raise InputError(f"arch {spec!r:.60} is not modelled; use one of {', '.join(ARCHITECTURES)}")
+    return arch
 
 
 def tensor_core(
@@ -137,7 +164,7 @@ def tensor_core(
     kinds: tuple[Kind | None, ...] = (None,),
 ) -> TensorCore:
     """The step with which an architecture multiplies these operands. `kinds` are those that would do."""
-    check_architecture(arch)
+    arch = get_architecture(arch)
     cores, names = ARCHITECTURES[arch], {type_name(a), type_name(b)}
     if not (by_name := [core for core in cores if instruction in (None, core.instruction)]):
         known = " or ".join(dict.fromkeys(core.instruction for core in cores))

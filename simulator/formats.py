@@ -1,5 +1,6 @@
 """Number formats as records, and the one routine that rounds to all of them."""
 
+import re
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
@@ -62,15 +63,34 @@ U8 = Format("u8", np.dtype(np.uint8), 0, 8, -7, 0xFF, signed=False)
 U4 = Format("u4", np.dtype(ml_dtypes.uint4), 0, 4, -3, 0xF, signed=False)
 
 FORMATS = {f.name: f for f in (F32, F16, BF16, E4M3, E5M2, E4M3FNUZ, E5M2FNUZ, E2M1, E8M0, U8, U4)}
-_BY_ANY_NAME = FORMATS | {f.dtype.name: f for f in FORMATS.values()}
+# Not float8_e4m3, which in ml_dtypes is another format. Nor fp8, fp4 or float, each of which names several.
+_OTHER_NAMES = {
+    F32: "fp32 torch.float",
+    F16: "fp16 half",
+    E4M3: "e4m3fn fp8_e4m3 fp8_e4m3fn fp8e4m3 f8_e4m3 fp8e4nv float8e4nv",
+    E5M2: "fp8_e5m2 fp8e5m2 f8_e5m2 fp8e5 float8e5",
+    E4M3FNUZ: "fp8_e4m3fnuz f8_e4m3fnuz fp8e4b8 float8e4b8",
+    E5M2FNUZ: "fp8_e5m2fnuz f8_e5m2fnuz fp8e5b16 float8e5b16",
+    E2M1: "e2m1fn fp4_e2m1 fp4e2m1",
+    E8M0: "e8m0fnu ue8m0 f8_e8m0",
+}
+_BY_ANY_NAME = {
+    name: fmt
+    for fmt in FORMATS.values()
+    for name in (fmt.name, fmt.dtype.name, *_OTHER_NAMES.get(fmt, "").split())
+}
+_LIBRARY = re.compile(r"\A(torch|np|numpy|cp|cupy|jnp|tl|ml_dtypes)\.")
+
+
+def spelt_name(spec: object) -> str:
+    """A name or a library's type as text in lower case, without the library's prefix."""
+    name = (spec.__name__ if isinstance(spec, type) else str(spec)).strip().lower()
+    return name if name in _BY_ANY_NAME else _LIBRARY.sub("", name)
 
 
 def find_format(spec: object) -> Format | None:
     """The format that a name, a NumPy type or a PyTorch type stands for, if there is one."""
-    if isinstance(spec, Format):
-        return spec
-    name = spec.__name__ if isinstance(spec, type) else str(spec)
-    return _BY_ANY_NAME.get(name.removeprefix("torch."))
+    return spec if isinstance(spec, Format) else _BY_ANY_NAME.get(spelt_name(spec))
 
 
 def get_format(spec: object) -> Format:

@@ -21,7 +21,8 @@ from zeroulp.conformance.identify.recipes import Switches, check_length
 from zeroulp.conformance.identify.search import search
 from zeroulp.conformance.identify.small_families import DECODE, searched_in, small_family
 from zeroulp.simulator.errors import AmbiguityError, InputError
-from zeroulp.simulator.models import MODELS, Model, get_model
+from zeroulp.simulator.models import MODELS, Model, find_model, get_model
+from zeroulp.simulator.models.own import REFERENCE
 from zeroulp.simulator.models.parameters import parameters_of
 from zeroulp.simulator.oracles import Oracle
 
@@ -41,6 +42,9 @@ def identify_dump(
     Its others, such as `alpha`, are used unless nothing fits with them.
     """
     stored, models = _stored(dump), _models(model, pins)
+    stored, pins = _respelt(stored, models), _respelt(pins, models)
+    if model and not REFERENCE.fullmatch(model):
+        model = models[0].name
 
     def attempt(hints: Params) -> Fits:
         families, unread = _families(dump, models, hints, pins, oracle)
@@ -76,6 +80,12 @@ def _stored(dump: Dump) -> dict[str, Any]:
         return {}
 
 
+def _respelt(params: Params, models: list[Model]) -> dict[str, Any]:
+    """The values in our spelling. Each model refuses for itself those that it does not allow."""
+    rules = {name: rule for model in models for name, rule in (model.settings | model.parameters).items()}
+    return {name: rules[name].respelt(x) if name in rules else x for name, x in params.items()}
+
+
 def _models(name: str | None, pins: Params) -> list[Model]:
     models = [get_model(name)] if name else list(MODELS.values())
     for pin in pins:
@@ -101,7 +111,7 @@ def _families(
     def refuse(model: Model, error: InputError) -> None:
         tensors = dump.tensors(model)
         complete = all(name in tensors for name, required in model.inputs.items() if required)
-        is_named = model.name == dump.metadata.get("model")
+        is_named = model is find_model(dump.metadata.get("model"))
         refusals.append(((complete, is_named, model.name == "gemm"), len(tensors), error))
 
     for model, guess in _readings(dump, models, {**hints, **pins}):

@@ -20,15 +20,15 @@ from zeroulp.conformance.readers.base import (
     span,
 )
 from zeroulp.simulator.errors import InputError
-from zeroulp.simulator.formats import Array, find_format
+from zeroulp.simulator.formats import Array, find_format, spelt_name
 
 RAW_SUFFIXES = (".bin", ".raw")
 _LAYOUT = re.compile(
-    r"(?P<type>\w+):(?P<shape>(\d{1,18}([x,]\d{1,18})*)?)"
+    r"(?P<type>[\w.]+):(?P<shape>(\d{1,18}([x,]\d{1,18})*)?)"
     r"(:((?P<order>[cf])|ld=(?P<ld>\d{1,18})|skip=(?P<skip>\d{1,18})|(?P<big>big)))*",
     re.ASCII,
 )
-_SHORT_NAMES = {"f64": "float64", "tf32": "f32"} | {
+_SHORT_NAMES = {"f64": "float64", "fp64": "float64", "double": "float64", "tf32": "f32"} | {
     f"{kind[0]}{width}": f"{kind}{width}" for kind in ("int", "uint") for width in (8, 16, 32, 64)
 }
 
@@ -47,7 +47,7 @@ class RawLayout:
     def parse(cls, text: str) -> "RawLayout":
         if not (match := _LAYOUT.fullmatch(text.lower().replace(" ", ""))):
             raise InputError("must look like a=e4m3:128x512, followed by any of :F, :ld=N, :skip=N and :big")
-        if (dtype := named_dtype(_SHORT_NAMES.get(match["type"], match["type"]))) is None:
+        if (dtype := named_dtype(_SHORT_NAMES.get(name := spelt_name(match["type"]), name))) is None:
             raise InputError("names an unknown type; use a format such as e4m3, bf16 or f32, or i8 to u64")
         shape, fortran = tuple(map(int, re.findall(r"\d+", match["shape"]))), match["order"] == "f"
         checked_bytes(shape, dtype)

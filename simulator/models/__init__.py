@@ -227,6 +227,13 @@ MODELS = {
     )
 }
 
+_OTHER_NAMES = {
+    "torch.mm": "torch.matmul",
+    "torch.ops.aten._scaled_mm": "torch.scaled_mm",
+    "torch.ops.aten._int_mm": "torch.int_mm",
+    "tl.dot": "triton.dot",
+    "triton.language.dot": "triton.dot",
+}
 
 OWN_MODELS: dict[str, Model] = {}
 """Users' models, under their names and under the references that they were imported by."""
@@ -258,13 +265,28 @@ def all_models() -> dict[str, Model]:
     return MODELS | {model.name: model for model in OWN_MODELS.values()}
 
 
-def get_model(name: str) -> Model:
-    """It never imports, so the name may come from a file."""
+def find_model(name: object) -> Model | None:
+    """The model with this name, or the only one whose name differs in no more than case and separators."""
     known = OWN_MODELS | MODELS
-    if not isinstance(name, str) or name not in known:
+    if not isinstance(name, str):
+        return None
+    if name in known:
+        return known[name]
+    wanted = _letters(_OTHER_NAMES.get(name.strip().lower(), name))
+    fitting = {model.name: model for key, model in known.items() if _letters(key) == wanted}
+    return fitting.popitem()[1] if len(fitting) == 1 else None
+
+
+def _letters(name: str) -> str:
+    return re.sub(r"[\s._-]", "", name.lower())
+
+
+def get_model(name: str) -> Model:
+    """As `find_model`, but an unknown name is an error. It never imports, so a file may give the name."""
+    if (model := find_model(name)) is None:
         advice = _suggest(str(name), all_models(), [*all_models(), "or --model package.module:name"])
         raise InputError(f"unknown model {name!r:.60}; {advice}")
-    return known[name]
+    return model
 
 
 def _suggest(wrong: str, candidates: Iterable[str], listed: Iterable[str]) -> str:

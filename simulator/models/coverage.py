@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from zeroulp.simulator.architectures import ARCHITECTURES, check_architecture
+from zeroulp.simulator.architectures import ARCHITECTURES, get_architecture
 from zeroulp.simulator.errors import InputError
 
 
@@ -16,7 +16,7 @@ class Coverage:
     """Values of parameters that hold on no other."""
 
     def check(self, params: Mapping[str, Any]) -> None:
-        check_architecture(arch := params["arch"])
+        arch = get_architecture(params["arch"])
         if arch not in self.archs:
             raise InputError(
                 f"this kernel is not modelled on {arch} ({self.evidence}); use {' or '.join(self.archs)}"
