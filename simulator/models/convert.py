@@ -1,4 +1,4 @@
-"""The conversion instructions."""
+"""Conversions between number formats."""
 
 from zeroulp.simulator.formats import FORMATS, Array, FormatName, widen
 from zeroulp.simulator.models.parameters import checked
@@ -14,9 +14,10 @@ def convert(
     arch: str = "hopper",
     oracle: str | Oracle = "auto",
 ) -> Array:
-    """`cvt.rn`: each value rounded once to another format.
+    """Each value rounded once to the nearest of another format, as by `cvt.rn` where PTX has that.
 
     By default, as on the GPU, formats of 8 bits or fewer saturate and wider ones do not.
+    e8m0 follows ml_dtypes, with ties going up. PTX's `cvt.rz` and `cvt.rp` to it are not modelled.
     """
     if saturate is None:
         saturate = FORMATS[out_dtype].width_bits <= 8
