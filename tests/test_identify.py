@@ -97,6 +97,7 @@ def test_a_file_with_no_metadata(cli, tmp_path):
     ("model", "dtype", "scaling", "params"),
     [
         ("gemm", "e4m3", "row", {"promote_every": 64, "scale_order": "a_first"}),
+        ("torch.scaled_mm", "e4m3", "row", {"scale_order": "a_first", "out_dtype": "f32"}),
         ("gemm", "e4m3", "row_block", {"fused": False, "scale_order": "b_first", "arch": "ada"}),
         ("gemm", "f16", None, {"accumulator": "f16", "arch": "ampere", "promote_every": 64}),
         ("lmdeploy.gemm", "f16", None, {"tile_k": 128, "k_groups": 4, "splits": 3, "out_dtype": "f32"}),

@@ -1,6 +1,7 @@
 """The models that are `gemm` with some of its parameters chosen."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 from zeroulp.conformance.identify.family import Params, grid
 from zeroulp.simulator.architectures import TensorCore
@@ -17,11 +18,16 @@ def presets(
     lengths = [None, *reversed(range(core.products, k, core.products))]
     fp8 = {*core.operands} <= {"e4m3", "e5m2"}
     if fp8 and scaling:
-        modes = {"fast_accum": (False,) if scaling in BY_BLOCK else (False, True), "split_length": lengths}
+        modes: dict[str, Iterable[Any]] = {
+            "fast_accum": (False,) if scaling in BY_BLOCK else (False, True),
+            "split_length": lengths,
+        }
+        if scaling == "row":
+            modes["scale_order"] = (None, "a_first")
         for params in grid(modes, pins):
             split = params["split_length"]
             if not (scaling in BY_BLOCK and (split or 0) % 128):
-                as_gemm = recipe(scaling, params["fast_accum"], (split or k) < k)
+                as_gemm = recipe(scaling, params["fast_accum"], (split or k) < k, params.get("scale_order"))
                 yield "torch.scaled_mm", params, {**as_gemm, "split_length": split}
     if core.operands == ("e4m3", "e4m3") and scaling == "block":
         yield "lmdeploy.gemm_fp8", {}, {"ftz": True}

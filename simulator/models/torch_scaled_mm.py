@@ -1,6 +1,6 @@
 """PyTorch's FP8 matrix product, as measured with PyTorch 2.11 and CUDA 13.0 on H100."""
 
-from typing import Any
+from typing import Any, Literal
 
 from numpy.typing import ArrayLike
 
@@ -10,6 +10,8 @@ from zeroulp.simulator.models.gemm import BY_BLOCK, OutDtype, Scaling, gemm, sca
 from zeroulp.simulator.models.matrices import Selection, as_float32, product_shape, require_format
 from zeroulp.simulator.models.parameters import checked
 from zeroulp.simulator.oracles import Oracle
+
+RowOrder = Literal["b_first", "a_first"]
 
 
 @checked
@@ -24,6 +26,7 @@ def torch_scaled_mm(
     fast_accum: bool = False,
     scaling: Scaling | None = None,
     split_length: int | None = None,
+    scale_order: RowOrder | None = None,
     arch: str = "hopper",
     rows: Selection = None,
     cols: Selection = None,
@@ -32,12 +35,14 @@ def torch_scaled_mm(
     """`torch._scaled_mm` with a scale for each tensor, each row, or each 1×128 or 128×128 block.
 
     For few rows and a long K, cuBLAS cuts K into splits, whose length must then be given.
+    Row scales are applied `b_first`. With cuBLAS before 12.9 PyTorch runs a CUTLASS kernel instead, which
+    transposes the problem on some shapes, and `scale_order` is then `a_first` (read in its source, not run).
     """
     require_format("a", a, "e4m3", "e5m2")
     require_format("b", b, "e4m3", "e5m2")
     u, v = as_float32("scale_a", scale_a), as_float32("scale_b", scale_b)
     split = split_length is not None and split_length < product_shape(a, b)[2]
-    options = recipe(torch_scaling(a, b, u, v, scaling), fast_accum, split)
+    options = recipe(torch_scaling(a, b, u, v, scaling), fast_accum, split, scale_order)
     options |= {"out_dtype": out_dtype, "split_length": split_length, "arch": arch}
     return gemm(a, b, u, v, bias, **options, rows=rows, cols=cols, oracle=oracle)
 
@@ -50,14 +55,18 @@ def torch_scaling(a: Array, b: Array, scale_a: Array, scale_b: Array, asked: Sca
     return "block_row" if mode == "row_block" and len(a) == 1 else mode
 
 
-def recipe(scaling: Scaling, fast_accum: bool, split: bool = False) -> dict[str, Any]:
+def recipe(
+    scaling: Scaling, fast_accum: bool, split: bool = False, scale_order: RowOrder | None = None
+) -> dict[str, Any]:
     """The parameters with which `gemm` gives these bits."""
     if fast_accum and scaling in BY_BLOCK:
         raise InputError("PyTorch has no fast_accum with block scales; set fast_accum to false")
+    if scale_order and scaling != "row":
+        raise InputError(f"scale_order is only for row scales, but these are {scaling} scales; leave it out")
     return {
         "scaling": scaling,
         "promote_every": None if fast_accum else 128,
-        "scale_order": {"row": "b_first", "row_block": "a_first"}.get(scaling, "product"),
+        "scale_order": scale_order or {"row": "b_first", "row_block": "a_first"}.get(scaling, "product"),
         "plus_zero": scaling == "tensor" and not split,
     }
 
