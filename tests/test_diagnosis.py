@@ -154,6 +154,18 @@ def test_a_legal_difference_is_not_called_a_bug():
     assert (first["proved"], first["legal"], "splits=8" in first["text"]) == (True, True, True)
 
 
+@pytest.mark.parametrize(("ran", "assumed"), [("a_first", None), ("b_first", "a_first")])
+def test_the_order_of_pytorchs_row_scales_is_a_legal_difference(ran, assumed, same_bits):
+    x, model = row_scaled(20, 24, 384), "torch.scaled_mm"
+    got = zeroulp.predict("gemm", **x, promote_every=128, scale_order=ran)
+    (cause,) = failure(got, model, **x, scale_order=assumed)["causes"]
+    assert (cause["proved"], cause["legal"]) == (True, True)
+    assert cause["text"].endswith(f"(scale_order={ran})")
+    same_bits(zeroulp.predict(model, **x, scale_order=ran, out_dtype="f32"), got)
+    with pytest.raises(zeroulp.InputError, match="only for row scales"):
+        zeroulp.predict(model, **gemm_fp8.ordinary(20, 264, 400), scale_order=ran)
+
+
 def test_a_bug_in_a_kernel_that_also_differs_legally():
     x = gemm_fp8.ordinary(40, 300, 512)
     result = failure(zeroulp.predict("gemm", **transposed_scales(x), fused=False), "gemm", **x)

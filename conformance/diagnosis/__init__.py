@@ -1,7 +1,9 @@
-"""Where a kernel went wrong, and why. A cause is proved by replaying the oracle with it, on every output."""
+"""Where a kernel went wrong, and why. A cause is tested by replaying the oracle with it, on every output."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
+from itertools import islice
 
 import numpy as np
 
@@ -24,7 +26,7 @@ from zeroulp.conformance.diagnosis.stores import gain_faults, store_faults
 from zeroulp.conformance.diagnosis.sum_faults import legal_settings, sum_faults
 from zeroulp.conformance.results import Cause, Difference, Result
 from zeroulp.conformance.tiles import mma_tile, wgmma_tile
-from zeroulp.simulator.formats import Array
+from zeroulp.simulator.formats import Array, find_format
 from zeroulp.simulator.layouts import Layout
 from zeroulp.simulator.models import Problem
 from zeroulp.simulator.oracles import Oracle
@@ -58,7 +60,7 @@ def diagnose(
     with np.errstate(all="ignore"):
         subject = subject_of(problem, got, {name: want[name] for name in own}, oracle)
         tiles = _tiles(subject, tile)
-        found = _causes(subject, tiles)
+        found = _causes(subject, tiles, partial(_randomised, problem, subject))
     if "locks" in failed:  # the one output that no model has, and whose right value is known
         text = "the split-K locks are not back at zero, so the next launch on this workspace will go wrong"
         found = [Cause("semaphore", text, failed == ["locks"]), *(found if own != ["locks"] else [])]
@@ -131,10 +133,37 @@ def hypotheses(subject: Subject) -> Iterator[Hypothesis]:
     yield from unwritten(subject)
 
 
-def _causes(subject: Subject, tiles: Tiles | None) -> list[Cause]:
-    found = Search(subject, tiles.shape if tiles else None).causes(list(hypotheses(subject)))
-    if any(cause.proved for cause in found):
+def _randomised(problem: Problem | None, subject: Subject) -> Subject:
+    """The same shapes and parameters with random values, as a correct kernel would give them."""
+    draw = np.random.default_rng(0)
+
+    def like(x: Array) -> Array:
+        fmt = find_format(x.dtype)
+        if x.dtype.kind in "iu" and x.itemsize > 1:  # lengths, offsets and indices
+            return x
+        if x.dtype == np.int8:
+            return draw.integers(-128, 128, x.shape, np.int8)
+        if fmt and not fmt.signed:
+            return draw.integers(1, 16, x.shape, np.uint8).astype(x.dtype)
+        values = draw.random(x.shape, np.float32) * np.float32(4) - np.float32(2)
+        return np.asarray(values + np.copysign(np.float32(0.125), values)).astype(x.dtype)
+
+    if problem is None or type(subject) is Subject:
+        right = {
+            name: draw.integers(0, 256, x.nbytes, np.uint8).view(x.dtype).reshape(x.shape)
+            for name, x in subject.want.items()
+        }
+        return Subject(right, right, subject.oracle)
+    problem = replace(problem, inputs={name: like(x) for name, x in problem.inputs.items()})
+    right = problem.predict(subject.oracle)
+    return subject_of(problem, right, right, subject.oracle)
+
+
+def _causes(subject: Subject, tiles: Tiles | None, randomised: Callable[[], Subject]) -> list[Cause]:
+    search = Search(subject, list(hypotheses(subject)), tiles.shape if tiles else None, randomised)
+    if found := search.exact_fits():
         return found
+    found = list(islice(search.near_misses(), 2))
     guesses = ("race", "page_address") if found else ()  # a replay that comes near says more
     shapes = (Cause(kind, text, False, kind == LEGAL) for kind, text in hints(subject) if kind not in guesses)
     return [_UNKNOWN, *found, *shapes]

@@ -54,7 +54,6 @@ class Decoding(Subject):
                 zip(self.lengths, np.cumsum(self.lengths).tolist(), strict=True)
             )
         ]
-        self.work = 200 * len(x["k"]) * self.heads * self.width
 
     @cached_property
     def focus(self) -> int:

@@ -59,7 +59,6 @@ class Flashing(Subject):
             )
             for i, (b, h) in enumerate(np.ndindex(self.batch, self.heads))
         ]
-        self.work = 8 * q.size * self.keys
 
     def replay(self, index: int, rows: Array, cols: Array) -> Replay:
         x = self.parts[index].tensors

@@ -21,18 +21,19 @@ def _ratio_hint(ratios: Array) -> Hint | None:
     """`ratios` is NaN where an output is right."""
     ratios = np.where(np.isfinite(ratios), ratios, np.nan)
     ratios = ratios[~np.isnan(ratios).all(axis=1)][:, ~np.isnan(ratios).all(axis=0)]
-    for axis, noun in ((None, "wrong output"), (1, "row"), (0, "column")):
+    for axis, noun in ((None, ""), (1, "row"), (0, "column")):
         if np.isfinite(ratios).sum(axis=axis).max(initial=0) < 8:
             continue
         middle = np.nanmedian(ratios, axis=axis, keepdims=axis is not None)
         steady = (np.abs(ratios / middle - 1) < np.abs(middle - 1) / 8) & (middle != 0)
         if steady.sum() > 0.8 * np.isfinite(ratios).sum():
+            counted = f"{steady.sum():,} of {np.isfinite(ratios).sum():,} sampled wrong outputs"
             if axis is None:
-                return (
-                    "scale_misuse",
-                    f"every {noun} is close to {middle:.4g} times the right value",
-                )
-            return "scale_index", f"each {noun} is off by a factor of its own, as with another {noun}'s scale"
+                return "scale_misuse", f"{counted} are close to {middle:.4g} times the right value"
+            return (
+                "scale_index",
+                f"{counted} are off by a factor of their {noun}'s, as with another {noun}'s scale",
+            )
     return None
 
 
@@ -45,14 +46,25 @@ def _is_patchy(subject: Subject) -> bool:
 
 
 def _small_error_hint(subject: Subject, x: Array, y: Array, ulps: Array) -> Hint | None:
-    shrunk, is_product = np.mean(np.abs(x) < np.abs(y)), isinstance(subject, Product)
-    if shrunk > 0.75 or shrunk < 0.25:
-        late = isinstance(subject, Product) and subject.is_fp8 and shrunk > 0.5
-        text = f"the errors are small but biased, as by truncation: {shrunk:.0%} lie toward zero"
+    rows, cols = subject.box.rows, subject.box.cols
+    count = np.count_nonzero(bits(subject.got["out"]) != bits(subject.want["out"]))
+    in_last_places = np.median(ulps) <= (1024 if subject.out_dtype == "f32" else 1)
+    counted = f"{count:,} of the {subject.wrong.size:,} values of out"
+    # A wrong rounding rule changes a good share of the outputs where it acts. Rarer errors show no bias.
+    if count < 0.05 * (np.ptp(rows) + 1) * (np.ptp(cols) + 1):
+        text = (
+            f"only {counted} differ, in the last places, as where another order of operations tips a rounding"
+        )
+        return (LEGAL, text) if in_last_places else None
+    shrunk, is_product = np.abs(x) < np.abs(y), isinstance(subject, Product)
+    if not 0.25 <= shrunk.mean() <= 0.75:
+        lower = f"{shrunk.sum():,} of {shrunk.size:,} sampled"
+        late = isinstance(subject, Product) and subject.is_fp8 and shrunk.mean() > 0.5
+        text = f"{counted} have small but biased errors: {lower} lie toward zero"
         return "late_promotion" if late else "rounding", text
     if is_product and subject.out_dtype != "f32" and subject.wrong.mean() > 0.1:
         return "narrow_partials", "the errors are small, but too many for another order of float32 additions"
-    if np.median(ulps) <= (1024 if subject.out_dtype == "f32" else 1):
+    if in_last_places:
         return LEGAL, "the errors are in the last places and unbiased, as with another order of additions"
     return None
 
@@ -81,7 +93,8 @@ def hints(subject: Subject) -> Iterator[Hint]:
         return
     ulps, x, y = ulp_distance(got[wrong], want[wrong]), widen(got), widen(want)
     size = np.linalg.norm(np.nan_to_num(y[wrong]))
-    small = bool((ulps >= 0).all()) and np.linalg.norm((x - y)[wrong]) < 2**-6 * size
+    slight = np.linalg.norm((x - y)[wrong]) < 2**-6 * size
+    small = bool((ulps >= 0).all() and (slight or (ulps <= 1).all()))  # one step of FP8 is a tenth
     value, many = subject.one_value, len(ulps) >= 16
 
     found: list[Hint | None] = []
@@ -93,7 +106,7 @@ def hints(subject: Subject) -> Iterator[Hint]:
         found.append(
             ("padding_leak", "every wrong output is NaN: look for padding that is read, or no store")
         )
-    elif value is not None and (len(ulps) > 1 or widen(value) == 0):
+    elif value is not None and (len(np.unique(y[wrong])) > 1 or widen(value) == 0):
         text = f"every wrong output is {widen(value).item():.6g}, as if no result had been written there"
         found.append((edge_or_race(subject), text))
     elif is_rearranged(subject):

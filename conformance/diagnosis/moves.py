@@ -91,9 +91,9 @@ def _fetch(right: Array, move: Move, rows: Array, cols: Array) -> Array:
     return np.asarray((bits(right)[r * inside, c * inside] * inside).view(right.dtype))
 
 
-def _moved(subject: Subject, move: Move, replay: Replay) -> Replay:
+def _moved(move: Move, replay: Replay) -> Replay:
     part = replay.parts[replay.index]
-    right = subject.want["out"][part.origin : part.rows.stop]
+    right = replay.right[part.origin : part.rows.stop]
     return replay.giving(_fetch(right, move, replay.rows[:, None], replay.cols))
 
 
@@ -110,13 +110,14 @@ def _lines_moved(subject: Subject, axis: int) -> Hypothesis | None:
     def change(r: Replay) -> Replay:
         rows = r.rows + r.parts[r.index].origin
         window = Window(rows, source[r.cols]) if axis else Window(source[rows], r.cols)
-        return r.giving(window.of(subject.want["out"]))
+        return r.giving(window.of(r.right))
 
+    fitted = len(np.unique(source[lines]))  # one value of each line is enough to find it
     repeated = len(set(source[lines].tolist())) == 1 and lines[-1] == len(got) - 1
     text = (
         f"{len(lines):,} of the {noun}s hold another {noun}'s values ({examples}{', …' * (len(lines) > 4)})"
     )
-    return Hypothesis("ragged_edge" if repeated else "permutation", text, change)
+    return Hypothesis("ragged_edge" if repeated else "permutation", text, change, fitted_values=fitted)
 
 
 def move_faults(subject: Subject) -> Iterator[Hypothesis]:
@@ -128,7 +129,7 @@ def move_faults(subject: Subject) -> Iterator[Hypothesis]:
     for text, move in _moves(*right.shape):
         if np.mean(bits(_fetch(right, move, window.rows[i] - part.origin, window.cols[j])) == got) > 0.5:
             found = True
-            yield Hypothesis("permutation", text, partial(_moved, subject, move))
+            yield Hypothesis("permutation", text, partial(_moved, move))
     if not found:
         yield from filter(None, (_lines_moved(subject, axis) for axis in (0, 1)))
 
@@ -139,7 +140,7 @@ def unwritten(subject: Subject) -> Iterator[Hypothesis]:
     if value is None or subject.wrong.sum() < 2 or (np.isnan(widen(value)) and not subject.is_at_edge):
         return
     text = f"the kernel writes no result, and leaves {widen(value).item():.6g} ({bits(value).item():#x})"
-    yield Hypothesis(edge_or_race(subject), text, partial(filled, value), is_filling=True)
+    yield Hypothesis(edge_or_race(subject), text, partial(filled, value), is_filling=True, fitted_values=1)
 
 
 def filled(value: Array, r: Replay) -> Replay:

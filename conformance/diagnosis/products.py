@@ -124,7 +124,6 @@ class Product(Subject):
             self._as_split_k(x)
         self.tensors = self.parts[self.focus].tensors
         self.k = self.tensors["a"].shape[1] if "a" in self.tensors else 0
-        self.work = self.height * self.width * self.k
 
     def _as_gemm(self, x: dict[str, Array]) -> None:
         self._stages = gemm_sums, _gemm_finish
@@ -139,7 +138,8 @@ class Product(Subject):
         if self.model == "torch.scaled_mm":
             scaling = torch_scaling(x["a"], x["b"], x["scale_a"], x["scale_b"], scaling)
             split = self.params.get("split_length", np.inf) < x["a"].shape[1]
-            self.params |= recipe(scaling, self.params.get("fast_accum", False), split)
+            fast, order = self.params.get("fast_accum", False), self.params.get("scale_order")
+            self.params |= recipe(scaling, fast, split, order)
         elif self.model == "triton.dot":
             x["a"], x["b"], self.params["promote_every"] = as_gemm(x["a"], x["b"], **self.params)
         if scaling == "block_row":
@@ -204,7 +204,7 @@ class Product(Subject):
         error, products = self._residual
         pieces = np.add.reduceat(products, np.arange(0, self.k, width), axis=1)
         along, sizes = error @ pieces, np.linalg.norm(pieces, axis=0)
-        cosines = np.nan_to_num(np.abs(along) / sizes / np.linalg.norm(error)) * (len(error) >= 8)
+        cosines = np.nan_to_num(np.abs(along) / sizes / np.linalg.norm(error)) * (len(np.unique(error)) >= 8)
         for i in np.argsort(-cosines, kind="stable").tolist():
             yield range(i * width, min((i + 1) * width, self.k)), cosines[i], along[i] / sizes[i] ** 2
 

@@ -48,6 +48,8 @@ class Replay:
     params: Mapping[str, Any]
     oracle: Oracle
     out_dtype: str
+    right: Array
+    """The whole of `out` as the model gives it."""
     compute: Callable[["Replay"], Array | dict[str, Array]]
     """The sums. With several outputs it gives all by name, and only `out` passes through the later stages."""
     finish: Callable[["Replay", Array], Array] = _unchanged
@@ -94,6 +96,10 @@ class Hypothesis:
     change: Change
     is_filling: bool = False
     """It says that outputs hold one value, whatever the inputs."""
+    fitted_values: int = 0
+    """How many of the kernel's values it was made from."""
+    constant: float | None = None
+    """A gain or an addend that was read off the errors, if it says no more than that."""
 
 
 @dataclass(frozen=True)
@@ -122,8 +128,6 @@ class Subject:
     by_columns = True
     """Whether a replay can leave out columns. Only then may there be just one output."""
     screened_rows = 8
-    work = 0
-    """Roughly the FP8 multiply-adds that take as long as one whole replay."""
 
     def __init__(self, got: Tensors, want: Tensors, oracle: Oracle) -> None:
         self.got, self.want, self.oracle = got, want, oracle
@@ -138,7 +142,8 @@ class Subject:
     def new_replay(
         self, index: int, rows: Array, cols: Array, tensors: Tensors, params: Any, *stages: Any
     ) -> Replay:
-        return Replay(self.parts, index, rows, cols, tensors, params, self.oracle, self.out_dtype, *stages)
+        shared = self.oracle, self.out_dtype, self.want["out"]
+        return Replay(self.parts, index, rows, cols, tensors, params, *shared, *stages)
 
     def replays(self, window: Window) -> list[Replay]:
         found = []

@@ -1,27 +1,25 @@
 """Finding the hypotheses that reproduce a kernel's bits: screened on a few outputs, then proved on all."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import islice
+from functools import cache, cached_property, partial
 
 import numpy as np
 
+from zeroulp.conformance.diagnosis.evidence import Evidence, weigh
 from zeroulp.conformance.diagnosis.kinds import LEGAL
 from zeroulp.conformance.diagnosis.replay import Hypothesis, Replay, Subject, Window, spread
 from zeroulp.conformance.diagnosis.words import has_pattern
 from zeroulp.conformance.results import Cause
 from zeroulp.simulator.errors import InputError
-from zeroulp.simulator.formats import Array, widen
+from zeroulp.simulator.formats import Array, bits, widen
 
-_MOST_PROOFS, _MOST_ATTEMPTS = 3, 12
-_TIE_WORK = 1 << 35  # beyond so many multiply-adds, a second proof is not worth the wait
+_MOST_ATTEMPTS = 16
 _BAND_ELEMENTS = 1 << 21
 _TILES = ((128, 256), (128, 128), (64, 128), (64, 64), (32, 32), (16, 8))
 _RACE = Cause("race", "if that place moves from run to run, a barrier is missing", False)
-_FEW = 3
-_LEAST_EVIDENCE = 8
-"""A fault confined to where the mismatches are could fit fewer of them than this by chance."""
+_LEAST_IN_A_PLACE = 8
+"""Fewer mismatches than this mark out no part of the output."""
 
 
 @dataclass(frozen=True)
@@ -81,28 +79,40 @@ class _Region:
 
 
 class Search:
-    def __init__(self, subject: Subject, tile: tuple[int, int] | None) -> None:
+    """`randomised` gives the same problem with random inputs, on which faults that tie here come apart."""
+
+    def __init__(
+        self,
+        subject: Subject,
+        hypotheses: Sequence[Hypothesis],
+        tile: tuple[int, int] | None,
+        randomised: Callable[[], Subject],
+    ) -> None:
         self._subject, self._tile, self._attempts = subject, tile, 0
+        self._randomised = cache(randomised)
         self._small = Sample(subject, subject.screen)
         self._whole = _Region(Window(np.arange(subject.height), np.arange(subject.width)))
+        self._screened = [self._small.fit(hypothesis) for hypothesis in hypotheses]
 
-    def causes(self, hypotheses: Sequence[Hypothesis]) -> list[Cause]:
-        """Those that are proved, or else hints from those that come near."""
-        fits = [self._small.fit(hypothesis) for hypothesis in hypotheses]
-        if proved := self._proved(fits):
-            return proved
-        near = sorted((fit for fit in fits if fit.nearer > 0.5), key=_merit)
+    def exact_fits(self) -> list[Cause]:
+        """What can be said of those that give every bit, alone or in pairs. Empty if none does."""
+        hypotheses = [fit.hypothesis for fit in self._screened]
+        if found := self._weighed(self._screened, len(hypotheses)):
+            return found
+        near = [fit.hypothesis for fit in sorted(self._screened, key=_merit) if fit.nearer > 0.5]
         for first in near[:2]:
-            # A second fault could be made to absorb a stray output or two.
-            strays = np.count_nonzero(self._large.fit(first.hypothesis).differing) < _FEW
-            pairs = (
-                _both(first.hypothesis, other)
+            # A second fault could be made to absorb a few stray outputs, so it needs evidence of its own.
+            rest = self._evidence_beyond(first, len(hypotheses))
+            fits = {
+                other: self._small.fit(_both(first, other))
                 for other in hypotheses
-                if other is not first.hypothesis and (other.kind == LEGAL or not strays)
-            )
-            if proved := self._proved(map(self._small.fit, pairs)):
-                return proved[:1]
-        return list(islice(self._near_misses(fits), 2))
+                if other is not first and (other.kind == LEGAL or (rest and rest.suffices(other)))
+            }
+            seconds = [other for other, fit in fits.items() if fit.reproduced == 1]
+            rivals = (_both(h, other) for other in seconds[:1] for h in near if h not in (first, other))
+            if found := self._weighed([*fits.values(), *map(self._small.fit, rivals)], len(hypotheses) ** 2):
+                return found
+        return []
 
     @cached_property
     def _large(self) -> Sample:
@@ -112,39 +122,71 @@ class Search:
         cols = np.union1d(near.cols, spread(whole.cols, 64))
         return Sample(subject, Window(np.union1d(near.rows, spread(whole.rows, rows)), cols))
 
-    def _proved(self, screened: Iterable[Fit]) -> list[Cause]:
-        """At most one of each kind, since those that tie within a kind mostly say the same."""
+    def _weighed(self, screened: Iterable[Fit], tried: int) -> list[Cause]:
         fits = [self._large.fit(fit.hypothesis) for fit in screened if fit.reproduced == 1]
         fits = [fit for fit in fits if fit.reproduced == 1]
-        wanted = 1 if self._subject.work > _TIE_WORK else _MOST_PROOFS
         for region in self._regions() if fits else ():
-            inside, proved = region.covers(self._large.window), dict[str, Cause]()
-            for h in (fit.hypothesis for fit in fits if not (fit.differing & inside).any()):
+            inside = region.covers(self._large.window)
+            candidates = [fit.hypothesis for fit in fits if not (fit.differing & inside).any()]
+            if region.words and self._subject.one_value is not None:
                 # Many faults give 0 or NaN somewhere, so a patch of one value is no evidence of them.
-                if region.words and self._subject.one_value is not None and not h.is_filling:
-                    continue
-                if h.kind not in proved and len(proved) < wanted and self._holds(h, region):
-                    text = f"{'also ' * bool(proved)}exact if {h.text}{region.words}{self._caveat}"
-                    proved[h.kind] = Cause(h.kind, text, True, h.kind == LEGAL)
-            if proved:
-                may_race = region.words and proved.keys() & {"k_tail", "semaphore"}
-                return [*proved.values(), *([_RACE] if may_race else [])]
+                candidates = [h for h in candidates if h.is_filling]
+            if not candidates:
+                continue
+            holds, evidence = cache(partial(self._holds, region)), self._evidence(region, tried)
+            if found := weigh(candidates, evidence, holds, self._is_same_fault, region.words):
+                may_race = region.words and found[0].kind in ("k_tail", "semaphore")
+                return [*found, *([_RACE] if may_race else [])]
         return []
 
-    @property
-    def _caveat(self) -> str:
-        few = np.count_nonzero(self._subject.wrong) < _FEW
-        return "; but so few outputs differ that this could be chance" if few else ""
+    def _evidence(self, region: _Region, tried: int) -> Evidence:
+        """Of the region alone, which was drawn round the mismatches. A large one is sampled."""
+        subject, near = self._subject, self._subject.around_mismatches(128, 128)
+        window = Window(
+            np.union1d(near.rows, spread(region.window.rows, 128)),
+            np.union1d(near.cols, spread(region.window.cols, 128)),
+        )
+        inside = region.covers(window)
+        got, want = (
+            {
+                name: window.of(x)[inside] if name == "out" else x[window.rows[inside.any(axis=1)]]
+                for name, x in side.items()
+            }
+            for side in (subject.got, subject.want)
+        )
+        return Evidence(got, want, tried)
+
+    def _evidence_beyond(self, hypothesis: Hypothesis, tried: int) -> Evidence | None:
+        """Of the errors that it leaves."""
+        window = self._large.window
+        try:
+            outputs = self._large.outputs(hypothesis)
+        except InputError:
+            return None
+        got = {name: x[window.rows] for name, x in self._subject.got.items()}
+        got["out"] = window.of(self._subject.got["out"])
+        alike = [name for name in got if name in outputs and outputs[name].shape == got[name].shape]
+        return Evidence({name: got[name] for name in alike}, outputs, tried)
+
+    def _is_same_fault(self, first: Hypothesis, second: Hypothesis) -> bool:
+        """Whether they agree on random inputs too. Bugs of two kinds must also show there."""
+        subject, window = self._randomised(), self._large.window
+        try:
+            x, y = map(Sample(subject, window).outputs, (first, second))
+        except InputError:
+            return False
+        agree = all(np.array_equal(bits(x[name]), bits(y[name])) for name in x.keys() & y.keys())
+        return agree and (first.kind in (second.kind, LEGAL) or bool(subject.differing(x, window).any()))
 
     def _filled(self, lines: Array, count: int, across: Array) -> Array:
         """Scattered lines count as a place only if each is long and mostly wrong. Else their span does."""
-        dense = len(across) >= _LEAST_EVIDENCE and 2 * self._subject.wrong.sum() > len(lines) * len(across)
+        dense = len(across) >= _LEAST_IN_A_PLACE and 2 * self._subject.wrong.sum() > len(lines) * len(across)
         return lines if dense or has_pattern(lines, count) else np.arange(lines[0], lines[-1] + 1)
 
     def _regions(self) -> Iterator[_Region]:
         subject = self._subject
         yield self._whole
-        if np.count_nonzero(subject.wrong) < _LEAST_EVIDENCE or subject.wrong.all():
+        if np.count_nonzero(subject.wrong) < _LEAST_IN_A_PLACE or subject.wrong.all():
             return
         box = subject.box if subject.by_columns else Window(subject.box.rows, self._whole.window.cols)
         box = Window(
@@ -164,10 +206,10 @@ class Search:
                 words = f", but only in {hit.sum()} of the {hit.size} tiles of {height}×{width}"
                 yield _Region(window, words, hit, (height, width))
 
-    def _holds(self, hypothesis: Hypothesis, region: _Region) -> bool:
+    def _holds(self, region: _Region, hypothesis: Hypothesis) -> bool | None:
         """On every output of the region. A band at a time, so that a false one fails early."""
         if self._attempts >= _MOST_ATTEMPTS:
-            return False
+            return None
         self._attempts += 1
         rows, cols = region.window.rows, region.window.cols
         step = max(_BAND_ELEMENTS // len(cols), 1) if self._subject.by_columns else 256
@@ -181,26 +223,26 @@ class Search:
                 return False
         return True
 
-    def _near_misses(self, screened: Iterable[Fit]) -> Iterator[Cause]:
-        count = np.count_nonzero(self._large.wrong)
-        best = sorted((fit for fit in screened if fit.nearer >= 0.2), key=_merit)[:6]
-        for fit in sorted((self._large.fit(fit.hypothesis) for fit in best), key=_merit):
-            # Any change of the arithmetic mends some small errors by chance, and then breaks as many others.
-            mended, broken = fit.nearer * count, np.count_nonzero(fit.differing & ~self._large.wrong)
-            if fit.nearer < 0.5 or mended < 3 or (self._small_errors and broken * 4 > mended):
+    def near_misses(self) -> Iterator[Cause]:
+        """Hints from the hypotheses that mend most of the errors, the best first."""
+        large = self._large
+        count, places = np.count_nonzero(large.wrong), [r.covers(large.window) for r in self._regions()]
+        best = sorted((fit for fit in self._screened if fit.nearer >= 0.2), key=_merit)[:6]
+        for fit in sorted((large.fit(fit.hypothesis) for fit in best), key=_merit):
+            # Any change of the arithmetic mends some errors by chance, and spoils right outputs nearby.
+            mended, spoilt = round(fit.nearer * count), fit.differing & ~large.wrong
+            if fit.nearer < 0.5 or mended < 3 or all(4 * (spoilt & place).sum() > mended for place in places):
                 continue
-            share, how = (
-                (fit.reproduced, "bit for bit")
-                if fit.reproduced > 0.9 * fit.nearer
-                else (fit.nearer, "nearly")
+            how = "nearly"
+            if fit.reproduced > 0.9 * fit.nearer:
+                mended, how = round(fit.reproduced * count), "bit for bit"
+            text = (
+                f"of {large.wrong.size:,} sampled outputs {count:,} are wrong, "
+                f"and {mended:,} of those are {how} what they would be if {fit.hypothesis.text}"
             )
-            text = f"{share:.0%} of {count:,} sampled wrong outputs are {how} what they would be if "
-            yield Cause(fit.hypothesis.kind, text + fit.hypothesis.text, False, fit.hypothesis.kind == LEGAL)
-
-    @cached_property
-    def _small_errors(self) -> bool:
-        got, error = self._large.errors
-        return bool(np.median(error / np.abs(got)) < 2**-6)
+            if spoilt.any():
+                text += f"; but that would change {spoilt.sum():,} of the right ones"
+            yield Cause(fit.hypothesis.kind, text, False, fit.hypothesis.kind == LEGAL)
 
 
 def tiles_hit(wrong: Array, height: int, width: int) -> Array:
@@ -210,4 +252,10 @@ def tiles_hit(wrong: Array, height: int, width: int) -> Array:
 
 def _both(first: Hypothesis, second: Hypothesis) -> Hypothesis:
     kind = second.kind if first.kind == LEGAL else first.kind
-    return Hypothesis(kind, f"{first.text}, and {second.text}", lambda r: first.change(second.change(r)))
+    return Hypothesis(
+        kind,
+        f"{first.text}, and {second.text}",
+        lambda r: first.change(second.change(r)),
+        fitted_values=first.fitted_values + second.fitted_values,
+        constant=second.constant if first.constant is None else first.constant,
+    )

@@ -124,12 +124,14 @@ def gain_faults(subject: Subject) -> Iterator[Hypothesis]:
     (replay,) = subject.replays(window)
     right = replace(replay, store=lambda _, x: x).run()["out"]
     offsets = (widen(window.of(subject.got["out"])) - right)[window.of(subject.wrong)]
-    if len(offsets) >= 4 and np.median(np.abs(offsets - (offset := np.median(offsets)))) < abs(offset) / 4:
+    if len(offsets) and np.median(np.abs(offsets - (offset := np.median(offsets)))) < abs(offset) / 4:
         for value in dict.fromkeys(np.float32(f"{offset:.{n}g}") for n in range(1, 8)):
             text = f"{value!s} is added to the result, as if the output had not been cleared"
-            yield Hypothesis("bias_per_slice", text, _then(partial(np.add, value)))
+            yield Hypothesis(
+                "bias_per_slice", text, _then(partial(np.add, value)), fitted_values=1, constant=float(value)
+            )
     ratios = (widen(window.of(subject.got["out"])) / right)[window.of(subject.wrong)]
-    if (ratios := ratios[np.isfinite(ratios)]).size < 4 or (middle := np.median(ratios)) == 0:
+    if not (ratios := ratios[np.isfinite(ratios)]).size or (middle := np.median(ratios)) == 0:
         return
     if np.median(np.abs(ratios / middle - 1)) > abs(middle - 1) / 4:
         return
@@ -138,9 +140,8 @@ def gain_faults(subject: Subject) -> Iterator[Hypothesis]:
         *(float(f"{middle:.{n}g}") for n in range(2, 8)),
     ]
     for gain in dict.fromkeys(np.array([*rounded, middle], np.float32).tolist()):
-        yield Hypothesis(
-            "scale_misuse", f"the result is multiplied by {np.float32(gain)!s}", partial(with_gain, gain)
-        )
+        text = f"the result is multiplied by {np.float32(gain)!s}"
+        yield Hypothesis("scale_misuse", text, partial(with_gain, gain), fitted_values=1, constant=gain)
 
 
 def with_gain(gain: float, replay: Replay) -> Replay:

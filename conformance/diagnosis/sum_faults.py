@@ -52,6 +52,11 @@ def _gemm_settings(subject: Product) -> Iterator[Hypothesis]:
         for values in product((True, False)[: 1 + blocks], orders, (False, True))
     ]
     changes = [{name: value for name, value in choice.items() if value != now[name]} for choice in choices]
+    if subject.model == "torch.scaled_mm" and p["scaling"] == "row":
+        order = "b_first" if p["scale_order"] == "a_first" else "a_first"
+        changes.remove({"scale_order": order})
+        words = f"{_GEMM_WORDS['scale_order', order]}, which depends on the shape and the version of cuBLAS"
+        yield setting(LEGAL, words, scale_order=order)
     for change in sorted(filter(None, changes), key=len):
         yield setting(LEGAL, " and ".join(_GEMM_WORDS[item] for item in change.items()), model, **change)
 
