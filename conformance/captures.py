@@ -12,15 +12,14 @@ from zeroulp.conformance.accuracy import error_budget, error_profile
 from zeroulp.conformance.assembly import VERSION, VERSION_KEY, Capture, assemble, typed_outputs
 from zeroulp.conformance.compare import compare
 from zeroulp.conformance.diagnosis import diagnose
-from zeroulp.conformance.files import write_atomically
 from zeroulp.conformance.gpu_oracle import predict_with
 from zeroulp.conformance.readers.kinds import SUFFIXES
 from zeroulp.conformance.results import Result
 from zeroulp.conformance.samples import sample_of
 from zeroulp.conformance.sources import Opener
-from zeroulp.conformance.tensor_files import serialise
+from zeroulp.conformance.tensor_files import serialise, write_tensors
 from zeroulp.simulator.errors import InputError
-from zeroulp.simulator.formats import type_name
+from zeroulp.simulator.formats import Array, type_name
 from zeroulp.simulator.models import outline_of
 from zeroulp.simulator.models.storage.codes import is_nibbles
 from zeroulp.simulator.oracles import Oracle, get_oracle
@@ -31,6 +30,7 @@ __all__ = [
     "capture_bytes",
     "check_capture",
     "load_capture",
+    "require_capture_name",
     "save_capture",
     "typed_outputs",
 ]
@@ -43,6 +43,10 @@ def load_capture(
 
 
 def capture_bytes(capture: Capture) -> bytes:
+    return serialise(*_tensors_and_metadata(capture))
+
+
+def _tensors_and_metadata(capture: Capture) -> tuple[dict[str, Array], dict[str, str]]:
     problem = capture.problem
     # A 4-bit code is stored as a byte, so its format is said here.
     params = {f"{name}_dtype": type_name(x) for name, x in problem.inputs.items() if is_nibbles(type_name(x))}
@@ -51,17 +55,22 @@ def capture_bytes(capture: Capture) -> bytes:
     ):
         capture = replace(capture, outputs=typed_outputs(capture, problem.outline(get_oracle())))
     metadata = {VERSION_KEY: VERSION, "model": problem.model.name}
-    return serialise(
-        capture.tensors, {**capture.origin, **metadata, "params": json.dumps({**problem.params, **params})}
+    return (
+        capture.tensors,
+        {**capture.origin, **metadata, "params": json.dumps({**problem.params, **params})},
     )
 
 
-def save_capture(path: Path, capture: Capture) -> None:
+def require_capture_name(path: Path) -> None:
     if (suffix := path.suffix.lower()) in SUFFIXES and suffix != ".safetensors":
         raise InputError(
             f"{path} would be written as safetensors, not {suffix}; end its name in .safetensors"
         )
-    write_atomically(path, capture_bytes(capture))
+
+
+def save_capture(path: Path, capture: Capture) -> None:
+    require_capture_name(path)
+    write_tensors(path, *_tensors_and_metadata(capture))
 
 
 def check_capture(name: str, capture: Capture, oracle: Oracle, *, measure_exact: bool = True) -> Result:

@@ -17,7 +17,7 @@ from zeroulp.conformance.host import from_numpy, to_numpy
 from zeroulp.conformance.libraries import watching
 from zeroulp.conformance.libraries.trials import Trial
 from zeroulp.conformance.results import Cause, Source, Status
-from zeroulp.conformance.tensor_files import open_tensors, serialise
+from zeroulp.conformance.tensor_files import open_tensors, write_tensors
 from zeroulp.device.compiler import Kernel, compiler_version
 from zeroulp.device.errors import DeviceUnavailable
 from zeroulp.device.machine import driver_version, find_gpu, require_hopper
@@ -171,7 +171,7 @@ class Recordings:
 
     def save(self, case: Case, inputs: Tensors, observation: Observation, flags: tuple[str, ...]) -> None:
         digest = tensors_digest(observation.outputs)
-        write_atomically(self._outputs(digest), serialise(observation.outputs))
+        write_tensors(self._outputs(digest), observation.outputs)
         entry = {
             "format": RECORDING_FORMAT,
             "origin": {**observation.origin, "date": datetime.now(UTC).date().isoformat()},

@@ -10,6 +10,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from zeroulp.conformance.files import replacing
 from zeroulp.conformance.readers.base import checked_bytes, first_bytes, opened, read_exactly
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import (
@@ -111,12 +112,29 @@ def _wrong_size(header: dict[str, Any], data_bytes: int) -> str:
     return f"{fault}: its tensors need {wanted} bytes, but it holds {data_bytes}; write or copy it again"
 
 
+def write_tensors(
+    path: Path, tensors: Mapping[str, Array], metadata: Mapping[str, str] | None = None
+) -> None:
+    """Write a file atomically, straight from the arrays' memory."""
+    stored = _storable(tensors)
+    with replacing(path) as partial:
+        try:
+            safetensors.numpy.save_file(stored, partial, dict(metadata) if metadata else None)
+        except safetensors.SafetensorError as error:
+            raise InputError(f"cannot write {path}: {error}; choose another place") from None
+
+
 def serialise(tensors: Mapping[str, Array], metadata: Mapping[str, str] | None = None) -> bytes:
-    """A file's bytes. Arrays are made row-major first, or the library would scramble them."""
+    """A small file's bytes. The library makes two copies, and aborts the process if they do not fit."""
+    return safetensors.numpy.save(_storable(tensors), dict(metadata) if metadata else None)
+
+
+def _storable(tensors: Mapping[str, Array]) -> dict[str, Array]:
+    """Arrays are made row-major, or the library would scramble them."""
     stored = {}
     for name, x in tensors.items():
         fmt = find_format(x.dtype)
         stored[name] = np.asarray(bits(x) if fmt and fmt.width_bits == 4 else x, order="C")
         if stored[name].dtype not in _DTYPES.values():
             raise InputError(f"{name} is {x.dtype}, which a capture cannot hold; view it as its true type")
-    return safetensors.numpy.save(stored, dict(metadata) if metadata else None)
+    return stored

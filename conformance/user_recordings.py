@@ -9,9 +9,8 @@ from pathlib import Path
 from zeroulp.conformance.cases import Tensors
 from zeroulp.conformance.devices import NoObservation, Observation
 from zeroulp.conformance.digests import tensors_digest
-from zeroulp.conformance.files import write_atomically
 from zeroulp.conformance.results import Cause
-from zeroulp.conformance.tensor_files import open_tensors, serialise
+from zeroulp.conformance.tensor_files import open_tensors, write_tensors
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import bits
 
@@ -31,7 +30,7 @@ def save_recording(path: Path, digests: Mapping[str, str], seen: Observation) ->
         "outputs": _codes_digest(seen.outputs),
         "faults": [asdict(fault) for fault in seen.faults],
     }
-    write_atomically(path, serialise(seen.outputs, {KEY: json.dumps(entry)}))
+    write_tensors(path, seen.outputs, {KEY: json.dumps(entry)})
 
 
 def load_recording(path: Path, digests: Mapping[str, str]) -> Observation:

@@ -64,6 +64,7 @@ RawLayouts = Annotated[
     ),
 ]
 Indices = Annotated[str | None, typer.Option(metavar="LIST", help="Only these, e.g. 0:8,100.")]
+Force = Annotated[bool, typer.Option("--force", help="Replace a file that this command did not write.")]
 _REPORT_HELP = "Where to write index.html, results.json and junit.xml."
 
 
@@ -124,11 +125,12 @@ def predict(
     rows: Indices = None,
     cols: Indices = None,
     oracle: OracleName = "auto",
+    force: Force = False,
     as_json: Json = False,
 ) -> None:
     """Write the oracle's outputs for a capture's inputs."""
     reading = _reading(model, settings, names, others, raw)
-    _dispatch("predict", as_json, file, out, reading, rows, cols, oracle)
+    _dispatch("predict", as_json, file, out, reading, rows, cols, oracle, force)
 
 
 @app.command(cls=withdrawing(REPORT))
@@ -195,10 +197,11 @@ def layout(
         ),
     ] = None,
     settings: Settings = None,
+    force: Force = False,
     as_json: Json = False,
 ) -> None:
     """List or draw layouts, and count bank conflicts."""
-    _dispatch("layout", as_json, name, out, at, thread, settings or [])
+    _dispatch("layout", as_json, name, out, at, thread, settings or [], force)
 
 
 @app.command(cls=withdrawing(DRAWN))
@@ -245,10 +248,11 @@ def doctor(as_json: Json = False) -> None:
 def bench(
     keyword: Keyword = None,
     plot: Annotated[Path | None, typer.Option(metavar="PNG", help="Draw the kernels on a roofline.")] = None,
+    force: Force = False,
     as_json: Json = False,
 ) -> None:
     """Time our kernels and the oracle beside their peers."""
-    _dispatch("bench", as_json, keyword, plot)
+    _dispatch("bench", as_json, keyword, plot, force)
 
 
 @app.command(cls=withdrawing(TIMELINES))
@@ -262,19 +266,21 @@ def semaphore(
     runs: Annotated[int, typer.Option(help="Random schedules, where there are too many to try all.")] = 200,
     seed: int = 0,
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="Where to draw the timelines.")] = None,
+    force: Force = False,
     as_json: Json = False,
 ) -> None:
     """Explore the split-K semaphore, and show how each fault breaks it."""
-    _dispatch("semaphore", as_json, splits, tiles, resident, fault, runs, seed, out)
+    _dispatch("semaphore", as_json, splits, tiles, resident, fault, runs, seed, out, force)
 
 
 @app.command()
 def sfu_tables(
     out: Annotated[Path, typer.Option("-o", "--out", metavar="OUT", help="The .npz file to write.")],
+    force: Force = False,
     as_json: Json = False,
 ) -> None:
     """Measure the ex2 and rcp tables on this GPU, and compare them with ours."""
-    _dispatch("sfu_tables", as_json, out)
+    _dispatch("sfu_tables", as_json, out, force)
 
 
 def _reading(model: str | None, *repeated: list[Any] | None) -> Any:

@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from zeroulp.conformance.files import write_atomically
+from zeroulp.conformance.files import signed, write_atomically
 from zeroulp.reports.layouts import images, table
 from zeroulp.reports.layouts.grid import Entry, Grid
 from zeroulp.reports.layouts.scene import Scene, compose
@@ -34,15 +34,16 @@ class Picture:
         file = Path(path)
         match file.suffix.lower():
             case ".svg":
-                write_atomically(file, images.svg(self._scene(mark)))
+                content: bytes | str = images.svg(self._scene(mark))
             case ".png":
-                write_atomically(file, images.png(self._scene(mark)))
+                content = images.png(self._scene(mark))
             case ".html":
                 from zeroulp.reports.layouts import page  # Jinja is slow to import
 
-                write_atomically(file, page.render(self._scene(mark), self.grids))
+                content = page.render(self._scene(mark), self.grids)
             case _:
                 raise InputError(f"cannot tell what to write to {file}; end its name in .svg, .png or .html")
+        write_atomically(file, signed(content, "layout"))
 
     def _scene(self, mark: tuple[int, ...] = ()) -> Scene:
         return compose(self.name, self.notes, self.grids, mark)

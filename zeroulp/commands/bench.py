@@ -7,11 +7,13 @@ from zeroulp.commands import Outcome, complain
 from zeroulp.conformance.benchmarks import all_benchmarks, measure
 from zeroulp.conformance.benchmarks.timing import Measurement
 from zeroulp.conformance.cases import select
-from zeroulp.conformance.files import write_atomically
+from zeroulp.conformance.files import require_replaceable, signed, write_atomically
 from zeroulp.reports import terminal
 
 
-def bench(keyword: str | None, plot: Path | None, *, quiet: bool) -> Outcome:
+def bench(keyword: str | None, plot: Path | None, force: bool, *, quiet: bool) -> Outcome:
+    if plot:
+        require_replaceable(plot, "bench", force)
     benchmarks, measured = select(all_benchmarks(), keyword, "benchmark"), []
     with terminal.progress() as show:
         for done, benchmark in enumerate(benchmarks):
@@ -41,7 +43,7 @@ def bench(keyword: str | None, plot: Path | None, *, quiet: bool) -> Outcome:
     if plot and any(m.roofline for m in ran):
         from zeroulp.reports.roofline import roofline  # matplotlib is slow to import
 
-        write_atomically(plot, roofline(entries))
+        write_atomically(plot, signed(roofline(entries), "bench"))
     elif plot:
         complain("no kernel was timed, so there is no roofline to draw")
     return code, {"benchmarks": entries}

@@ -6,6 +6,7 @@ from typing import Any
 
 from zeroulp.commands import Outcome
 from zeroulp.commands.settings import parse_settings
+from zeroulp.conformance.files import require_replaceable
 from zeroulp.reports.layouts import catalogue, table
 from zeroulp.reports.layouts.picture import Picture
 from zeroulp.reports.text import printable
@@ -20,6 +21,7 @@ def layout(
     at: str | None,
     thread: str | None,
     settings: list[str],
+    force: bool,
     *,
     quiet: bool,
 ) -> Outcome:
@@ -27,6 +29,8 @@ def layout(
         if out or settings or at is not None or thread is not None:
             raise InputError("give a layout's name; `zeroulp layout` alone lists them")
         return _list(quiet)
+    if out:
+        require_replaceable(out, "layout", force)
     values = {
         key: _numbers(key, value) if isinstance(value, str) and "," in value else value
         for key, value in parse_settings(None, settings).items()

@@ -4,7 +4,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from zeroulp.conformance.files import make_folder, write_atomically
+from zeroulp.conformance.files import make_folder, require_replaceable, signed, write_atomically
 from zeroulp.reports import terminal, timeline
 from zeroulp.reports.folder import claim
 from zeroulp.reports.ownership import TIMELINES
@@ -25,6 +25,7 @@ def semaphore(
     runs: int,
     seed: int,
     out: Path | None,
+    force: bool,
     *,
     quiet: bool,
 ) -> tuple[int, dict[str, Any]]:
@@ -39,6 +40,10 @@ def semaphore(
         raise InputError(f"seed is {seed}, which is negative; give 0 or more")
     if out:
         make_folder(out)
+        for protocols in plans:
+            require_replaceable(out / f"{_name(protocols[0])}.png", "semaphore", force)
+        if not force:
+            claim(out, TIMELINES)
     searches = []
     for protocols in plans:
         searches.append(_search(protocols, runs, seed))
@@ -64,9 +69,13 @@ def _plan(splits: int, tiles: int, resident: int | None, fault: str | None) -> l
     return [right, *([with_fault(name, least.splits, least.tiles)] for name, least in FAULTS.items())]
 
 
+def _name(protocol: Protocol) -> str:
+    return protocol.fault or "protocol"
+
+
 def _search(protocols: list[Protocol], runs: int, seed: int) -> dict[str, Any]:
     first = protocols[0]
-    name, exhaustive = first.fault or "protocol", is_small(first.splits, first.tiles)
+    name, exhaustive = _name(first), is_small(first.splits, first.tiles)
     if exhaustive:
         found = [explore(protocol) for protocol in protocols]
     else:
@@ -111,11 +120,10 @@ def _print(search: dict[str, Any]) -> None:
 
 
 def _write(out: Path, verdict: str, searches: list[dict[str, Any]]) -> None:
-    claim(out, TIMELINES)
     pictures = {}
     for search in searches:
         if search["counterexample"]:
             name = search["name"]
             pictures[name] = timeline.render_picture(search["counterexample"], f"{name}: {search['summary']}")
-            write_atomically(out / f"{name}.png", pictures[name])
+            write_atomically(out / f"{name}.png", signed(pictures[name], "semaphore"))
     write_atomically(out / "index.html", timeline.render_page(verdict, searches, pictures))
