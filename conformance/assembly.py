@@ -5,6 +5,8 @@ from dataclasses import dataclass, field, replace
 from math import prod
 from typing import Any
 
+from zeroulp.conformance.ignored import ignore_flags
+from zeroulp.conformance.tensor_names import listed
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, NibbleOrder, find_format, spelt_name, type_name
 from zeroulp.simulator.models import Model, Outline, Problem
@@ -28,6 +30,10 @@ class Capture:
     doubts: list[Doubt] = field(default_factory=list)
     nibble_order: NibbleOrder | None = None
     """For outputs that are still packed."""
+    unused: list[str] = field(default_factory=list)
+    """Tensors and values of its file that could have a part in the result, but have none in the model's."""
+    waived: frozenset[str] = frozenset()
+    """Outputs that the user does not want compared."""
 
     @property
     def tensors(self) -> dict[str, Array]:
@@ -37,6 +43,25 @@ class Capture:
     @property
     def remarks(self) -> list[str]:
         return self.notes + [doubt.text for doubt in self.doubts]
+
+    @property
+    def unused_notes(self) -> list[str]:
+        if not self.unused:
+            return []
+        return [
+            f"{self.problem.model.name} does not use {listed(self.unused)}; choose a model that does, say "
+            f"what it is with --map or --set, or if it has no part in the result, {ignore_flags(self.unused)}"
+        ]
+
+    @property
+    def gaps(self) -> list[str]:
+        """Why equal bits would be no pass: outputs that are missing, and what went unused."""
+        return [
+            f"{name} is missing, so it is not compared; say which it is with --map {name}=NAME, "
+            f"or do without it with --ignore {name}"
+            for name in self.problem.model.outputs
+            if name not in self.outputs and name not in self.waived
+        ] + self.unused_notes
 
 
 def original_names(model: Model) -> list[str]:

@@ -26,6 +26,7 @@ from zeroulp.simulator.oracles import Oracle, get_oracle
 
 __all__ = [
     "Capture",
+    "IncompleteError",
     "assemble",
     "capture_bytes",
     "check_capture",
@@ -34,6 +35,10 @@ __all__ = [
     "save_capture",
     "typed_outputs",
 ]
+
+
+class IncompleteError(InputError):
+    """No bit differs, but something was left unused or was not compared."""
 
 
 def load_capture(
@@ -95,13 +100,12 @@ def check_capture(name: str, capture: Capture, oracle: Oracle, *, measure_exact:
         params=dict(problem.params),
         oracle=form,
         origin=dict(capture.origin),
-        notes=notes
-        + problem.model.hazards(**problem.inputs, **problem.params)
-        + [
-            f"{name} was not given, so it is not checked" for name in problem.model.outputs if name not in got
-        ],
+        notes=notes + problem.model.hazards(**problem.inputs, **problem.params) + capture.gaps,
     )
-    result = diagnose(compare(known, got, want), got, want, problem, oracle)
+    result = compare(known, got, want)
+    if result.status == "exact" and capture.gaps:
+        raise IncompleteError(f"the compared bits are equal, but {'; and '.join(capture.gaps)}")
+    result = diagnose(result, got, want, problem, oracle)
     if problem.model.float64 is None or (result.status == "exact" and not measure_exact):
         return result
     sample = sample_of(problem, capture.originals, want["out"].shape)

@@ -1,12 +1,16 @@
 """A user's tensors for one problem, from one file or several, and their reading by a model."""
 
+import inspect
 import json
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from zeroulp.conformance.assembly import (
     VERSION,
@@ -17,8 +21,10 @@ from zeroulp.conformance.assembly import (
     with_originals,
 )
 from zeroulp.conformance.doubts import as_known_nk, settle
+from zeroulp.conformance.ignored import Ignored
 from zeroulp.conformance.readers.base import Contents, Entry
 from zeroulp.conformance.tensor_names import last_part, listed, match_names
+from zeroulp.conformance.unused import holds_numbers, unused_entries
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array
 from zeroulp.simulator.models import Model, find_model, get_model
@@ -41,20 +47,41 @@ class Dump:
     mapped: Mapping[str, str] = field(default_factory=dict)
     is_capture: bool = False
     """It names its model as a capture does, so it is taken to be in logical form."""
+    ignored: Ignored = field(default_factory=Ignored)
+    numeric_metadata: Mapping[str, Entry] = field(default_factory=dict)
+    added: Sequence[Collection[str]] = ()
+    """The names that came with each --with."""
+    logical: Collection[str] = ()
+    """The names that came from a capture."""
     _read: dict[str, Array] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, files: Mapping[Path, Contents], mapped: Mapping[str, str]) -> "Dump":
-        """A name that several files have becomes FILE:NAME. The first file's metadata counts."""
+    def of(
+        cls,
+        files: Mapping[Path, Contents],
+        mapped: Mapping[str, str],
+        ignored: Ignored,
+        added: Iterable[Iterable[Path]] = (),
+    ) -> "Dump":
+        """A name that several files have becomes FILE:NAME. The first file's metadata counts.
+
+        `added` has the files of each --with.
+        """
         uses = Counter(name for contents in files.values() for name in contents.entries)
         file_names = Counter(path.name for path in files)
-        entries, metadata = dict[str, Entry](), dict[str, str]()
+        entries, numeric, metadata = dict[str, Entry](), dict[str, Entry](), dict[str, str]()
+        names: dict[Path, set[str]] = {}
         for path, contents in files.items():
             label = path.name if file_names[path.name] == 1 else str(path)
-            entries |= {
-                name if uses[name] == 1 else f"{label}:{name}": x for name, x in contents.entries.items()
+            own = {name if uses[name] == 1 else f"{label}:{name}": x for name, x in contents.entries.items()}
+            numbers = {
+                f"{label}:metadata.{key}" if uses[key] or key in numeric else key: partial(np.asarray, text)
+                for key, text in contents.metadata.items()
+                if key not in (*_METADATA, VERSION_KEY) and holds_numbers(text)
             }
-            metadata = {**contents.metadata, **metadata}
+            entries |= own
+            numeric |= numbers
+            names[path], metadata = {*own, *numbers}, {**contents.metadata, **metadata}
         if (version := metadata.get(VERSION_KEY, VERSION)) != VERSION:
             raise InputError(
                 f"it has capture format {version!r:.20}, but this release reads {VERSION}; update zeroulp"
@@ -64,7 +91,11 @@ class Dump:
             if key in entries and key not in metadata and isinstance(text := _plain_value(entries[key]), str):
                 metadata[key] = text
                 del entries[key]
-        return cls(entries, metadata, mapped, is_capture)
+        left_out = ignored.among([*entries, *numeric])
+        entries, numeric = ({x: kind[x] for x in kind if x not in left_out} for kind in (entries, numeric))
+        groups = [{name for path in group for name in names.get(path, ())} for group in added]
+        logical = {name for path in files if "model" in files[path].metadata for name in names[path]}
+        return cls(entries, metadata, mapped, is_capture, ignored, numeric, groups, logical)
 
     def tensors(self, model: Model) -> dict[str, Array]:
         """Those that the model has a use for, under its names and as they are stored. Some may be missing."""
@@ -85,7 +116,8 @@ class Dump:
                 f"say which it is with --map {missing[0]}=NAME, or add its file with --with"
             )
         tensors, values = self._tensors(model, names), self._values(model, names)
-        params = {**self._stored_params(model), **dict(values.values()), **(overrides or {})}
+        stored, dropped = self._stored_params(model)
+        params = {**stored, **dict(values.values()), **(overrides or {})}
         said = {*self.mapped, *self.mapped.values()}
         notes = [f"{name} is read as {own}" for own, name in names.items() if name != own and own not in said]
         notes += [
@@ -96,7 +128,8 @@ class Dump:
             capture = assemble(model, tensors, params | dict(more))
             if self.is_capture and not (notes or capture.notes):
                 return replace(capture, doubts=[])
-            if last_part(names.get("b", "")) == "weight":  # a linear layer's is [N, K]
+            b = names.get("b", "")  # a linear layer's weight is [N, K], and so is a capture's b
+            if last_part(b) == "weight" or (b == "b" and b in self.logical):
                 return as_known_nk(capture)
             return capture
 
@@ -107,10 +140,34 @@ class Dump:
             capture = with_originals(capture, tensors | originals, params.get("b_layout"))
         except InputError as error:  # the bits can be checked without them
             notes.append(f"the originals are not used: {error}")
-        if unused := sorted(self.entries.keys() - {*names.values(), *values}):
-            notes.append(f"not used, since {model.name} has no such tensor: {listed(unused)}")
-        origin = {key: self.metadata[key] for key in ("source", "gpu") if self.metadata.get(key)}
-        return replace(capture, origin=origin, notes=notes, doubts=[])
+        overridden = {name for name, (key, _) in values.items() if key in (overrides or {})}
+        unused = [name for name in self._unused(model, names, params) if name not in overridden]
+        return replace(
+            capture,
+            origin={key: self.metadata[key] for key in ("source", "gpu") if self.metadata.get(key)},
+            notes=notes,
+            doubts=[],
+            unused=unused + dropped,
+            waived=frozenset(self.ignored.among([name for name in model.outputs[1:] if name not in names])),
+        )
+
+    def _unused(self, model: Model, names: Mapping[str, str], params: Mapping[str, Any]) -> list[str]:
+        """A value that is named as a parameter is in use, wherever it lies, if the parameter has that value."""
+        entries, rules = {**self.entries, **self.numeric_metadata}, model.parameters | model.settings
+        outputs = [self._tensor(names[own]) for own in model.all_outputs if own in names]
+        chosen = {name for own, name in names.items() if own in (*self.mapped, *self.mapped.values())}
+
+        def is_in_use(name: str) -> bool:
+            rule = rules.get(_parameter_name(last_part(name), rules))
+            if rule is None or (value := _plain_value(entries[name])) is None:
+                return False
+            with suppress(ValueError, RecursionError):
+                value = json.loads(value.lower()) if isinstance(value, str) else value
+                return bool(rule.check(value) == rule.check(params.get(rule.name)))
+            return False
+
+        left = unused_entries(model, entries, names, outputs, self.added, chosen)
+        return [name for name in left if not is_in_use(name)]
 
     def _names(self, model: Model, strict: bool = True) -> dict[str, str]:
         ours = [*model.inputs, *model.all_outputs, *original_names(model)]
@@ -132,7 +189,8 @@ class Dump:
             self._read[name] = x
         return self._read[name]
 
-    def _stored_params(self, model: Model) -> dict[str, Any]:
+    def _stored_params(self, model: Model) -> tuple[dict[str, Any], list[str]]:
+        """Those for this model, and the names of another model's that it lacks although they matter."""
         try:
             params = json.loads(text := self.metadata.get("params") or "{}")
         except (ValueError, RecursionError):
@@ -141,18 +199,19 @@ class Dump:
             raise InputError(
                 f'its params are {text!r:.60}, but must be a JSON object such as {{"out_dtype": "f32"}}'
             )
-        if find_model(self.metadata.get("model", model.name)) is not model:  # they were meant for another
-            return {
-                name: value for name, value in params.items() if name in model.parameters | model.settings
-            }
-        return params
+        left_out = self.ignored.among([f"params.{name}" for name in params])
+        params = {name: value for name, value in params.items() if f"params.{name}" not in left_out}
+        if (meant := find_model(self.metadata.get("model", model.name))) is model:
+            return params, []
+        kept = {name: value for name, value in params.items() if name in model.parameters | model.settings}
+        dropped = [x for x in params if x not in kept and _matters(meant, x, params[x])]
+        return kept, [f"params.{name}" for name in dropped]
 
     def _values(self, model: Model, names: Mapping[str, str]) -> dict[str, tuple[str, Any]]:
         """Single values that are named as parameters, such as `causal` in a dict that was saved."""
         known, found = model.parameters | model.settings, {}
         for name in () if self.is_capture else self.entries:
-            key = name.lower().removeprefix("params.")
-            key = key if key in known else _USUAL_PARAMETERS.get(key, key)
+            key = _parameter_name(name.lower().removeprefix("params."), known)
             if (
                 key in known
                 and name not in names.values()
@@ -160,6 +219,20 @@ class Dump:
             ):
                 found[name] = key, value
         return found
+
+
+def _parameter_name(name: str, known: Collection[str]) -> str:
+    return name if name in known else _USUAL_PARAMETERS.get(name, name)
+
+
+def _matters(model: Model | None, name: str, value: Any) -> bool:
+    """Whether a parameter says what is computed. One that only says how goes with the model that it is of."""
+    if not holds_numbers(value):
+        return False
+    if model is None or name not in model.parameters:
+        return True
+    unrounded = inspect.signature(model.float64 or model.function).parameters
+    return name in unrounded and value != model.parameters[name].default
 
 
 def _plain_value(entry: Entry) -> Any:

@@ -4,16 +4,17 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NoReturn
 
 from zeroulp.conformance.dumps import Dump
+from zeroulp.conformance.folders import could_hold_tensors, files_in, folders_under
+from zeroulp.conformance.ignored import Ignored
 from zeroulp.conformance.readers.base import Contents
 from zeroulp.conformance.readers.checkpoints import is_index, without_checkpoint_parts
 from zeroulp.conformance.readers.kinds import SUFFIXES, read_file
 from zeroulp.conformance.readers.raw import RAW_SUFFIXES, RawLayout
-from zeroulp.conformance.tensor_names import could_name, last_part
+from zeroulp.conformance.results_file import read_results
+from zeroulp.conformance.tensor_names import REFERENCES
 from zeroulp.simulator.errors import InputError
-from zeroulp.simulator.models import all_models
 
 Source = tuple[Path, ...]
 """One file of several tensors, a folder, or files of one tensor each."""
@@ -26,6 +27,7 @@ class Opener:
     """By a file's name in lower case, with or without its suffix."""
     others: Sequence[Path] = ()
     """Files whose tensors join every problem."""
+    ignored: Ignored = field(default_factory=Ignored)
     _refused: dict[Path, str] = field(default_factory=dict)
 
     def open(self, source: Source) -> Dump:
@@ -36,31 +38,20 @@ class Opener:
                 files[path] = self._read(path)
             except InputError as error:
                 raise InputError(str(error) if (path,) == source else f"{path}: {error}") from None
-        return Dump.of(files, self.mapped)
+        return Dump.of(files, self.mapped, self.ignored, map(self._files_of, self.others))
 
     def files(self, source: Source) -> list[Path]:
-        """A folder stands for its files of one tensor each, or if it has none, for its other ones."""
-        found = []
-        for path in (*source, *self.others):
-            if not os.path.isdir(path):
-                found.append(path)
-            elif inside := self._inside(path):
-                found += [*filter(self._is_lone, inside)] or inside
-            else:
-                raise InputError(
-                    f"no file of tensors is in the folder {path}; they end in {' '.join(SUFFIXES)}"
-                )
-        return _once(found)
+        return _once(file for path in (*source, *self.others) for file in self._files_of(path))
 
-    def find(
-        self, paths: Iterable[Path], is_copy: Callable[[Path], bool]
-    ) -> tuple[list[Source], int, list[Path]]:
+    def find(self, paths: Iterable[Path], is_copy: Callable[[Path], bool]) -> tuple[list[Source], int]:
         """The problems named, and those at any depth in the folders named.
 
-        A folder's copies and strangers are left out, unless it holds nothing else. It also gives the number
-        of copies, and the strangers: files other than safetensors in which no name means anything to us.
+        A folder's copies are left out, unless it holds nothing else. It also gives their number.
         """
-        paths, found, copies, strangers = list(paths), list[Path](), set[str](), list[Path]()
+        paths = [path for path in paths if not self.ignored.covers(path)]
+        if not paths:
+            raise InputError("--ignore leaves out all that was named, so there is nothing to compare")
+        found, copies = list[Path](), set[str]()
         lone = [path for path in paths if not os.path.isdir(path) and self._is_lone(path)]
         for path in paths:
             if os.path.isdir(path):
@@ -69,34 +60,48 @@ class Opener:
                         f"{path}: no file of tensors is in this folder, so there is nothing to compare"
                     )
                 own = [source for source in inside if not is_copy(source)] or inside
-                kept = [source for source in own if not self._is_stranger(source)] or own
-                found += kept
+                found += own
                 copies.update(os.path.realpath(source) for source in {*inside} - {*own})
-                strangers += sorted({*own} - {*kept})
             elif path not in lone:
                 found.append(path)
         sources = [(path, *lone) for path in _once(found)] or [tuple(lone)]
-        return sources, len(copies - {*map(os.path.realpath, found)}), strangers
+        return sources, len(copies - {*map(os.path.realpath, found)})
+
+    def _files_of(self, path: Path) -> list[Path]:
+        """A folder stands for its files of one tensor each, or if it has none, for its other ones."""
+        if self.ignored.covers(path):
+            return []
+        if not os.path.isdir(path):
+            return [path]
+        inside = self._inside(path, path)
+        if files := [*filter(self._is_lone, inside)] or [*filter(self._is_of_known_kind, inside)]:
+            return files
+        raise InputError(f"no file of tensors is in the folder {path}; they end in {' '.join(SUFFIXES)}")
 
     def _walk(self, top: Path) -> list[Path]:
         shared, found = {*map(os.path.realpath, self.others)}, []
-        for folder, _, _ in os.walk(top, onerror=_refuse, followlinks=True):
-            inside = [path for path in self._inside(Path(folder)) if os.path.realpath(path) not in shared]
-            several = [path for path in inside if not self._is_lone(path)]
-            found += several + [Path(folder)] * (len(several) < len(inside))
+        for folder in folders_under(top, lambda x: os.path.realpath(x) in shared or self.ignored.covers(x)):
+            inside = [path for path in self._inside(folder, top) if os.path.realpath(path) not in shared]
+            lone = {*filter(self._is_lone, inside)}
+            found += [path for path in inside if path not in lone]
+            if any(path.stem.lower() not in REFERENCES for path in lone):
+                found.append(folder)
         return sorted(found)
 
-    def _inside(self, folder: Path) -> list[Path]:
-        try:
-            paths = without_checkpoint_parts(sorted(folder.iterdir()))
-        except OSError as error:
-            _refuse(error)
-        wanted = (
-            path for path in paths if path.suffix.lower() in SUFFIXES or self._layout(path) or is_index(path)
-        )
+    def _inside(self, folder: Path, top: Path) -> list[Path]:
+        """The files that hold tensors, or could."""
+        paths = [path for path in without_checkpoint_parts(files_in(folder)) if not self.ignored.covers(path)]
+        known = {*filter(self._is_of_known_kind, paths)}
+        stems, has_lone = {path.stem for path in known}, any(map(self._is_lone, known))
         return [
-            path for path in wanted if not (path.name.startswith("._") or os.path.isdir(path))
-        ]  # macOS's side files
+            path
+            for path in paths
+            if path in known
+            or (could_hold_tensors(path, top, has_lone or path.stem in stems) and not _is_results(path))
+        ]
+
+    def _is_of_known_kind(self, path: Path) -> bool:
+        return path.suffix.lower() in SUFFIXES or bool(self._layout(path)) or is_index(path)
 
     def _layout(self, path: Path) -> RawLayout | None:
         if layout := self.raw.get(path.name.lower()):
@@ -123,24 +128,12 @@ class Opener:
         except InputError:
             return path.suffix.lower() == ".npy"
 
-    def _is_stranger(self, path: Path) -> bool:
-        if path.suffix.lower() == ".safetensors":
-            return False
-        try:
-            folder = os.path.isdir(path)
-            names = (
-                [file.stem for file in self._inside(path) if self._is_lone(file)]
-                if folder
-                else self._read(path).entries
-            )
-        except InputError:
-            return False
-        ours = {name for model in all_models().values() for name in (*model.inputs, *model.all_outputs)}
-        return not {*map(last_part, names)} & (could_name(ours) | {*map(last_part, self.mapped.values())})
 
-
-def _refuse(error: OSError) -> NoReturn:
-    raise InputError(f"{error.filename}: cannot be read: {error.strerror}") from None
+def _is_results(path: Path) -> bool:
+    try:
+        return path.suffix == ".json" and bool(read_results(path))
+    except InputError:
+        return False
 
 
 def _once(paths: Iterable[Path]) -> list[Path]:

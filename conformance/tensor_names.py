@@ -28,11 +28,17 @@ _USUAL = {
     "out_zero": "output_zero zero zeros",
     "out_lse": "lse softmax_lse logsumexp",
 }
+REFERENCES = frozenset(("ref", "reference", "expected", "right", "golden"))
+"""The words that mark what an output should have been."""
 _SEPARATOR = re.compile(r"[./:]")
 
 
 def last_part(name: str) -> str:
     return _SEPARATOR.split(name)[-1].lower()
+
+
+def words_of(name: str) -> set[str]:
+    return {*re.findall(r"[^\W_]+", name.lower())}
 
 
 def could_name(ours: Iterable[str]) -> set[str]:
@@ -56,7 +62,7 @@ def match_names(
         elif strict:
             raise InputError(f"--map {own:.60}={name:.60} must begin with one of {', '.join(ours)}")
     # The siblings of a mapped tensor come first: a checkpoint has a weight_scale_inv for every layer.
-    homes = {_home(name) for name in found.values()} - {""}
+    homes = {home_of(name) for name in found.values()} - {""}
     found |= {own: own for own in ours if own in theirs and own not in (*found, *found.values())}
     by_last_part: dict[str, list[str]] = {}
     for name in theirs:
@@ -69,21 +75,27 @@ def match_names(
         for part in sorted({own.lower()} | (could_name([own]) - reserved)):
             for name in by_last_part.get(part, ()):
                 if name not in found.values() and not _of_another_layer(name, found.get("b"), theirs):
-                    rank = _home(name) not in homes, part != own.lower(), bool(_home(name)), len(part) == 1
-                    ranked.setdefault(rank, []).append(name)
+                    rank = (
+                        home_of(name) not in homes,
+                        part != own.lower(),
+                        bool(home_of(name)),
+                        len(part) == 1,
+                    )
+                    ranked.setdefault((bool(words_of(name) & REFERENCES), *rank), []).append(name)
         if ranked:
             found[own] = _only(own, ranked[min(ranked)][: None if strict else 1])
     return found
 
 
-def _home(name: str) -> str:
+def home_of(name: str) -> str:
+    """All of a name but its last part."""
     return name[: len(name) - len(_SEPARATOR.split(name)[-1])]
 
 
 def _of_another_layer(name: str, b: str | None, theirs: Collection[str]) -> bool:
     """Whether it lies beside a namesake of b, as another layer's bias does."""
-    home = _home(name)
-    return bool(b and home and home != _home(b) and home + b.removeprefix(_home(b)) in theirs)
+    home = home_of(name)
+    return bool(b and home and home != home_of(b) and home + b.removeprefix(home_of(b)) in theirs)
 
 
 def _look_up(own: str, name: str, theirs: Collection[str]) -> str:

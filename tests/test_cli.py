@@ -108,8 +108,7 @@ def test_flags_supply_and_override_the_metadata(cli, captures, good):
 
 def test_unused_tensors_are_named(cli, good):
     done = cli("check", write(good | {"bias": np.ones(3, np.float32)}))
-    assert done.code == 0
-    assert "no such tensor: bias" in done.out
+    refused(done, "does not use bias")
 
 
 def test_predict(cli, good, same_bits):

@@ -285,7 +285,8 @@ def test_folders_and_loose_files(cli, good):
     np.savez_compressed("all/two.npz", **good)
     np.savez("all/losses.npz", loss=np.ones(3))
     zeroulp.capture("all/three.safetensors", FP8, **good)
-    done = cli("check", "all", "--model", FP8, "--json")
+    assert "--ignore all/losses.npz" in cli("check", "all", "--model", FP8).err
+    done = cli("check", "all", "--model", FP8, "--ignore", "losses.npz", "--json")
     assert (done.code, [Path(x["name"]).stem for x in done.json["results"]]) == (0, ["one", "three", "two"])
     assert "losses.npz" in done.json["notes"][0]
     assert cli("check", *Path("all/one").iterdir(), "--model", FP8).code == 0

@@ -63,6 +63,14 @@ RawLayouts = Annotated[
         help="Describe the raw file NAME.bin, e.g. a=e4m3:128x512. Add :F, :ld=N, :skip=N or :big as needed.",
     ),
 ]
+IgnoredNames = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--ignore",
+        metavar="NAME",
+        help="A tensor, value, file or folder/ that has no part in the result. May be repeated.",
+    ),
+]
 Indices = Annotated[str | None, typer.Option(metavar="LIST", help="Only these, e.g. 0:8,100.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace a file that this command did not write.")]
 _REPORT_HELP = "Where to write index.html, results.json and junit.xml."
@@ -122,6 +130,7 @@ def predict(
     names: Names = None,
     others: OtherFiles = None,
     raw: RawLayouts = None,
+    ignore: IgnoredNames = None,
     rows: Indices = None,
     cols: Indices = None,
     oracle: OracleName = "auto",
@@ -129,7 +138,7 @@ def predict(
     as_json: Json = False,
 ) -> None:
     """Write the oracle's outputs for a capture's inputs."""
-    reading = _reading(model, settings, names, others, raw)
+    reading = _reading(model, settings, names, others, raw, ignore)
     _dispatch("predict", as_json, file, out, reading, rows, cols, oracle, force)
 
 
@@ -144,11 +153,12 @@ def check(
     names: Names = None,
     others: OtherFiles = None,
     raw: RawLayouts = None,
+    ignore: IgnoredNames = None,
     oracle: OracleName = "auto",
     as_json: Json = False,
 ) -> None:
     """Compare captures with the oracle."""
-    reading = _reading(model, settings, names, others, raw)
+    reading = _reading(model, settings, names, others, raw, ignore)
     _dispatch("check", as_json, paths, out, reading, oracle)
 
 
@@ -161,10 +171,11 @@ def trace(
     names: Names = None,
     others: OtherFiles = None,
     raw: RawLayouts = None,
+    ignore: IgnoredNames = None,
     as_json: Json = False,
 ) -> None:
     """Show how one output came about, step by step."""
-    reading = _reading(model, settings, names, others, raw)
+    reading = _reading(model, settings, names, others, raw, ignore)
     _dispatch("trace", as_json, file, at, reading)
 
 
@@ -176,10 +187,11 @@ def identify(
     names: Names = None,
     others: OtherFiles = None,
     raw: RawLayouts = None,
+    ignore: IgnoredNames = None,
     as_json: Json = False,
 ) -> None:
     """Find the models and parameters that reproduce a dump."""
-    _dispatch("identify", as_json, file, _reading(model, settings, names, others, raw))
+    _dispatch("identify", as_json, file, _reading(model, settings, names, others, raw, ignore))
 
 
 @app.command()

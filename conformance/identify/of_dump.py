@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from zeroulp.conformance.captures import Capture
+from zeroulp.conformance.captures import Capture, IncompleteError
 from zeroulp.conformance.dumps import Dump
 from zeroulp.conformance.identify.cores import CORE_PARAMETERS
 from zeroulp.conformance.identify.family import Family, Params, choices
@@ -41,13 +41,13 @@ def identify_dump(
 
     Its others, such as `alpha`, are used unless nothing fits with them.
     """
-    stored, models = _stored(dump), _models(model, pins)
+    stored, models, gaps = _stored(dump), _models(model, pins), dict[str, list[str]]()
     stored, pins = _respelt(stored, models), _respelt(pins, models)
     if model and not REFERENCE.fullmatch(model):
         model = models[0].name
 
     def attempt(hints: Params) -> Fits:
-        families, unread = _families(dump, models, hints, pins, oracle)
+        families, unread = _families(dump, models, hints, pins, oracle, gaps)
         fits = search(families, oracle, on_progress)
         if unread and not fits:
             if dump.tensors(MODELS["gemm"]).get("a", np.ones(1)).dtype != np.int8:
@@ -65,6 +65,11 @@ def identify_dump(
             fits = attempt(storage)
         except InputError:
             raise error from None
+    left = [gaps[fit.model] for fit in fits if fit.model in gaps] or [*gaps.values()]
+    if fits and all(left):
+        raise IncompleteError(f"{fits[0]} gives the compared bits, but {'; and '.join(left[0])}")
+    if left and all(left):
+        fits.notes += left[0]
     fits[:] = [_standing_alone(fit, stored, pins, model) for fit in fits]
     if fits.recipes > 1:
         fits.notes.append(_advice(fits[0]))
@@ -98,11 +103,12 @@ def _models(name: str | None, pins: Params) -> list[Model]:
 
 
 def _families(
-    dump: Dump, models: list[Model], hints: Params, pins: Params, oracle: Oracle
+    dump: Dump, models: list[Model], hints: Params, pins: Params, oracle: Oracle, gaps: dict[str, list[str]]
 ) -> tuple[list[Family], InputError | None]:
     """Also the refusal of a model that a setting would let into the search, if there is one.
 
     Where no model suits the tensors, that refusal is raised, or else the nearest model's.
+    What each model's reading leaves out is put in `gaps`.
     """
     refusals: list[tuple[tuple[bool, ...], int, InputError]] = []
     builders: list[tuple[Model, Callable[[], Family]]] = []
@@ -122,6 +128,7 @@ def _families(
         except InputError as error:
             refuse(model, error)
             continue
+        gaps[model.name] = capture.gaps
         inputs, checked = capture.problem.inputs, _checked(model, pins)
         is_gemm = model.name in ("gemm", *PRESETS) and "offsets" not in inputs
         if is_gemm:

@@ -8,10 +8,10 @@ from pathlib import Path
 from zeroulp.commands import OUT_OF_MEMORY, Outcome, complain
 from zeroulp.commands.settings import Reading
 from zeroulp.commands.verdicts import conclude, flags
-from zeroulp.conformance.captures import check_capture
+from zeroulp.conformance.captures import IncompleteError, check_capture
 from zeroulp.conformance.gpu_oracle import choose_oracle
+from zeroulp.conformance.ignored import ignore_flags
 from zeroulp.conformance.results import Result
-from zeroulp.conformance.tensor_names import listed
 from zeroulp.reports import terminal
 from zeroulp.reports.attachments import is_attachment
 from zeroulp.reports.folder import ReportFolder
@@ -21,7 +21,7 @@ from zeroulp.simulator.errors import InputError
 
 def check(paths: list[Path], out: Path | None, reading: Reading, oracle: str, *, quiet: bool) -> Outcome:
     overrides, opener, form = reading.overrides, reading.opener, choose_oracle(oracle)
-    sources, copies, strangers = opener.find(paths, is_attachment)
+    sources, copies = opener.find(paths, is_attachment)
     folder = ReportFolder(out) if out else None
     options = flags(oracle=oracle) + reading.words
     results = []
@@ -34,6 +34,10 @@ def check(paths: list[Path], out: Path | None, reading: Reading, oracle: str, *,
                 result = check_capture(str(path), capture, replace(form, on_progress=on_progress))
             except (InputError, MemoryError) as error:  # one bad file does not stop the others
                 message = OUT_OF_MEMORY if isinstance(error, MemoryError) else str(error)
+                if path not in paths and not isinstance(error, IncompleteError):
+                    message += (
+                        f"; or if it is no dump, {ignore_flags([f'{path}/' if path.is_dir() else str(path)])}"
+                    )
                 complain(f"{path}: {message}")
                 result = Result(str(path), reading.model, "error", "capture", message=message)
             if result.status != "exact":
@@ -44,12 +48,10 @@ def check(paths: list[Path], out: Path | None, reading: Reading, oracle: str, *,
             if not quiet and result.status != "error":
                 terminal.print_result(asdict(result))
             results.append(result)
-    notes = [
-        f"Left out: {count(copies, 'capture')} that a report saved. To check such files, name them."
-    ] * bool(copies)
-    if strangers:
+    notes = opener.ignored.notes
+    if copies:
         notes.append(
-            f"Left out, since no tensor there has a name that a model knows: {listed([*map(str, strangers)])}"
+            f"Left out: {count(copies, 'capture')} that a report saved. To check such files, name them."
         )
     refused = [result.status == "error" for result in results]
     code, document = conclude(results, notes, folder, quiet or all(refused))

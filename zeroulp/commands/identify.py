@@ -21,6 +21,7 @@ def identify(file: Path, reading: Reading, *, quiet: bool) -> Outcome:
             fits = identify_dump(dump, reading.model, pins, get_oracle(), partial(show, str(file)))
     except InputError as error:
         raise InputError(f"{file}: {error}") from None
+    fits.notes += reading.opener.ignored.notes
     if not quiet:
         print(*map(printable, str(fits).splitlines()), sep="\n")
     return 0 if fits else 1, {

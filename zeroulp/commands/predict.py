@@ -47,6 +47,8 @@ def predict(
     require_replaceable(out, "predict", force, _is_prediction)
     try:
         capture = load_file(file, reading)
+        if capture.unused:
+            raise InputError(*capture.unused_notes)
         problem, chosen = capture.problem, [None, None]
         if rows is not None or cols is not None:
             shape = (0, 0, *problem.outline(form)["out"][0])[-2:]

@@ -1,12 +1,14 @@
 """The flags that say how to read a user's file."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from zeroulp.conformance.captures import Capture
 from zeroulp.conformance.dumps import Dump
+from zeroulp.conformance.ignored import Ignored
 from zeroulp.conformance.readers.raw import RawLayout
 from zeroulp.conformance.sources import Opener
 from zeroulp.simulator.errors import InputError
@@ -15,19 +17,20 @@ from zeroulp.simulator.models.own import load_installed, load_model
 
 @dataclass(frozen=True)
 class Reading:
-    """--model, --set, --map, --with and --raw, as they were typed."""
+    """--model, --set, --map, --with, --raw and --ignore, as they were typed."""
 
     model: str | None = None
     settings: tuple[str, ...] = ()
     names: tuple[str, ...] = ()
     others: tuple[Path, ...] = ()
     raw: tuple[str, ...] = ()
+    ignore: tuple[str, ...] = ()
 
     @property
     def overrides(self) -> dict[str, Any]:
         return parse_settings(self.model, list(self.settings))
 
-    @property
+    @cached_property
     def opener(self) -> Opener:
         parts = (part for text in self.names for part in text.split(","))
         mapped, raw = dict(_split("--map", part, "OURS=THEIRS, e.g. b=w1") for part in parts), {}
@@ -37,7 +40,7 @@ class Reading:
                 raw[Path(name).name.lower()] = RawLayout.parse(layout)
             except InputError as error:
                 raise InputError(f"--raw {text!r:.60}: {error}") from None
-        return Opener(mapped, raw, self.others)
+        return Opener(mapped, raw, self.others, Ignored(self.ignore))
 
     @property
     def words(self) -> list[object]:
@@ -48,6 +51,7 @@ class Reading:
             "--map": self.names,
             "--with": self.others,
             "--raw": self.raw,
+            "--ignore": self.ignore,
         }
         return [word for flag, values in flags.items() for value in values for word in (flag, value)]
 
@@ -59,7 +63,8 @@ def open_file(file: Path, reading: Reading) -> Dump:
 
 def load_file(file: Path, reading: Reading) -> Capture:
     """Errors leave the path out."""
-    return open_file(file, reading).capture(reading.model, reading.overrides)
+    capture = open_file(file, reading).capture(reading.model, reading.overrides)
+    return replace(capture, notes=capture.notes + reading.opener.ignored.notes)
 
 
 def parse_settings(model: str | None, settings: list[str]) -> dict[str, Any]:

@@ -31,7 +31,7 @@ def trace(file: Path, at: str, reading: Reading, *, quiet: bool) -> Outcome:
         "index": list(index),
         "steps": steps,
         "outputs": compared,
-        "notes": capture.notes,
+        "notes": capture.notes + capture.unused_notes,
     }
     if not quiet:
         print(*trace_lines(document), sep="\n")
