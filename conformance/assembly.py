@@ -56,12 +56,19 @@ class Capture:
     @property
     def gaps(self) -> list[str]:
         """Why equal bits would be no pass: outputs that are missing, and what went unused."""
-        return [
+        problem = self.problem
+        missing = [
             f"{name} is missing, so it is not compared; say which it is with --map {name}=NAME, "
             f"or do without it with --ignore {name}"
-            for name in self.problem.model.outputs
+            for name in problem.model.outputs
             if name not in self.outputs and name not in self.waived
-        ] + self.unused_notes
+        ]
+        unread = [
+            f"{name} is not read without {parameter}; set {parameter}, or leave {name} out"
+            for name, parameter in problem.model.read_only_with.items()
+            if name in problem.inputs and parameter not in problem.params
+        ]
+        return missing + unread + self.unused_notes
 
 
 def original_names(model: Model) -> list[str]:

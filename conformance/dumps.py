@@ -152,7 +152,7 @@ class Dump:
         )
 
     def _unused(self, model: Model, names: Mapping[str, str], params: Mapping[str, Any]) -> list[str]:
-        """A value that is named as a parameter is in use, wherever it lies, if the parameter has that value."""
+        """A value named as a parameter is in use, wherever it lies, if the parameter has that value."""
         entries, rules = {**self.entries, **self.numeric_metadata}, model.parameters | model.settings
         outputs = [self._tensor(names[own]) for own in model.all_outputs if own in names]
         chosen = {name for own, name in names.items() if own in (*self.mapped, *self.mapped.values())}

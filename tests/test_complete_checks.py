@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from fractions import Fraction
 from pathlib import Path
 from typing import Literal
 
@@ -63,7 +64,7 @@ def check(cli):
         *(("bias", BIAS), ("attn_mask", np.ones((4, 6), bool)), ("sinks", [0.5, 1.5]), ("softcap", 30.0)),
         *(("scale_result", np.float32([0.5])), ("a_scale_inv", 2), ("kwargs.is_causal", True)),
         *(("anything", "30.0"), ("config", '{"softcap": 30}'), ("options", "{'relu': True}")),
-        *(("out_triton", np.zeros((4, 6))), ("triton.out", np.zeros((4, 6))), ("unreadable", None)),
+        *(("out_triton", np.zeros((4, 6))), ("triton.out", np.zeros((4, 6))), ("object", Fraction(1, 2))),
         *(("window_right", 3), ("right", 3), ("ref_bias", np.ones((4, 6))), ("lora.b", BIAS)),
     ],
 )
@@ -75,7 +76,8 @@ def test_whatever_is_unused_stops_a_pass(check, good, name, value):
 
 @pytest.mark.parametrize("name", ["ref", "expected", "right", "golden", "out_ref", "expected.out", "ref_f64"])
 def test_text_and_references_have_no_part(check, good, name):
-    check(0, save("dump.npz", good | {name: np.zeros((4, 6)), "about": "layer 3", "tags": ["a", "b"]}))
+    text = {"about": "layer 3", "tags": ["a", "b"], "bias": None}
+    check(0, save("dump.npz", good | text | {name: np.zeros((4, 6))}))
 
 
 def test_a_reference_is_not_taken_for_the_output(check, good):
@@ -174,6 +176,29 @@ def test_predict_identify_and_trace_name_what_is_unused(cli, good):
 
 def test_identify_does_not_fit_by_dropping_a_bias(cli, good):
     assert cli("identify", save("dump.npz", good | {"bias": BIAS})).code == 2
+
+
+@pytest.mark.parametrize("model", ["lmdeploy.gemm", "lmdeploy.epilogue"])
+def test_a_c_that_nothing_reads_stops_a_pass(check, good, model):
+    x = (
+        {"a": good["a"], "b": good["b"]}
+        if model == "lmdeploy.gemm"
+        else {"partials": values(2, 4, 6, fmt="f32")}
+    )
+    x = with_out(model, x | {"c": values(4, 6)}, out_dtype="f16")
+    assert "c is not read without beta" in check(2, file := save("d.npz", x), model=model)
+    check(1, file, "--set", "beta=1", model=model)
+    check(0, file, "--set", "beta=0", model=model)
+    check(0, file, "--ignore", "c", model=model)
+    out = x.pop("out")
+    with pytest.raises(zeroulp.InputError, match="without beta"):
+        zeroulp.assert_exact(out, model, **x)
+    zeroulp.assert_exact(out, model, **x, beta=0)
+
+
+def test_python_takes_no_keyword_that_the_model_lacks(good):
+    with pytest.raises(zeroulp.InputError, match="bias"):
+        zeroulp.assert_exact(good.pop("out"), MATMUL, **good, bias=BIAS)
 
 
 def test_every_output_of_a_quantiser_is_needed(cli, check):

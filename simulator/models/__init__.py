@@ -69,6 +69,8 @@ class Model:
     """Warnings about inputs that meet a known weakness of the kernel, from the same arguments."""
     storage: Storage = field(default_factory=Storage)
     """What lets its tensors be read when they are not in logical form."""
+    read_only_with: Mapping[str, str] = field(default_factory=dict)
+    """Optional inputs that go unread unless a parameter is given, each with that parameter."""
 
     @property
     def summary(self) -> str:
@@ -214,8 +216,20 @@ MODELS = {
             storage=catalogue.FLASH,
         ),
         Model("sfu", sfu, sfu_float64),
-        Model("lmdeploy.gemm", lmdeploy_gemm, lmdeploy_gemm_float64, storage=catalogue.SPLIT_K),
-        Model("lmdeploy.epilogue", lmdeploy_epilogue, lmdeploy_epilogue_float64, storage=catalogue.EPILOGUE),
+        Model(
+            "lmdeploy.gemm",
+            lmdeploy_gemm,
+            lmdeploy_gemm_float64,
+            storage=catalogue.SPLIT_K,
+            read_only_with={"c": "beta"},
+        ),
+        Model(
+            "lmdeploy.epilogue",
+            lmdeploy_epilogue,
+            lmdeploy_epilogue_float64,
+            storage=catalogue.EPILOGUE,
+            read_only_with={"c": "beta"},
+        ),
         Model(
             "lmdeploy.quantize_fp8",
             lmdeploy_quantize_fp8,
