@@ -1,20 +1,23 @@
 """What a user's kernel gave on a GPU: one safetensors file, with all else in its metadata."""
 
 import json
-from collections.abc import Mapping
 from dataclasses import asdict
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
 from zeroulp.conformance.cases import Tensors
 from zeroulp.conformance.devices import NoObservation, Observation
 from zeroulp.conformance.digests import tensors_digest
 from zeroulp.conformance.results import Cause
 from zeroulp.conformance.tensor_files import open_tensors, write_tensors
+from zeroulp.conformance.user_freshness import changed_files, changed_in_format_1, stored_files
+from zeroulp.conformance.user_subjects import Subject
+from zeroulp.conformance.user_tracing import Launch
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import bits
 
-KEY, FORMAT = "zeroulp_recording", 1
+KEY, FORMAT = "zeroulp_recording", 2
 _AGAIN = "on a GPU, run pytest with --zeroulp-record, and commit the file"
 
 
@@ -22,26 +25,40 @@ def _codes_digest(outputs: Tensors) -> str:
     return tensors_digest({name: bits(x) for name, x in outputs.items()})
 
 
-def save_recording(path: Path, digests: Mapping[str, str], seen: Observation) -> None:
+def save_recording(path: Path, subject: Subject, launch: Launch, seen: Observation) -> None:
+    """Write a recording, or raise `InputError` if the kernel's files cannot be known."""
     entry = {
         "format": FORMAT,
         "origin": {**seen.origin, "date": datetime.now(UTC).date().isoformat()},
-        "digests": digests,
+        "digests": subject.digests,
+        "files": stored_files(subject, subject.traced_sources(launch)),
         "outputs": _codes_digest(seen.outputs),
         "faults": [asdict(fault) for fault in seen.faults],
     }
     write_tensors(path, seen.outputs, {KEY: json.dumps(entry)})
 
 
-def load_recording(path: Path, digests: Mapping[str, str]) -> Observation:
+def _changes(subject: Subject, entry: dict[str, Any]) -> set[str]:
+    """Name what is no longer as it was recorded."""
+    changed = {part for part, digest in subject.digests.items() if entry["digests"][part] != digest}
+    try:
+        if entry["format"] == FORMAT:
+            return changed | changed_files(subject, entry["files"])
+        files = {label: x for label, x in entry["digests"].items() if label not in subject.digests}
+        return changed | changed_in_format_1(subject, files)
+    except InputError as error:  # the fault is a source's, not the recording's
+        raise NoObservation("error", str(error)) from None
+
+
+def load_recording(path: Path, subject: Subject) -> Observation:
     if not path.exists():
         raise NoObservation("not run", f"no kernel ran, and there is no recording {path}; {_AGAIN}")
     try:
         file = open_tensors(path)
         entry = json.loads(file.metadata[KEY])
-        if entry["format"] != FORMAT:
+        if entry["format"] not in (1, FORMAT):
             raise NoObservation("error", f"{path} has format {entry['format']!r:.20}; update zeroulp")
-        if changed := sorted({part for part, _ in entry["digests"].items() ^ digests.items()}):
+        if changed := sorted(_changes(subject, entry)):
             raise NoObservation("stale", f"changed since the recording: {', '.join(changed)}; {_AGAIN}")
         outputs = {name: file.read(name) for name in file.entries}
         if "out" not in outputs or _codes_digest(outputs) != entry["outputs"]:

@@ -164,11 +164,11 @@ def test_what_did_not_run_never_passes(project, undrawn):
         fails_with(project.run(flag), "CUDA finds no GPU")
     assert project.run("--zeroulp-record", "--zeroulp-device=recorded").ret == pytest.ExitCode.USAGE_ERROR
     content, metadata = path.read_bytes(), open_tensors(path).metadata
-    newer = {key: text.replace('"format": 1', '"format": 2') for key, text in metadata.items()}
+    newer = {key: text.replace('"format": 2', '"format": 3') for key, text in metadata.items()}
     for damaged, text in (
         (content[:-1] + b"\x01", "its outputs are not the ones recorded"),
         (content[:40], "is damaged"),
-        (serialise({"out": A}, newer), "has format 2; update zeroulp"),
+        (serialise({"out": A}, newer), "has format 3; update zeroulp"),
     ):
         path.write_bytes(damaged)
         fails_with(project.run(), text)
@@ -333,7 +333,7 @@ def test_it(zeroulp_check, worker_id, size):
 @pytest.mark.parametrize(
     ("visible", "started", "flag", "fixture", "left"),
     [
-        (None, False, "auto", "zeroulp_check", "GPU-b"),
+        (None, False, "auto", "zeroulp_check", "1"),
         ("7,2,-1,4", False, "auto", "zeroulp_check", "7"),
         ("", False, "auto", "zeroulp_check", ""),
         ("0,1,2", False, "auto", "", "0,1,2"),

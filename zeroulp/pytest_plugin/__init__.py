@@ -3,8 +3,12 @@
 pytest loads this in every project where zeroulp is installed, so it imports nothing heavy until a test asks.
 """
 
+from __future__ import annotations  # pytest 6 lacks the classes that the hooks name
+
 import itertools
+import os
 import sys
+import warnings
 from collections.abc import Callable, Generator
 from dataclasses import asdict
 from functools import partial
@@ -14,9 +18,9 @@ from typing import Any
 import pytest
 
 from zeroulp.pytest_plugin import gpus
-from zeroulp.pytest_plugin.findings import Findings, attach, note
+from zeroulp.pytest_plugin.findings import FIXTURES, Findings, attach, note, withdraw_report
 
-_ON_A_GPU = {"zeroulp_check", "zeroulp_case", "zeroulp_result"}
+_IS_SUPPORTED = hasattr(pytest, "StashKey")  # from pytest 7 on
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -42,6 +46,17 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     if early_config.known_args_namespace.zeroulp_gpus == "spread":
         gpus.take_own_gpu()
+    if early_config.known_args_namespace.zeroulp_record:
+        _start_tracing(early_config)
+    if _IS_SUPPORTED and "PYTEST_XDIST_WORKER" not in os.environ:
+        withdraw_report(early_config, early_config.known_args_namespace)  # a conftest.py may end the run
+
+
+def _start_tracing(config: pytest.Config) -> None:
+    from zeroulp.conformance.user_tracing import TRACER
+
+    TRACER.start()
+    config.add_cleanup(TRACER.stop)
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -51,7 +66,9 @@ def pytest_configure(config: pytest.Config) -> None:
     )
     if config.getoption("zeroulp_record") and config.getoption("zeroulp_device") == "recorded":
         raise pytest.UsageError("--zeroulp-record needs a live run; leave out --zeroulp-device=recorded")
-    if not hasattr(config, "workerinput"):
+    if config.getoption("zeroulp_record"):
+        _start_tracing(config)  # for a conftest.py that names the plugin, and so loads it late
+    if _IS_SUPPORTED and not hasattr(config, "workerinput"):
         config.pluginmanager.register(Findings(config))
 
 
@@ -83,11 +100,27 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
             metafunc.parametrize("zeroulp_case", cases.values(), ids=list(cases), indirect=True)
 
 
+def pytest_runtest_logstart(nodeid: str) -> None:
+    if tracing := sys.modules.get("zeroulp.conformance.user_tracing"):
+        tracing.TRACER.test = nodeid
+
+
 def pytest_collection_finish(session: pytest.Session) -> None:
-    asked = any(_ON_A_GPU.intersection(getattr(item, "fixturenames", ())) for item in session.items)
+    asked = any(FIXTURES.intersection(getattr(item, "fixturenames", ())) for item in session.items)
     if asked and session.config.getoption("zeroulp_gpus") == "auto" and not gpus.take_own_gpu():
         text = "CUDA started while tests were collected, so workers share a GPU; pass --zeroulp-gpus=spread"
-        session.config.issue_config_time_warning(pytest.PytestWarning(f"zeroulp: {text}"), stacklevel=1)
+        warning = warnings.WarningMessage(
+            pytest.PytestWarning(f"zeroulp: {text}"), pytest.PytestWarning, __file__, 0
+        )
+        # Past the filters: one that makes it an error would end the run from inside this hook.
+        session.config.hook.pytest_warning_recorded.call_historic(
+            kwargs={"warning_message": warning, "when": "collect", "nodeid": "", "location": None}
+        )
+
+
+def _require_recent_pytest() -> None:
+    if not _IS_SUPPORTED:
+        pytest.fail(f"zeroulp needs pytest 7 or later, not {pytest.__version__}; upgrade it", pytrace=False)
 
 
 @pytest.fixture
@@ -101,6 +134,7 @@ def zeroulp_case(request: pytest.FixtureRequest) -> dict[str, Any]:
 @pytest.fixture
 def zeroulp_check(request: pytest.FixtureRequest) -> Callable[..., None]:
     """zeroulp_check(kernel, model, **arguments) runs or replays a kernel, and fails unless it is exact."""
+    _require_recent_pytest()
     with _default_mode():
         from zeroulp.pytest_plugin.checks import check
 
@@ -109,6 +143,7 @@ def zeroulp_check(request: pytest.FixtureRequest) -> Callable[..., None]:
 
 @pytest.fixture(scope="session")
 def _zeroulp_runner(pytestconfig: pytest.Config) -> Any:
+    _require_recent_pytest()
     with _default_mode():
         from zeroulp.conformance.gpu_oracle import choose_oracle
         from zeroulp.conformance.runner import Runner
@@ -141,6 +176,8 @@ def zeroulp_result(request: pytest.FixtureRequest, _zeroulp_runner: Any) -> dict
 @pytest.hookimpl(hookwrapper=True)  # the older form, since other projects' pytest may be old
 def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) -> Generator[None, Any, None]:
     report = (yield).get_result()
+    if not _IS_SUPPORTED:
+        return
     error: Any = call.excinfo and call.excinfo.value
     mismatch: Any = getattr(sys.modules.get("zeroulp.api"), "MismatchError", ())
     if isinstance(error, mismatch) and error._capture:  # from assert_exact

@@ -1,6 +1,7 @@
 """`zeroulp_check`: a user's kernel, live or from its recording, against a model."""
 
 import hashlib
+import inspect
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, replace
@@ -13,9 +14,11 @@ import pytest
 from zeroulp.api import check_call, mismatch_error
 from zeroulp.conformance.devices import NoObservation, Observation
 from zeroulp.conformance.results import Result, Source
+from zeroulp.conformance.user_files import FRAMEWORKS
 from zeroulp.conformance.user_kernels import UserKernel, host_inputs
 from zeroulp.conformance.user_recordings import load_recording, save_recording
-from zeroulp.conformance.user_sources import digests_of
+from zeroulp.conformance.user_subjects import Subject
+from zeroulp.conformance.user_tracing import TRACER, Code
 from zeroulp.pytest_plugin import gpus
 from zeroulp.pytest_plugin.findings import note
 from zeroulp.reports.text import provenance
@@ -41,21 +44,26 @@ def check(
     path = _recording_path(item, next(calls))
     try:
         model = load_model(model)
-        inputs, subject = host_inputs(model, arguments), UserKernel(kernel, arrays, options or {})
+        inputs = host_inputs(model, arguments)
         named = [sources] if isinstance(sources, str | Path) else sources
-        files = {Path(name).as_posix(): item.path.parent / name for name in named}
-        digests = digests_of(subject, inputs, files, item.config.rootpath)
+        files = {Path(name).as_posix(): (item.path.parent / name).resolve() for name in named}
+        launcher = UserKernel(kernel, arrays, options or {})
+        subject = Subject(launcher, inputs, files, item.path.resolve(), *_test_code(item))
     except InputError as error:
         raise _plain_failure(error) from None
     device: Source = "gpu"
     try:
         if gpu := _live_gpu(item.config, arrays):
-            seen = subject.observe(model, inputs, gpu)
+            subject.require_file()
             if item.config.getoption("zeroulp_record"):
-                save_recording(path, digests, seen)
+                with TRACER.launching() as launch:
+                    seen = launcher.observe(model, inputs, gpu)
+                save_recording(path, subject, launch, seen)
+            else:
+                seen = launcher.observe(model, inputs, gpu)
         else:
             device = "recorded"
-            seen = load_recording(path, digests)
+            seen = load_recording(path, subject)
         _require_architecture(model, arguments, seen)
         outputs = [seen.outputs[name] for name in model.all_outputs if name in seen.outputs]
         got = tuple(outputs) if outputs[1:] else outputs[0]
@@ -72,6 +80,21 @@ def check(
         return note(item, result)
     note(item, result, replace(capture, origin={"source": item.nodeid, "gpu": seen.origin.get("gpu", "")}))
     raise mismatch_error(result, provenance([result]))
+
+
+def _test_code(item: pytest.Function) -> tuple[list[Code], list[Code]]:
+    """Give the code of a test and of the fixtures that it asks for, and that of all its fixtures."""
+    info = item._fixtureinfo
+    fixtures = info.name2fixturedefs
+    asked = list(info.argnames)
+    for name in asked:
+        asked += [x for fixture in fixtures.get(name, ()) for x in fixture.argnames if x not in asked]
+
+    def code(names: Iterable[str]) -> list[Code]:
+        functions = (inspect.unwrap(x.func) for name in names for x in fixtures.get(name, ()))
+        return [Code.of(x.__code__) for x in functions if x.__module__.partition(".")[0] not in FRAMEWORKS]
+
+    return [Code.of(inspect.unwrap(item.function).__code__), *code(asked)], code(fixtures)
 
 
 def _plain_failure(reason: object) -> BaseException:

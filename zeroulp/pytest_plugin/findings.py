@@ -1,14 +1,18 @@
 """Results travel on pytest's reports, from any worker on any host, to the one process that sums them up."""
 
+from __future__ import annotations
+
 import base64
 import json
 import os
+from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
 import pytest
 
-_NOTED = pytest.StashKey[list[tuple[dict[str, Any], Any]]]()
+_NOTED: Any = object()  # a key for `item.stash`; pytest 6, which loads this too, has no StashKey
+FIXTURES = {"zeroulp_check", "zeroulp_case", "zeroulp_result"}
 _COMPARED = ("exact", "differs")
 
 
@@ -20,27 +24,59 @@ def note(item: pytest.Item, result: dict[str, Any], capture: Any = None) -> None
 
 def attach(item: pytest.Item, report: pytest.TestReport) -> None:
     """Move what was noted onto the report, as plain text."""
-    if noted := item.stash.get(_NOTED, None):
+    noted = item.stash.get(_NOTED, [])
+    is_ours = FIXTURES.intersection(getattr(item, "fixturenames", ()))
+    if report.failed and is_ours and all(result["status"] == "exact" for result, _ in noted):
+        report.zeroulp_uncompared = True  # type: ignore[attr-defined]
+    if noted:
         del item.stash[_NOTED]
         from zeroulp.pytest_plugin.folder import packed
 
         report.zeroulp = [packed(item, *pair, report.failed) for pair in noted]  # type: ignore[attr-defined]
 
 
+def _report_path(config: pytest.Config, options: Namespace) -> Path:
+    chosen: Path | None = options.zeroulp_report
+    return config.invocation_params.dir / (chosen or config.rootpath / "zeroulp-report/pytest")
+
+
+def _runs_no_tests(options: Namespace) -> bool:
+    listings = "help version markers collectonly showfixtures show_fixtures_per_test setupplan cacheshow"
+    return any(getattr(options, name, None) for name in listings.split())
+
+
+def withdraw_report(config: pytest.Config, options: Namespace) -> None:
+    """Take down the last run's verdict, so that it cannot pass for this one's."""
+    if not _runs_no_tests(options) and (path := _report_path(config, options)).is_dir():
+        from zeroulp.reports.ownership import withdraw
+
+        withdraw(path)
+
+
 class Findings:
     def __init__(self, config: pytest.Config) -> None:
-        self._chosen: Path | None = config.getoption("zeroulp_report")
-        self._path = config.invocation_params.dir / (
-            self._chosen or config.rootpath / "zeroulp-report/pytest"
-        )
+        withdraw_report(config, config.option)
+        self._is_wanted = bool(config.option.zeroulp_report) and not _runs_no_tests(config.option)
+        self._path = _report_path(config, config.option)
+        self._finished = 0
+        self._uncompared: list[str] = []
+        """Test files that did not load, and tests of kernels that failed without a result."""
         self._results: list[dict[str, Any]] = []
         self._expected: list[dict[str, Any]] = []
         """Not exact, in tests that did not fail. They are counted, but are no part of the report."""
         self._folder: Any = None
         self._ending: list[str] = []
 
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if report.failed:
+            self._uncompared.append(report.nodeid)
+
     @pytest.hookimpl(trylast=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if report.when == "teardown":
+            self._finished += 1
+        if vars(report).pop("zeroulp_uncompared", False):
+            self._uncompared.append(report.nodeid)
         for text, capture in vars(report).pop("zeroulp", ()):
             result = json.loads(text)
             (self._results if report.failed or result["status"] == "exact" else self._expected).append(result)
@@ -65,11 +101,27 @@ class Findings:
                 self._ending = [f"no report: {str(error).replace('--out', '--zeroulp-report')}"]
         return self._folder
 
-    def pytest_sessionfinish(self) -> None:
+    def pytest_sessionstart(self) -> None:
+        if self._is_wanted:
+            self._open()  # its junit.xml holds an error until the run ends
+
+    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
+        if not (self._results or self._is_wanted):
+            return
+        from zeroulp.reports.ownership import EARLIER_RESULTS
+
         failed = any(result["status"] != "exact" for result in self._results)
-        earlier = os.path.exists(self._path / "results.json")  # it must not outlive its failures
-        if self._results and (failed or earlier or self._chosen) and (folder := self._open()):
-            self._ending = [folder.finish(self._results)]
+        earlier = os.path.exists(self._path / EARLIER_RESULTS)
+        if (failed or earlier or self._is_wanted) and (folder := self._open()):
+            self._ending = [folder.finish(self._results, self._why_unfinished(session, exitstatus))]
+
+    def _why_unfinished(self, session: pytest.Session, exitstatus: int) -> str:
+        if self._uncompared:
+            return f"{self._uncompared[0]} failed without a comparison that says why; see pytest's log"
+        has_ended = exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
+        if has_ended and self._finished >= session.testscollected:
+            return ""
+        return "pytest did not run all its tests; see its log"
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         results = [result for result in self._results + self._expected if result["device"] != "capture"]

@@ -41,10 +41,10 @@ class Folder(ReportFolder):
         except InputError as error:
             _not_saved(result, error)
 
-    def finish(self, results: list[dict[str, Any]]) -> str:
+    def finish(self, results: list[dict[str, Any]], unfinished: str) -> str:
         """Write the report. Gives a line that says where it is, or why there is none."""
         in_order = sorted(results, key=lambda result: result["name"])
         try:
-            return f"report: {printable(self.write(to_document([]) | {'results': in_order}))}"
+            return f"report: {printable(self.write(to_document([]) | {'results': in_order}, unfinished))}"
         except InputError as error:
             return f"no report: {error}"

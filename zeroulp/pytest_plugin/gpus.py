@@ -33,7 +33,11 @@ def visible_gpus() -> list[str]:
         listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=60).stdout
     except (OSError, subprocess.TimeoutExpired):
         return []
-    return re.findall(r"UUID: (MIG-[^)]+)", listing) or re.findall(r"UUID: (GPU-[^)]+)", listing)
+    names = []
+    for number, card in re.findall(r"^GPU (\d+):(.*(?:\n[ \t].*)*)", listing, re.MULTILINE):
+        # A MIG instance has only its UUID. A whole card goes by number, since libraries call int() on it.
+        names += re.findall(r"UUID: (MIG-[^)]+)", card) or [number]
+    return names
 
 
 def take_own_gpu() -> bool:
@@ -42,6 +46,8 @@ def take_own_gpu() -> bool:
     if worker and len(gpus := visible_gpus()) > 1:
         if cuda_has_started():
             return False
+        if "CUDA_VISIBLE_DEVICES" not in os.environ:  # the numbers are nvidia-smi's, which counts by bus
+            os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
         os.environ["CUDA_VISIBLE_DEVICES"] = gpus[int(worker[1]) % len(gpus)]
     return True
 
