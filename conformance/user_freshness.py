@@ -38,11 +38,15 @@ def stored_files(subject: Subject, found: Sources) -> list[dict[str, Any]]:
             entry["source"] = named[path]
         elif nearest in modules:
             entry["module"] = [modules[nearest], _relative(path, nearest)]
+        if path == subject.definition[2]:
+            entry["defines_kernel"] = True
         entries.append(entry | {"whole": part.whole, "names": sorted(part.names)})
     return entries
 
 
 def changed_files(subject: Subject, entries: list[dict[str, Any]]) -> set[str]:
+    """Name the stored files that have changed, or else those that the kernel has gained."""
+    subject.require_file()
     changed, watched = set(), {}
     for entry in entries:
         path = (subject.test_file.parent / entry["path"]).resolve()
@@ -54,6 +58,8 @@ def changed_files(subject: Subject, entries: list[dict[str, Any]]) -> set[str]:
         elif "module" in entry and (module := module_file(entry["module"][0])):
             beside = (module.parent / entry["module"][1]).resolve()
             path = beside if beside.is_file() else path
+        if entry.get("defines_kernel") and path != subject.definition[2]:
+            changed.add("the kernel's module")
         part = watched[path] = Part(entry["whole"], frozenset(entry["names"]))
         if (part.digest(path) if path.is_file() else NO_CODE) != entry["digest"]:
             changed.add(_label(subject, path))

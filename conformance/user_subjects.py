@@ -147,11 +147,8 @@ class Subject:
         gaps = found.gaps(explained=TRACER.products)
         if not ran and not found.others:
             gaps.append("none of your Python code ran")
-        for name in TRACER.earlier_modules:
-            if (file := getattr(sys.modules.get(name), "__dict__", {}).get("__file__")) in map(
-                str, found.whole
-            ):
-                gaps.append(f"{os.path.basename(file)} was imported before zeroulp's plugin")
+        earlier = {getattr(x, "__dict__", {}).get("__file__") for x in TRACER.earlier_modules.values()}
+        gaps += [f"{x.name} was imported before zeroulp's plugin" for x in found.whole if str(x) in earlier]
         if gaps and not self.named:
             raise InputError(
                 f"not recorded, since the kernel's files cannot all be known: {gaps[0]}; "

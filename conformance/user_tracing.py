@@ -27,6 +27,8 @@ from zeroulp.conformance.user_files import FRAMEWORKS
 Kind = Literal["read", "module", "binary", "command"]
 _CACHED_FUNCTION = type(cache(len))
 _import_module = importlib.import_module
+_RUNNERS = ("zeroulp", "_pytest")
+"""What these read, such as a source to digest, decides no kernel's bits."""
 
 
 class Code(NamedTuple):
@@ -109,6 +111,18 @@ def _may_be_users(frame: FrameType) -> bool:
     return not _is_pythons(frame) and _package(frame) not in FRAMEWORKS
 
 
+def _callers(frame: FrameType | None) -> list[FrameType]:
+    """Give the frames that are not Python's own, outward to a module being imported or to pytest's hook."""
+    frames = []
+    while frame and _package(frame) != "pluggy":
+        if not _is_pythons(frame):
+            frames.append(frame)
+            if frame.f_code.co_name == "<module>":
+                break
+        frame = frame.f_back
+    return frames
+
+
 def _is_in_a_call(frame: FrameType) -> bool:
     return dis.opname[frame.f_code.co_code[frame.f_lasti]] != "IMPORT_NAME"
 
@@ -138,7 +152,8 @@ class Tracer:
         self.events: set[Event] = set()
         self.products: dict[Path, Event | None] = {}
         """The files that this process made, with the command that did it."""
-        self.earlier_modules: set[str] = set()
+        self.earlier_modules: dict[str, ModuleType] = {}
+        """What these read on import was not seen."""
         self.test = ""
         self._is_on = self._is_hooked = False
         self._launch: Launch | None = None
@@ -148,7 +163,7 @@ class Tracer:
         if not self._is_hooked:  # Python has no way to remove the hook
             sys.addaudithook(self._audit)
         if not self._is_on:
-            self.events, self.products, self.earlier_modules = set(), {}, set(sys.modules)
+            self.events, self.products, self.earlier_modules = set(), {}, dict(sys.modules)
             self._import_spy.start()
         self._is_on = self._is_hooked = True
 
@@ -190,14 +205,10 @@ class Tracer:
         is_plain_read = frame and (_may_be_users(frame) or _package(frame) == "pathlib")
         if kind == "read" and path.suffix in (".py", ".pyc") and not is_plain_read:
             return  # an import, which is an event of its own, or a traceback
-        parts, frames = _name_parts(" ".join((str(path), *command))), []
-        while frame:
-            if not _is_pythons(frame):
-                frames.append(frame)
-                if frame.f_code.co_name == "<module>":
-                    break
-            frame = frame.f_back
-        if frame and not _may_be_users(frame):
+        parts, frames = _name_parts(" ".join((str(path), *command))), _callers(frame)
+        if frames and _package(frames[0]) in _RUNNERS:
+            return
+        if frames and frames[-1].f_code.co_name == "<module>" and not _may_be_users(frames[-1]):
             return  # a framework is being imported
         if kind == "module" and not (frames and _may_be_users(frames[0]) and _is_in_a_call(frames[0])):
             return  # import statements are read from the source
@@ -253,9 +264,8 @@ class Tracer:
             undo.callback(setattr, self, "_launch", None)
             undo.callback(threading.setprofile, threading.getprofile())
             earlier: Any = sys.getprofile()
-            undo.callback(
-                getattr(earlier, "enable", lambda: sys.setprofile(earlier))
-            )  # cProfile's, or a function
+            # It is a profile of cProfile's, a function or None.
+            undo.callback(getattr(earlier, "enable", lambda: sys.setprofile(earlier)))
             threading.setprofile(profile)
             sys.setprofile(profile)
             yield launch

@@ -81,7 +81,7 @@ def project(libraries, pytester, monkeypatch):  # in this order, so that `librar
 
     def run(*arguments, gpu=None):
         monkeypatch.setattr(gpus, "first_gpu", lambda: gpu)
-        done = pytester.runpytest_inprocess(*arguments, plugins=[libraries])
+        done = pytester.runpytest_inprocess(*arguments, plugins=[libraries], no_reraise_ctrlc=True)
         sys.modules.update(libraries.modules)
         return done
 
@@ -190,6 +190,47 @@ def test_a_recording_holds_the_kernels_wrong_bits_and_a_mend_clears_the_report(p
     project.run(tests, gpu=H100).assert_outcomes(passed=1)
     assert results(project.report)[0]["status"] == "exact"
     assert (project.report / result["capture"]).exists()
+
+
+def is_green(report):
+    junit = report / "junit.xml"
+    return junit.exists() and "<error" not in junit.read_text() and "<failure" not in junit.read_text()
+
+
+@pytest.mark.parametrize("flags", [[], ["--zeroulp-report=zeroulp-report/pytest"]], ids=["default", "named"])
+@pytest.mark.parametrize(
+    ("files", "arguments"),
+    [
+        ({"test_later": "import pytest\ndef test_later(): pytest.exit('stopped', 0)"}, []),
+        ({"test_later": "def test_later(): raise KeyboardInterrupt"}, []),
+        ({"test_later": "def test_later(zeroulp_check): raise RuntimeError"}, []),
+        ({"test_later": "import nowhere"}, ["--continue-on-collection-errors"]),
+        ({"conftest": "import nowhere"}, []),
+        ({}, ["-k", "nothing"]),
+    ],
+    ids=["exit", "ctrl_c", "crash", "collection", "conftest", "no_test"],
+)
+def test_no_green_verdict_outlives_its_run(project, pytester, undrawn, files, arguments, flags):
+    project.run(f"--zeroulp-report={project.report}", gpu=H100).assert_outcomes(passed=1)
+    project.run("--collect-only", *flags)
+    assert is_green(project.report)
+    for name, text in files.items():
+        pytester.makepyfile(**{name: text})
+    project.run(*arguments, *flags, gpu=H100)
+    assert not is_green(project.report)
+
+
+def test_no_later_run_deletes_a_capture(project, undrawn):
+    saved = {}
+    for old, new in ((1, 2), (2, 4), (4, 1)):
+        project.edit("test_it.py", f'"gain": {old}', f'"gain": {new}')
+        project.run(gpu=H100)
+        project.run("-k", "nothing")
+        now = {path: path.read_bytes() for path in project.report.glob("captures/*.safetensors")}
+        assert saved.items() <= now.items()
+        saved = now
+    assert len(saved) == 2
+    assert (project.report / ".gitignore").exists()
 
 
 def test_launches_that_disagree_fail_in_the_replay_too(project, undrawn):
@@ -350,12 +391,39 @@ def test_which_gpu_the_fifth_worker_gets(
     monkeypatch.setattr(gpus, "cuda_has_started", lambda: started)
     monkeypatch.setenv("PYTEST_XDIST_WORKER", "gw4")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible or "")
+    monkeypatch.setenv("CUDA_DEVICE_ORDER", "FASTEST_FIRST")
     if visible is None:
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
     pytester.makepyfile(test_it=f"def test_it({fixture}): pass")
-    done = project.run(f"--zeroulp-gpus={flag}")
+    done = project.run(f"--zeroulp-gpus={flag}", "-o", "filterwarnings=error")
+    done.assert_outcomes(passed=1)
     assert os.environ["CUDA_VISIBLE_DEVICES"] == left
+    assert os.environ["CUDA_DEVICE_ORDER"] == ("PCI_BUS_ID" if visible is None else "FASTEST_FIRST")
     assert ("pass --zeroulp-gpus=spread" in done.stdout.str()) == started
+
+
+def test_a_card_with_mig_hides_no_whole_one(monkeypatch):
+    listing = """\
+GPU 0: NVIDIA H100 (UUID: GPU-a)
+GPU 1: NVIDIA H100 (UUID: GPU-b)
+  MIG 3g.40gb     Device  0: (UUID: MIG-x)
+  MIG 3g.40gb     Device  1: (UUID: MIG-y)
+GPU 2: NVIDIA H100 (UUID: GPU-c)
+"""
+    monkeypatch.setattr(subprocess, "run", lambda *_, **__: SimpleNamespace(stdout=listing))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    assert gpus.visible_gpus() == ["0", "MIG-x", "MIG-y", "2"]
+
+
+def test_under_pytest_6_only_our_own_tests_fail(project, pytester):
+    pytester.makepyfile(
+        old_pytest="import pytest\n\ndel pytest.StashKey, pytest.Config, pytest.Parser, pytest.TestReport",
+        test_other="def test_other(): pass",
+    )
+    pytester.makeini("[pytest]\naddopts = -p old_pytest -p zeroulp.pytest_plugin")
+    done = pytester.runpytest_subprocess()
+    done.assert_outcomes(passed=1, errors=1)
+    done.stdout.fnmatch_lines(["zeroulp needs pytest 7 or later*"])
 
 
 def test_other_projects_are_not_disturbed(project, pytester):

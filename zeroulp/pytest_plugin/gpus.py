@@ -47,7 +47,7 @@ def take_own_gpu() -> bool:
         if cuda_has_started():
             return False
         if "CUDA_VISIBLE_DEVICES" not in os.environ:  # the numbers are nvidia-smi's, which counts by bus
-            os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
+            os.environ["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
         os.environ["CUDA_VISIBLE_DEVICES"] = gpus[int(worker[1]) % len(gpus)]
     return True
 
