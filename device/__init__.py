@@ -5,8 +5,9 @@ from zeroulp.device.errors import DeviceUnavailable, LaunchError
 from zeroulp.device.fp8_launcher import GemmFp8Config, gemm_fp8
 from zeroulp.device.int8_launcher import gemm_int8
 from zeroulp.device.quantize_launcher import quantize_fp8
-from zeroulp.device.split_k_launcher import SplitKWorkspace, epilogue, gemm_split_k
+from zeroulp.device.split_k_launcher import epilogue, gemm_split_k
 from zeroulp.device.tiling import Tiling
+from zeroulp.device.workspace import SplitKWorkspace
 
 __all__ = [
     "DeviceUnavailable",

@@ -26,10 +26,17 @@ class _Plan:
 
 
 class _Thread(threading.local):
-    plan: _Plan | None = None
+    def __init__(self) -> None:
+        self.plan: _Plan | None = None
+        self.token = object()
 
 
 _current = _Thread()
+
+
+def thread_token() -> object:
+    """What tells this thread from every other. A thread's number may be given out again, but this is not."""
+    return _current.token
 
 
 def note_launch(launch: Callable[[], int], device: int) -> None:
@@ -71,9 +78,9 @@ class _Keys(dict[type, Callable[[Any], Any]]):
             self[kind] = _fields_key
         elif issubclass(kind, float | np.floating):  # 0.0 and -0.0 are equal, and give different bits
             self[kind] = lambda x: (kind, float(x).hex())
-        elif (
-            kind.__hash__ is object.__hash__ and kind.__weakrefoffset__
-        ):  # a workspace must not be kept alive
+        elif hasattr(kind, "launch_key"):  # an object that owns memory, which must not be kept alive
+            self[kind] = lambda x: (weakref.ref(x), _keys[tuple](x.launch_key()))
+        elif kind.__hash__ is object.__hash__ and kind.__weakrefoffset__:
             self[kind] = weakref.ref
         else:
             self[kind] = lambda x: (kind, x)
@@ -109,7 +116,8 @@ def replayed(*outputs: str) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
                 first = args[0] if args else kwargs[first_name]
                 values = [_keys[type(x)](x) for x in (*args, *kwargs.values())]
                 device = sys.modules["cupy"].cuda.runtime.getDevice()
-                key: Any = _current_stream(first), device, *kwargs, *values
+                # The handle of the per-thread default stream means another stream in each thread.
+                key: Any = _current.token, _current_stream(first), device, *kwargs, *values
                 maker = makers.get(key)
             except (TypeError, KeyError, AttributeError, RuntimeError, ImportError):
                 first = None
@@ -118,7 +126,7 @@ def replayed(*outputs: str) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
             if maker:
                 kwargs["out"] = out = maker()
                 key = key, _keys[type(out)](out)
-            # A launch fails at once in a thread that has no CUDA context yet. The long way gives it one.
+            # Where a repeated launch fails, the long way says why.
             if (plan := plans.get(key)) and not any(launch() for launch in plan):
                 return kwargs["out"] if len(outputs) == 1 else tuple([kwargs[name] for name in outputs])
 

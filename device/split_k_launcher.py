@@ -25,48 +25,10 @@ from zeroulp.device.machine import find_gpu, import_cupy
 from zeroulp.device.replays import replayed
 from zeroulp.device.runtime import launch, on_stream
 from zeroulp.device.tiling import MAX_EXTENT, Tiling, first_that_fits, pitch_in_chunks, require_choice
+from zeroulp.device.workspace import SplitKWorkspace, stream_workspace
 
 OutDtype = Literal["f16", "bf16", "f32"]
 EPILOGUE_TILING = Tiling(stages=2)
-
-
-class SplitKWorkspace:
-    """The locks and running sums of split-K launches. It grows as needed, and serves one stream at a time.
-
-    A lock that is not zero at a launch's start fails a device assertion, which ends the CUDA context.
-
-    With `log=True`, `lock_log` is [tiles, 1 + splits] after each launch: how many blocks took the tile's
-    lock, then their splits in the order in which they did.
-    """
-
-    def __init__(self, *, log: bool = False) -> None:
-        self.locks: Any = None
-        self.partials: Any = None
-        self.lock_log: Any = None
-        self._log = log
-        self._outgrown: list[Any] = []  # a captured graph may still point at these
-
-    def _addresses(self, tiles: int, tile_elements: int, splits: int) -> tuple[int, int, int]:
-        cupy = import_cupy()
-        for name, size, dtype in (
-            ("locks", tiles, np.int32),
-            ("partials", tiles * tile_elements, np.float32),
-        ):
-            if (held := getattr(self, name)) is None or held.size < size:
-                refuse_in_graph("pass a SplitKWorkspace that one earlier launch of this size has used")
-                self._outgrown.append(held)
-                setattr(self, name, cupy.zeros(1 << (size - 1).bit_length(), dtype))
-        if self.locks.device.id != cupy.cuda.runtime.getDevice():
-            raise LaunchError("the workspace is on another GPU than the arrays; make one for each GPU")
-        if self._log:
-            refuse_in_graph("the locks cannot be logged")
-            self.lock_log = cupy.zeros((tiles, 1 + splits), np.int32)
-        return self.partials.data.ptr, self.locks.data.ptr, self.lock_log.data.ptr if self._log else 0
-
-
-@cache
-def _workspace_of(device: int, stream: int) -> SplitKWorkspace:
-    return SplitKWorkspace()
 
 
 @dataclass(frozen=True)
@@ -118,10 +80,8 @@ class _Epilogue:
     def argument(self, workspace: SplitKWorkspace | None, tiling: Tiling, tiles: int, splits: int) -> Any:
         scratch = 0, 0, 0
         if splits > 1:
-            workspace = workspace or _workspace_of(
-                self.out.device, import_cupy().cuda.get_current_stream().ptr
-            )
-            scratch = workspace._addresses(tiles, tiling.tile_m * tiling.tile_n, splits)
+            workspace = workspace or stream_workspace(self.out.device)
+            scratch = workspace.addresses(tiles, tiling.tile_m * tiling.tile_n, splits)
         c, pairs = self.c, self.scale_bias
         return record(
             "6Q4q2f2i",

@@ -1,6 +1,7 @@
 """What can be checked of the device package without a GPU."""
 
 import ctypes
+import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from itertools import product
@@ -8,16 +9,19 @@ from itertools import product
 import numpy as np
 import pytest
 
+from zeroulp.conformance.digests import cuda_form
 from zeroulp.conformance.harness import Placement
 from zeroulp.conformance.suites import all_cases
 from zeroulp.device import (
     DeviceUnavailable,
     GemmFp8Config,
     LaunchError,
+    SplitKWorkspace,
     bank_probes,
     gemm_fp8,
     int8_launcher,
     machine,
+    replays,
     split_k_launcher,
 )
 from zeroulp.device.arrays import View, is_aligned
@@ -54,6 +58,27 @@ def test_every_kernel_compiles_to_a_cubin():
         assert "warning" not in log, kernel
         assert "Performance Loss" not in log, kernel
     assert " 0 bytes spill stores" in compiled[kernel_for(GemmFp8Config(), "bf16")][1]
+
+
+def test_kernels_that_start_early_read_nothing_as_constant():
+    """The compiler may move such a load above the wait for the launch that writes its memory."""
+    texts = [cuda_form(" ".join(kernel.sources.values())) for kernel in set(KERNELS)]
+    early = [text for text in texts if "await_earlier_launch ( ) ;" in text]
+    assert early
+    assert not [found for text in early for found in re.findall(r"__ldg|\.nc\b|__restrict", text)]
+
+
+def test_what_a_repeated_launch_is_keyed_by():
+    workspace, key = SplitKWorkspace(), replays._keys[SplitKWorkspace]
+    before = key(workspace)
+    assert before == key(workspace) != key(SplitKWorkspace())
+    workspace.locks = "other memory"
+    assert key(workspace) != before
+    tokens = [replays.thread_token()]
+    for _ in range(2):  # the second thread may well get the number of the first
+        with ThreadPoolExecutor(1) as pool:
+            tokens.append(pool.submit(replays.thread_token).result())
+    assert len({*tokens, replays.thread_token()}) == 3
 
 
 @pytest.mark.parametrize("capability", [(8, 6), (8, 9), (9, 0), (12, 0)], ids=str)

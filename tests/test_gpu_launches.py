@@ -90,3 +90,41 @@ def test_each_launch_of_a_chain_waits_for_the_one_before(cupy, same_bits):
     stream.synchronize()
     assert np.isfinite(want).all()
     same_bits(pair[0].get(), want)
+
+
+def test_a_repeated_launch_uses_the_buffers_that_the_workspace_has_now(cupy, upload):
+    x, workspace = split_k.ordinary("f16", 16, 128, 512), zeroulp.device.SplitKWorkspace()
+    arrays, out = upload(x), cupy.zeros((16, 128), np.float16)
+    for _ in range(3):
+        gemm_split_k(**arrays, splits=4, out=out, workspace=workspace)
+    old, workspace.partials = workspace.partials, cupy.zeros_like(workspace.partials)
+    old.fill(0)
+    gemm_split_k(**arrays, splits=4, out=out, workspace=workspace)
+    assert (bool(old.any()), bool(workspace.partials.any())) == (False, True)
+    zeroulp.assert_exact(out, "lmdeploy.gemm", **x, splits=4)
+    workspace.partials = workspace.partials.astype(np.float16)
+    with pytest.raises(LaunchError, match="partials is float16"):
+        gemm_split_k(**arrays, splits=4, out=out, workspace=workspace)
+
+
+def test_each_threads_default_stream_has_its_own_workspace(cupy, upload, monkeypatch):
+    x, locks, real = split_k.ordinary("f16", 16, 128, 4096), set(), zeroulp.device.SplitKWorkspace.addresses
+
+    def addresses(*arguments):
+        locks.add((found := real(*arguments))[1])
+        return found
+
+    def launch():
+        for _ in range(50):
+            gemm_split_k(**arrays, splits=8, out=out, stream=cupy.cuda.Stream.ptds)
+        cupy.cuda.Stream.ptds.synchronize()
+
+    monkeypatch.setattr(zeroulp.device.SplitKWorkspace, "addresses", addresses)
+    arrays, out = upload(x), cupy.zeros((16, 128), np.float16)
+    cupy.cuda.runtime.deviceSynchronize()
+    with ThreadPoolExecutor(1) as one, ThreadPoolExecutor(1) as other:
+        one.submit(launch).result()
+        for job in [one.submit(launch), other.submit(launch)]:
+            job.result()
+    assert len(locks) == 2
+    zeroulp.assert_exact(out, "lmdeploy.gemm", **x, splits=8)

@@ -13,7 +13,8 @@ struct RowAndColumnScales {
   struct Vector {
     const T* base;
     i64 batch, step;  // strides, in elements
-    INLINE T at(int b, int i) const { return __ldg(base + b * batch + i * step); }
+    // Not __ldg: that promises memory which no one writes, so the load could move above `await_earlier_launch`.
+    INLINE T at(int b, int i) const { return base[b * batch + i * step]; }
   };
   struct Params {
     Vector<float> row_scale, column_scale;
