@@ -5,7 +5,6 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from types import ModuleType
 from typing import Any
 
 from zeroulp.conformance.libraries.trials import Trial
@@ -28,12 +27,10 @@ class Case:
     model: str
     kernel: Kernel | Trial
     """One of ours, or a call for which a library picks the kernel."""
-    launcher: ModuleType
-    """The module that launches the kernel."""
     inputs: Callable[[], Tensors]
     launch: partial[Any]
-    """Its source and keywords are part of a recording's digest. For our kernels it is called with a
-    `Harness` and the inputs."""
+    """Its arguments, and all code that it can reach, are part of a recording's digest. For our kernels it
+    is called with a `Harness` and the inputs."""
     predict: Callable[[Tensors, Oracle], Tensors]
     float64: Callable[[Tensors], Array] | None = None
     """The first output without its roundings."""

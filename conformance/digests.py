@@ -2,20 +2,20 @@
 
 import ast
 import hashlib
-import importlib.util
-import inspect
 import re
 from collections.abc import Iterable
 from dataclasses import fields, is_dataclass
-from functools import cache
-from pathlib import Path
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
 from zeroulp.conformance.cases import Case, Tensors
 from zeroulp.conformance.harness import Harness
+from zeroulp.conformance.host import from_numpy, to_numpy
 from zeroulp.conformance.libraries.trials import Trial
+from zeroulp.conformance.libraries.watching import probe_split_length
+from zeroulp.conformance.reachable_code import Symbol, reachable_from
 from zeroulp.simulator.float_mode import in_default_mode
 from zeroulp.simulator.formats import bits
 
@@ -25,27 +25,44 @@ _CUDA_TOKEN = re.compile(
     | [-+*/%&|^<>=!]= | \S""",
     re.DOTALL | re.VERBOSE,
 )
-_TRITON_KERNEL = "zeroulp.conformance.libraries.triton_kernel"
 _IGNORED_FIELDS = {"annotation", "returns", "type_comment", "kind", "ctx"}
 
 
 def case_digests(case: Case, inputs: Tensors) -> dict[str, str]:
-    settings = [python_form(inspect.getsource(case.launch.func)), _setting_form(case.launch.keywords)]
+    digests = {"inputs": tensors_digest(inputs)}
     if isinstance(case.kernel, Trial):
-        modules = [case.launcher.__name__, *[_TRITON_KERNEL] * (case.model == "triton.dot")]
-        return {
-            "inputs": tensors_digest(inputs),
-            "launcher": _digest([*map(_module_form, modules), *settings]),
-        }
+        return digests | {"launcher": _launch_digest(case.launch, from_numpy, to_numpy, probe_split_length)}
     sources = sorted(case.kernel.sources.items())
-    modules = sorted({*_device_modules(case.launcher.__name__), Harness.__module__})
-    launcher = [_module_form(name) for name in modules]
-    return {
-        "inputs": tensors_digest(inputs),
+    return digests | {
         "CUDA source": _digest(part for name, text in sources for part in (name, cuda_form(text))),
         "flags": _digest([case.kernel.name, *case.kernel.flags]),
-        "launcher": _digest(launcher + settings),
+        "launcher": _launch_digest(case.launch, Harness),
     }
+
+
+def _launch_digest(launch: partial[Any], *callers: Any) -> str:
+    """Of the arguments, and of all our code that the launch, its arguments or its callers can reach."""
+    code = [launch.func, *callers]
+    arguments = _argument_form([launch.args, launch.keywords], code)
+    return _digest([arguments, _code_digest(tuple(Symbol(x.__module__, x.__qualname__) for x in code))])
+
+
+def _argument_form(value: Any, classes: list[Any]) -> str:
+    """A value as text. The classes of the records in it are appended to `classes`."""
+    if is_dataclass(value):
+        classes.append(type(value))
+        value = {field.name: getattr(value, field.name) for field in fields(value)}
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key}: {_argument_form(value[key], classes)}" for key in sorted(value)) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + ", ".join(_argument_form(item, classes) for item in value) + "]"
+    return repr(value)
+
+
+@cache
+def _code_digest(roots: tuple[Symbol, ...]) -> str:
+    definitions = reachable_from(roots)
+    return _digest(f"{_node_form(x.statements)} {sorted(x.uses.items())}" for x in definitions)
 
 
 def tensors_digest(tensors: Tensors) -> str:
@@ -96,41 +113,3 @@ def _node_form(node: Any) -> str:
             )
             return f"{type(node).__name__}({' '.join(f'{name}={form}' for name, form in parts if form)})"
     return "" if node is None else ascii(node)
-
-
-def _setting_form(value: Any) -> str:
-    if is_dataclass(value):
-        value = {field.name: getattr(value, field.name) for field in fields(value)}
-    if isinstance(value, dict):
-        return "{" + ", ".join(f"{key}: {_setting_form(value[key])}" for key in sorted(value)) + "}"
-    return repr(value)
-
-
-@cache
-def _source(module: str) -> str:
-    spec = importlib.util.find_spec(module)
-    assert spec is not None
-    return Path(str(spec.origin)).read_text(encoding="utf-8")
-
-
-@cache
-def _module_form(module: str) -> str:
-    return python_form(_source(module))
-
-
-@cache
-def _device_modules(module: str) -> frozenset[str]:
-    """The module, and those of the device package that it imports, directly or not."""
-    found = {module}
-    for node in ast.walk(ast.parse(_source(module))):
-        match node:
-            case ast.ImportFrom("zeroulp.device", aliases):
-                names = [f"zeroulp.device.{alias.name}" for alias in aliases]
-            case ast.ImportFrom(str(name)):
-                names = [name]
-            case ast.Import(aliases):
-                names = [alias.name for alias in aliases]
-            case _:
-                continue
-        found.update(*(_device_modules(name) for name in names if name.startswith("zeroulp.device.")))
-    return frozenset(found)

@@ -60,35 +60,73 @@ def test_a_changed_case_is_stale(change, part):
     assert f"recording: {part};" in result.message
 
 
+@pytest.fixture
+def checkout(tmp_path):
+    """A copy of the package to edit, and a function that gives the cases which that makes stale."""
+    root = tmp_path / "zeroulp"
+    shutil.copytree(Path(__file__).parents[1] / "zeroulp", root, ignore=shutil.ignore_patterns("__pycache__"))
+    script = """
+import sys
+from zeroulp.conformance.devices import NoObservation, Recordings
+from zeroulp.conformance.suites import all_cases
+for case in all_cases():
+    try:
+        if case.name in sys.argv:
+            Recordings().observe(case, case.inputs())
+    except NoObservation as error:
+        print(case.name.partition("/")[0] if error.status == "stale" else error)
+"""
+    names = [CASE.name, "attention/f16_u8", "libraries/triton_f16", "split_k/one_element"]
+
+    def stale_suites():
+        command = [sys.executable, "-c", script, *names]
+        return set(subprocess.check_output(command, cwd=tmp_path, text=True).split())
+
+    return root, stale_suites
+
+
+def edit(root, old, new):
+    """Replace a text wherever the package has it."""
+    paths = [path for pattern in ("*.py", "*.cu", "*.cuh") for path in root.rglob(pattern)]
+    holders = [path for path in paths if old in path.read_text(encoding="utf-8")]
+    assert holders, old
+    for path in holders:
+        path.write_text(path.read_text(encoding="utf-8").replace(old, new), encoding="utf-8")
+
+
 @pytest.mark.parametrize(
-    ("file", "old", "new", "code"),
+    ("old", "new", "stale"),
     [
-        ("cuda/numerics.cuh", "fma.rn.ftz", "fma.rn", 3),
-        ("tensor_map.py", "L2_256B", "L2_128B", 3),
-        ("cuda/gemm_fp8.cu", "struct Problem {", "// A remark.\nstruct   Problem /* here */\n{", 0),
-        ("fp8_launcher.py", "from functools import cache", "from functools import cache  # remark\n\n", 0),
+        ("fma.rn.ftz.f32", "fma.rn.f32", {"gemm_fp8", "attention", "split_k"}),
+        ("L2_256B", "L2_128B", {"gemm_fp8"}),
+        ("arrays[name][place] = row", "arrays[name][place] = 0", {"attention"}),
+        ("_UNUSED = 0xFF", "_UNUSED = 0", {"attention"}),
+        ("def pack_nibbles(", "def pack_nibbles(_, ", {"attention"}),
+        ("_GUARD_BYTES = 4096", "_GUARD_BYTES = 0", {"gemm_fp8", "attention", "split_k"}),
+        ("total = tl.dot(x, y, total,", "total = tl.dot(x, y, None,", {"libraries"}),
+        (
+            "import launch, on_stream",
+            "import on_stream, for_gpu as launch",
+            {"gemm_fp8", "attention", "split_k"},
+        ),
     ],
 )
-def test_editing_the_device_package(tmp_path, file, old, new, code):
-    shutil.copytree(Path(__file__).parents[1] / "zeroulp", tmp_path / "zeroulp")
-    path = tmp_path / "zeroulp" / "device" / file
-    text = path.read_text(encoding="utf-8")
-    assert old in text
-    path.write_text(text.replace(old, new), encoding="utf-8")
-    command = [
-        sys.executable,
-        "-m",
-        "zeroulp",
-        "run",
-        "--device",
-        "recorded",
-        "--oracle",
-        "numpy",
-        "-k",
-        CASE.name,
-    ]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert (done.returncode, "stale" in done.stdout) == (code, code == 3)
+def test_an_edit_to_anything_that_a_launch_reaches_makes_its_recordings_stale(checkout, old, new, stale):
+    root, stale_suites = checkout
+    edit(root, old, new)
+    assert stale_suites() == stale
+
+
+def test_remarks_imports_and_the_places_of_files_make_nothing_stale(checkout):
+    root, stale_suites = checkout
+    edit(root, "struct Problem {", "// A remark.\nstruct   Problem /* here */\n{")
+    edit(root, "from functools import cache\n", "import os\nfrom functools import cache  # remark\n\n")
+    edit(root, "def shuffled_pages(", "def unused(): pass\ndef shuffled_pages(")
+    for module in ("simulator.formats", "device.runtime"):
+        path = root / f"{module.replace('.', '/')}.py"
+        path.rename(path.with_stem("elsewhere"))
+        edit(root, f"zeroulp.{module} import", f"zeroulp.{module.rpartition('.')[0]}.elsewhere import")
+    assert stale_suites() == set()
 
 
 @pytest.mark.parametrize(

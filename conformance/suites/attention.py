@@ -11,7 +11,6 @@ from zeroulp.conformance.cases import Case, Tensors, from_model
 from zeroulp.conformance.harness import Harness
 from zeroulp.conformance.inputs import Draws, special_values
 from zeroulp.conformance.stored import DATA, Stored, stored_captures
-from zeroulp.device import attention_launcher
 from zeroulp.device.attention_launcher import (
     Method,
     PagedCache,
@@ -104,7 +103,6 @@ def case(
         kernel=attention_kernel(
             dtype, params["kv_format"], size, heads, stages, params["fused_sum"], float_out, method
         ),
-        launcher=attention_launcher,
         inputs=inputs,
         launch=partial(
             _launch,
@@ -242,7 +240,6 @@ def append_case(
         "Rows of every size, constant rows, narrow rows and special values, into shuffled pages",
         "lmdeploy.quantize_kv",
         append_kernel(dtype, kv_format, size),
-        attention_launcher,
         inputs,
         partial(_launch_append, kv_format=kv_format, lengths=lengths),
         partial(_predict_append, kv_format, lengths),

@@ -13,7 +13,6 @@ from zeroulp.conformance.harness import DENSE, Harness, Placement
 from zeroulp.conformance.inputs import Draws, special_values
 from zeroulp.conformance.stored import DATA, Stored, stored_captures
 from zeroulp.conformance.tiles import wgmma_tile
-from zeroulp.device import fp8_launcher
 from zeroulp.device.fp8_launcher import COSTS, GemmFp8Config, default_config, gemm_fp8, kernel_for
 from zeroulp.simulator.formats import E4M3, F32, FORMATS, Array, bits, round_to
 from zeroulp.simulator.models.matrices import ceil_div
@@ -62,7 +61,6 @@ def case(
         name=f"gemm_fp8/{name}_{out_dtype}",
         about=about,
         kernel=kernel_for(config, out_dtype),
-        launcher=fp8_launcher,
         inputs=inputs,
         launch=partial(
             _launch, config=config, out_dtype=out_dtype, operands=operands, scales=scales, out=out

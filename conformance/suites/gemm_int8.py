@@ -13,7 +13,6 @@ from zeroulp.conformance.harness import DENSE, Harness, Placement
 from zeroulp.conformance.inputs import Draws, special_values
 from zeroulp.conformance.stored import stored_captures
 from zeroulp.conformance.tiles import mma_tile, wgmma_tile
-from zeroulp.device import int8_launcher
 from zeroulp.device.int8_launcher import LARGE, MEDIUM, SMALL, gemm_int8, kernel_for
 from zeroulp.device.tiling import Tiling
 from zeroulp.simulator.formats import F32, FORMATS, Array
@@ -43,7 +42,6 @@ def case(
         name=f"gemm_int8/{name}",
         about=about,
         kernel=kernel_for(tiling, variant, out_dtype),
-        launcher=int8_launcher,
         inputs=inputs,
         launch=partial(_launch, tiling=tiling, storage=storage, variant=variant, out_dtype=out_dtype),
         tile=mma_tile(*astuple(tiling)[:4]) if isinstance(tiling, Tiling) else wgmma_tile(128, 256),

@@ -123,7 +123,7 @@ def _launch_int8(gpu: Harness, x: Tensors) -> None:
 
 def _case(name: str, about: str, kernel: str, inputs: Any, launch: partial[None], predict: Any) -> Case:
     chosen = instructions.KERNELS[kernel]
-    return Case(f"gpu_oracle/{name}", about, "the definition", chosen, instructions, inputs, launch, predict)
+    return Case(f"gpu_oracle/{name}", about, "the definition", chosen, inputs, launch, predict)
 
 
 def chain_case(name: str, core: TensorCore) -> Case:

@@ -155,7 +155,6 @@ def cases() -> Iterator[Case]:
         "cvt.rn to f16 and bf16, and cvt.rn.satfinite to e4m3 and e5m2, round ties and the range's ends",
         "convert",
         probes.CONVERT,
-        probes,
         conversion_inputs,
         partial(_launch_conversions, formats=tuple(fmt.name for fmt in _CONVERTED)),
         lambda x, oracle: {
@@ -169,7 +168,6 @@ def cases() -> Iterator[Case]:
         "add, mul and fma, without and with flush to zero",
         "float32",
         probes.ARITHMETIC,
-        probes,
         arithmetic_inputs,
         partial(_launch_arithmetic),
         _predict_arithmetic,
@@ -182,7 +180,6 @@ def cases() -> Iterator[Case]:
             "Single steps: cancellation, subnormals, the exponent floor, overflow, infinities and NaN",
             "step",
             kernel,
-            probes,
             partial(step_inputs, a, b),
             partial(_launch_step, kernel=kernel),
             _predict_step,

@@ -7,7 +7,6 @@ import numpy as np
 
 from zeroulp.conformance.cases import Case, Tensors, from_model
 from zeroulp.conformance.inputs import Draws, special_values
-from zeroulp.conformance.libraries import calls
 from zeroulp.conformance.libraries.trials import Trial, flash_attention, int_mm, matmul, scaled_mm, triton_dot
 from zeroulp.simulator.formats import FORMATS, Array
 from zeroulp.simulator.models import get_model
@@ -60,7 +59,6 @@ def case(name: str, about: str, trial: Trial, inputs: Callable[[Trial], Tensors]
         name=f"libraries/{name}",
         about=about,
         kernel=trial,
-        launcher=calls,
         inputs=partial(inputs, trial),
         launch=trial.launch,
         **from_model(trial.model, **trial.params),

@@ -11,7 +11,6 @@ from zeroulp.conformance.cases import Case, Tensors, from_model
 from zeroulp.conformance.harness import DENSE, Harness, Placement
 from zeroulp.conformance.inputs import Draws, special_values
 from zeroulp.conformance.stored import stored_captures
-from zeroulp.device import quantize_launcher
 from zeroulp.device.compiler import Kernel
 from zeroulp.device.quantize_launcher import kernel_for, launch_quantizer
 from zeroulp.simulator.formats import E4M3, FORMATS, Array, widen
@@ -43,7 +42,6 @@ def case(
         name=f"quantize_fp8/{name}",
         about=about,
         kernel=kernel,
-        launcher=quantize_launcher,
         inputs=inputs,
         launch=partial(_launch, kernel=kernel, rows=rows, storage=storage),
         **from_model("lmdeploy.quantize_fp8", block=(rows, 128)),

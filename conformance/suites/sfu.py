@@ -76,7 +76,6 @@ def cases() -> Iterator[Case]:
         "ex2, rcp, lg2, exp2f, expf and logf: all 2^32 inputs when live, and a sample when replayed",
         "sfu",
         mma_probes.SFU,
-        mma_probes,
         sample,
         partial(_launch),
         _predict,

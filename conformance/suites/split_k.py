@@ -12,9 +12,7 @@ from zeroulp.conformance.harness import DENSE, Harness, Placement
 from zeroulp.conformance.inputs import Draws, special_values
 from zeroulp.conformance.stored import stored_captures
 from zeroulp.conformance.tiles import mma_tile
-from zeroulp.device import split_k_launcher
 from zeroulp.device.split_k_launcher import (
-    SplitKWorkspace,
     choose_tiling,
     epilogue,
     epilogue_kernel,
@@ -22,6 +20,7 @@ from zeroulp.device.split_k_launcher import (
     gemm_split_k,
 )
 from zeroulp.device.tiling import Tiling
+from zeroulp.device.workspace import SplitKWorkspace
 from zeroulp.simulator.formats import F32, FORMATS, Array, bits, round_to
 from zeroulp.simulator.interleavings import lock_order
 from zeroulp.simulator.models.matrices import ceil_div
@@ -97,7 +96,6 @@ def gemm_case(
         kernel=gemm_kernel(
             tiling, operands, params["out_dtype"], params.get("tile_k", 64), params.get("k_groups", 1)
         ),
-        launcher=split_k_launcher,
         inputs=inputs,
         launch=partial(
             _launch_gemm,
@@ -125,7 +123,6 @@ def epilogue_case(name: str, about: str, inputs: Callable[[], Tensors], **params
         name=f"epilogue/{name}",
         about=about,
         kernel=epilogue_kernel(params["out_dtype"]),
-        launcher=split_k_launcher,
         inputs=inputs,
         launch=partial(_launch_epilogue, params=params),
         **from_model("lmdeploy.epilogue", **params),

@@ -134,7 +134,6 @@ def case_of(probe: Probe, arch: str = "hopper") -> Case:
         "One instruction: cancellation, subnormals, the exponent floor, overflow, infinities and NaN",
         "step",
         kernel,
-        step_probes,
         partial(hard_inputs, probe.a, probe.b, probe.accumulator, probe.depth),
         partial(_launch, kernel=kernel),
         partial(_predict, arch, probe.instruction),
