@@ -186,7 +186,8 @@ def test_a_c_that_nothing_reads_stops_a_pass(check, good, model):
         else {"partials": values(2, 4, 6, fmt="f32")}
     )
     x = with_out(model, x | {"c": values(4, 6)}, out_dtype="f16")
-    assert "c is not read without beta" in check(2, file := save("d.npz", x), model=model)
+    file = save("d.npz", x)
+    assert "c is not read without beta" in check(2, file, model=model)
     check(1, file, "--set", "beta=1", model=model)
     check(0, file, "--set", "beta=0", model=model)
     check(0, file, "--ignore", "c", model=model)

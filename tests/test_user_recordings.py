@@ -35,7 +35,8 @@ from pathlib import Path
 @functools.cache
 def library():
     here, out = Path(__file__).parent, tempfile.mkdtemp(dir=Path(__file__).parents[2]) + "/k.so"
-    subprocess.run(["gcc", "-shared", "-I", here.parent / "inc", *here.glob("*." + "c"), "-o", out], check=True)
+    files = here.glob("*." + "c")
+    subprocess.run(["gcc", "-shared", "-I", here.parent / "inc", *files, "-o", out], check=True)
     return ctypes.CDLL(out)
 
 def scale(x):
@@ -227,7 +228,7 @@ FRESH_IN_FORMAT_1 = {
 
 
 class Checkout:
-    """A user's project, whose modules are forgotten after each run. Libraries stay, as Numba and PyTorch must."""
+    """A user's project, whose modules are forgotten after each run. Libraries stay, as Numba must."""
 
     def __init__(self, pytester, monkeypatch):
         self._pytester, self._monkeypatch, self.path = pytester, monkeypatch, pytester.path / "checkout"

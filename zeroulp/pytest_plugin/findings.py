@@ -7,11 +7,12 @@ import json
 import os
 from argparse import Namespace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import pytest
 
-_NOTED: Any = object()  # a key for `item.stash`; pytest 6, which loads this too, has no StashKey
+# pytest 6, which loads this too, has no StashKey.
+_NOTED = cast("pytest.StashKey[list[tuple[dict[str, Any], Any]]]", object())
 FIXTURES = {"zeroulp_check", "zeroulp_case", "zeroulp_result"}
 _COMPARED = ("exact", "differs")
 

@@ -27,8 +27,8 @@ def cuda_has_started() -> bool:
 def visible_gpus() -> list[str]:
     """As CUDA_VISIBLE_DEVICES names them. It does not start CUDA, which reads that variable only once."""
     if (setting := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        names = (name.strip() for name in setting.split(","))
-        return list(takewhile(lambda name: name and not name.startswith("-"), names))
+        listed = (name.strip() for name in setting.split(","))
+        return list(takewhile(lambda name: name and not name.startswith("-"), listed))
     try:
         listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=60).stdout
     except (OSError, subprocess.TimeoutExpired):
