@@ -27,8 +27,8 @@ INLINE void gemm_with_visitor(const Problem& problem, const typename Visitor::Pa
   float x[Block::RUNS][4];
   UNROLL for (int run = 0; run < Block::RUNS; ++run) {
     const Block::Four sums = Block::run(run);
-    visitor.begin_row(min(row + Block::run_row(run), problem.m - 1));
-    UNROLL for (int i = 0; i < 4; ++i) x[run][i] = visitor.visit(sums.at[i], i);
+    const float of_row = Visitor::read_row(params, batch, min(row + Block::run_row(run), problem.m - 1));
+    UNROLL for (int i = 0; i < 4; ++i) x[run][i] = visitor.visit(sums.at[i], of_row, i);
   }
   Out::Bits* out = problem.out + batch * problem.out_batch + first;
   UNROLL for (int run = 0; run < Block::RUNS; ++run) {

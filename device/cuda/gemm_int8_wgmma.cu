@@ -42,20 +42,18 @@ INLINE void for_each_tile(const Problem& problem, Work work) {
 
 // A warp's 16 rows of one strip pass through shared memory, which gives each lane the same four columns of 8 rows.
 template <class Visitor>
-INLINE void visit_and_store(const int* sums, Visitor& visitor, const Problem& problem, int warp, int batch, int warp_row,
-                            int first) {
+INLINE void visit_and_store(const int* sums, const Visitor& visitor, const float* of_rows, const Problem& problem, int warp,
+                            int batch, int warp_row, int first) {
   const int lane = threadIdx.x % 32;
   auto place = [&](int row, int column) { return &shared->strips[warp][row][column ^ row % 4 * 8]; };
   __syncwarp();
   UNROLL for (int i = 0; i < STRIP / 2; i += 2)
     *reinterpret_cast<int2*>(place(lane / 4 + i % 4 * 4, i / 4 * 8 + lane % 4 * 2)) = {sums[i], sums[i + 1]};
   __syncwarp();
-  // All visits come before any store, so that their loads overlap.
   float x[8][4];
   UNROLL for (int run = 0; run < 8; ++run) {
     const auto four = *reinterpret_cast<const Run<int, 4>*>(place(2 * run + lane / 16, lane % 16 * 4));
-    visitor.begin_row(min(warp_row + 2 * run + lane / 16, problem.extent.m - 1));
-    UNROLL for (int i = 0; i < 4; ++i) x[run][i] = visitor.visit(four.at[i], i);
+    UNROLL for (int i = 0; i < 4; ++i) x[run][i] = visitor.visit(four.at[i], of_rows[run], i);
   }
   Out::Bits* out = problem.out + batch * problem.out_batch + (warp_row + lane / 16) * problem.out_row + first;
   UNROLL for (int run = 0; run < 8; ++run, out += 2 * problem.out_row)
@@ -92,6 +90,10 @@ extern "C" __global__ void __launch_bounds__(32 * MATH_WARPS + 128, 1)
     const bool leader = threadIdx.x % 32 == 0;
     for_each_tile(problem, [&](const Tile& tile, int batch) {
       const int first = tile.column + threadIdx.x % 16 * 4;
+      const int warp_row = tile.row + 16 * warp;
+      float of_rows[8];  // read once for all strips: the compiler cannot reuse a load across a store
+      UNROLL for (int run = 0; run < 8; ++run)
+        of_rows[run] = CFG_VISITOR::read_row(params, batch, min(warp_row + 2 * run + int(threadIdx.x % 32 / 16), problem.extent.m - 1));
       auto visitor = [&](int strip) { return CFG_VISITOR(params, batch, first + strip * STRIP, problem.extent.n); };
       CFG_VISITOR visitors[] = {visitor(0), visitor(1), visitor(2), visitor(3)};  // their loads hide behind the products
       int sums[TILE_N / 2];
@@ -109,7 +111,7 @@ extern "C" __global__ void __launch_bounds__(32 * MATH_WARPS + 128, 1)
       pin(sums);
       if (leader) empty(step - 1).arrive();
       UNROLL for (int i = 0; i < TILE_N / STRIP; ++i)
-        visit_and_store(sums + i * STRIP / 2, visitors[i], problem, warp, batch, tile.row + 16 * warp, first + i * STRIP);
+        visit_and_store(sums + i * STRIP / 2, visitors[i], of_rows, problem, warp, batch, warp_row, first + i * STRIP);
     });
   }
 }

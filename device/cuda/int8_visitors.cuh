@@ -1,7 +1,7 @@
 // The epilogues of the int8 GEMMs. The kernel owns the tiles and the stores; a visitor turns each exact sum into a float32.
 //
-// A visitor has a Params struct, a constructor (params, batch, first of four columns, N), begin_row(row),
-// and visit(sum, which of the four columns).
+// A visitor has a Params struct, a constructor (params, batch, first of four columns, N), a static
+// read_row(params, batch, row), and visit(sum, what read_row gave, which of the four columns).
 #pragma once
 #include "elements.cuh"
 
@@ -21,11 +21,9 @@ struct RowAndColumnScales {
     Vector<Out::Bits> bias;
   };
 
-  const Params& params;
-  int batch;
-  float row_scale, column_scale[4], bias[4];
+  float column_scale[4], bias[4];
 
-  INLINE RowAndColumnScales(const Params& params, int batch, int first, int n) : params(params), batch(batch) {
+  INLINE RowAndColumnScales(const Params& params, int batch, int first, int n) {
     UNROLL for (int i = 0; i < 4; ++i) {
       const int column = min(first + i, n - 1);
       column_scale[i] = params.column_scale.at(batch, column);
@@ -34,13 +32,13 @@ struct RowAndColumnScales {
     }
   }
 
-  INLINE void begin_row(int row) { row_scale = params.row_scale.at(batch, row); }
+  static INLINE float read_row(const Params& params, int batch, int row) { return params.row_scale.at(batch, row); }
 };
 
 // SGLang's order up to Ada: the scales meet first, and the bias is not fused.
 struct ScalesFirst : RowAndColumnScales {
   using RowAndColumnScales::RowAndColumnScales;
-  INLINE float visit(int sum, int i) const {
+  INLINE float visit(int sum, float row_scale, int i) const {
     return add_ftz(mul_ftz(__int2float_rn(sum), mul_ftz(column_scale[i], row_scale)), bias[i]);
   }
 };
@@ -48,7 +46,7 @@ struct ScalesFirst : RowAndColumnScales {
 // SGLang's order on Hopper: the column's scale, then the row's, fused with the bias.
 struct ColumnThenRow : RowAndColumnScales {
   using RowAndColumnScales::RowAndColumnScales;
-  INLINE float visit(int sum, int i) const {
+  INLINE float visit(int sum, float row_scale, int i) const {
     return fma_ftz(row_scale, mul_ftz(column_scale[i], __int2float_rn(sum)), bias[i]);
   }
 };
