@@ -161,8 +161,7 @@ class Dump:
             rule = rules.get(_parameter_name(last_part(name), rules))
             if rule is None or (value := _plain_value(entries[name])) is None:
                 return False
-            with suppress(ValueError, RecursionError):
-                value = json.loads(value.lower()) if isinstance(value, str) else value
+            with suppress(InputError):
                 return bool(rule.check(value) == rule.check(params.get(rule.name)))
             return False
 

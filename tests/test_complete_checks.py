@@ -112,6 +112,12 @@ def test_ignore_takes_nests_and_endings_and_names_what_it_missed(check, good):
     assert "nothing to compare" in check(2, file, "--ignore", file)
 
 
+@pytest.mark.parametrize("text", [".125", "0.125", "1.25e-1"])
+def test_a_value_is_in_use_however_it_is_spelt(check, text):
+    dump = with_out(FLASH, attention(4, 4), scale=0.125)
+    check(0, save("dump.npz", dump | {"scale": text}), model=FLASH)
+
+
 def test_numbers_in_the_metadata(check, good):
     check(0, save("c.safetensors", good, format="pt", kernels='["nvjet_64x8"]', gpu="100", source="3"))
     assert "--ignore softcap" in check(2, save("c.safetensors", good, softcap="30.0"))
