@@ -3,7 +3,7 @@
 import inspect
 import json
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -23,10 +23,10 @@ from zeroulp.conformance.assembly import (
 from zeroulp.conformance.doubts import as_known_nk, settle
 from zeroulp.conformance.ignored import Ignored
 from zeroulp.conformance.readers.base import Contents, Entry
-from zeroulp.conformance.tensor_names import last_part, listed, match_names
+from zeroulp.conformance.tensor_names import REFERENCES, could_name, last_part, listed, match_names, words_of
 from zeroulp.conformance.unused import holds_numbers, unused_entries
 from zeroulp.simulator.errors import InputError
-from zeroulp.simulator.formats import Array
+from zeroulp.simulator.formats import Array, bits
 from zeroulp.simulator.models import Model, find_model, get_model
 from zeroulp.simulator.models.own import REFERENCE, load_model
 
@@ -48,7 +48,7 @@ class Dump:
     is_capture: bool = False
     """It names its model as a capture does, so it is taken to be in logical form."""
     ignored: Ignored = field(default_factory=Ignored)
-    numeric_metadata: Mapping[str, Entry] = field(default_factory=dict)
+    other_metadata: Mapping[str, Entry] = field(default_factory=dict)
     added: Sequence[Collection[str]] = ()
     """The names that came with each --with."""
     logical: Collection[str] = ()
@@ -69,19 +69,19 @@ class Dump:
         """
         uses = Counter(name for contents in files.values() for name in contents.entries)
         file_names = Counter(path.name for path in files)
-        entries, numeric, metadata = dict[str, Entry](), dict[str, Entry](), dict[str, str]()
+        entries, others, metadata = dict[str, Entry](), dict[str, Entry](), dict[str, str]()
         names: dict[Path, set[str]] = {}
         for path, contents in files.items():
             label = path.name if file_names[path.name] == 1 else str(path)
             own = {name if uses[name] == 1 else f"{label}:{name}": x for name, x in contents.entries.items()}
-            numbers = {
-                f"{label}:metadata.{key}" if uses[key] or key in numeric else key: partial(np.asarray, text)
+            texts = {
+                f"{label}:metadata.{key}" if uses[key] or key in others else key: partial(np.asarray, text)
                 for key, text in contents.metadata.items()
-                if key not in (*_METADATA, VERSION_KEY) and holds_numbers(text)
+                if key not in (*_METADATA, VERSION_KEY)
             }
             entries |= own
-            numeric |= numbers
-            names[path], metadata = {*own, *numbers}, {**contents.metadata, **metadata}
+            others |= texts
+            names[path], metadata = {*own, *texts}, {**contents.metadata, **metadata}
         if (version := metadata.get(VERSION_KEY, VERSION)) != VERSION:
             raise InputError(
                 f"it has capture format {version!r:.20}, but this release reads {VERSION}; update zeroulp"
@@ -91,11 +91,11 @@ class Dump:
             if key in entries and key not in metadata and isinstance(text := _plain_value(entries[key]), str):
                 metadata[key] = text
                 del entries[key]
-        left_out = ignored.among([*entries, *numeric])
-        entries, numeric = ({x: kind[x] for x in kind if x not in left_out} for kind in (entries, numeric))
+        left_out = ignored.among([*entries, *others])
+        entries, others = ({x: kind[x] for x in kind if x not in left_out} for kind in (entries, others))
         groups = [{name for path in group for name in names.get(path, ())} for group in added]
         logical = {name for path in files if "model" in files[path].metadata for name in names[path]}
-        return cls(entries, metadata, mapped, is_capture, ignored, numeric, groups, logical)
+        return cls(entries, metadata, mapped, is_capture, ignored, others, groups, logical)
 
     def tensors(self, model: Model) -> dict[str, Array]:
         """Those that the model has a use for, under its names and as they are stored. Some may be missing."""
@@ -141,7 +141,17 @@ class Dump:
         except InputError as error:  # the bits can be checked without them
             notes.append(f"the originals are not used: {error}")
         overridden = {name for name, (key, _) in values.items() if key in (overrides or {})}
-        unused = [name for name in self._unused(model, names, params) if name not in overridden]
+
+        def is_honoured(key: str, value: Any) -> bool:
+            return key in (overrides or {}) or _reads_the_same(capture, partial(read, {key: value}))
+
+        left = self._unused(model, names, {**params, **capture.problem.params}, is_honoured)
+        unused = [name for name in left if name not in overridden]
+        dropped += [
+            f"params.{key}"
+            for key, _ in values.values()
+            if key in stored and not is_honoured(key, stored[key])
+        ]
         return replace(
             capture,
             origin={key: self.metadata[key] for key in ("source", "gpu") if self.metadata.get(key)},
@@ -151,11 +161,24 @@ class Dump:
             waived=frozenset(self.ignored.among([name for name in model.outputs[1:] if name not in names])),
         )
 
-    def _unused(self, model: Model, names: Mapping[str, str], params: Mapping[str, Any]) -> list[str]:
+    def _unused(
+        self,
+        model: Model,
+        names: Mapping[str, str],
+        params: Mapping[str, Any],
+        is_honoured: Callable[[str, Any], bool],
+    ) -> list[str]:
         """A value named as a parameter is in use, wherever it lies, if the parameter has that value."""
-        entries, rules = {**self.entries, **self.numeric_metadata}, model.parameters | model.settings
+        entries, rules = {**self.entries, **self.other_metadata}, model.parameters | model.settings
         outputs = [self._tensor(names[own]) for own in model.all_outputs if own in names]
         chosen = {name for own, name in names.items() if own in (*self.mapped, *self.mapped.values())}
+        chosen -= could_name(model.inputs)  # found without --map too, so it tells nothing of its file
+
+        def is_unheeded_setting(name: str, text: Any) -> bool:
+            if rule := rules.get(_parameter_name(last_part(name), rules)):
+                with suppress(InputError):  # text that is no value of the parameter
+                    return not is_honoured(rule.name, rule.check(text))
+            return False
 
         def is_in_use(name: str) -> bool:
             rule = rules.get(_parameter_name(last_part(name), rules))
@@ -165,12 +188,18 @@ class Dump:
                 return bool(rule.check(value) == rule.check(params.get(rule.name)))
             return False
 
-        left = unused_entries(model, entries, names, outputs, self.added, chosen)
+        left = unused_entries(model, entries, names, outputs, self.added, chosen, is_unheeded_setting)
         return [name for name in left if not is_in_use(name)]
 
     def _names(self, model: Model, strict: bool = True) -> dict[str, str]:
         ours = [*model.inputs, *model.all_outputs, *original_names(model)]
-        return match_names(ours, self.entries, self.mapped, strict=strict)
+        names = match_names(ours, self.entries, self.mapped, strict=strict)
+        # `expected.out` is not the kernel's output, unless the inputs lie under the same word.
+        marks = REFERENCES.difference(*(words_of(names[own]) for own in model.inputs if own in names))
+        guessed = {*model.all_outputs} - {*self.mapped, *self.mapped.values()}
+        return {
+            own: x for own, x in names.items() if not (own in guessed and x != own and words_of(x) & marks)
+        }
 
     def _tensors(self, model: Model, names: Mapping[str, str]) -> dict[str, Array]:
         return {own: self._tensor(names[own]) for own in (*model.inputs, *model.all_outputs) if own in names}
@@ -218,6 +247,19 @@ class Dump:
             ):
                 found[name] = key, value
         return found
+
+
+def _reads_the_same(capture: Capture, read_again: Callable[[], Capture]) -> bool:
+    """Whether another reading gives the same parameters and the same inputs."""
+    try:
+        one, other = capture.problem, read_again().problem
+    except InputError:
+        return False
+    defaults = {name: rule.default for name, rule in one.model.parameters.items()}
+    return defaults | dict(one.params) == defaults | dict(other.params) and all(
+        x.dtype == other.inputs[name].dtype and np.array_equal(bits(x), bits(other.inputs[name]))
+        for name, x in one.inputs.items()
+    )
 
 
 def _parameter_name(name: str, known: Collection[str]) -> str:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -22,11 +22,12 @@ def unused_entries(
     outputs: Iterable[Array],
     added: Iterable[Collection[str]],
     mapped: Collection[str],
+    is_unheeded_setting: Callable[[str, Any], bool],
 ) -> list[str]:
     """The entries that are no text, no reference, no other layer and not the rest of a checkpoint.
 
     `names` are those that the model took, `mapped` those of them that the user chose, and `added` has the
-    entries of each --with.
+    entries of each --with. Text counts where its name and value are a setting that was not followed.
     """
     inputs = [name for own, name in names.items() if own in model.inputs]
     left = entries.keys() - names.values()
@@ -37,7 +38,11 @@ def unused_entries(
         if not of_the_call.intersection(group):
             left -= _rest_of_checkpoint(group, inputs, mapped)
     sizes = {x.size for x in outputs}
-    return [name for name in sorted(left) if not _has_no_part(model, name, entries[name], sizes)]
+    return [
+        name
+        for name in sorted(left)
+        if not _has_no_part(model, name, entries[name], sizes, is_unheeded_setting)
+    ]
 
 
 def is_numbers(text: str) -> bool:
@@ -60,11 +65,17 @@ def holds_numbers(value: Any) -> bool:
     return value is not None
 
 
-def _has_no_part(model: Model, name: str, entry: Entry, output_sizes: Collection[int]) -> bool:
+def _has_no_part(
+    model: Model,
+    name: str,
+    entry: Entry,
+    output_sizes: Collection[int],
+    is_unheeded_setting: Callable[[str, Any], bool],
+) -> bool:
     with suppress(InputError, MemoryError, ValueError, SystemError):  # the last two for broken Unicode
         x = entry()
         if x.dtype.kind == "U":
-            return not holds_numbers(x.tolist())
+            return not (holds_numbers(text := x.tolist()) or is_unheeded_setting(name, text))
         return _is_reference(model, name, x.size, output_sizes)
     return False
 

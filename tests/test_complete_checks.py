@@ -76,7 +76,7 @@ def test_whatever_is_unused_stops_a_pass(check, good, name, value):
 
 @pytest.mark.parametrize("name", ["ref", "expected", "right", "golden", "out_ref", "expected.out", "ref_f64"])
 def test_text_and_references_have_no_part(check, good, name):
-    text = {"about": "layer 3", "tags": ["a", "b"], "bias": None}
+    text = {"about": "layer 3", "tags": ["a", "b"], "run.b_layout": "see the log", "bias": None}
     check(0, save("dump.npz", good | text | {name: np.zeros((4, 6))}))
 
 
@@ -84,6 +84,40 @@ def test_a_reference_is_not_taken_for_the_output(check, good):
     right = good.pop("out")
     check(1, save("dump.npz", good | {"ref.out": right, "kernel.y": -right}))
     check(0, save("dump.npz", good | {"right": right, "out": -right}), "--map", "out=right")
+
+
+def test_a_reference_does_not_stand_in_for_a_missing_output(check, good):
+    check(0, save("dump.npz", {f"golden.{name}": x for name, x in good.items()}))
+    good["expected.out"] = good.pop("out")
+    assert "nothing to compare" in check(2, save("dump.npz", good))
+    check(0, "dump.npz", "--map", "out=expected.out")
+
+
+@pytest.mark.parametrize(
+    ("key", "followed", "other"),
+    [("b_layout", "NK", "kn"), ("out_dtype", "half", "f32"), ("arch", "H100", "ampere")],
+)
+def test_text_that_sets_a_parameter_must_have_been_followed(check, key, followed, other):
+    dump = with_out("gemm", {"a": values(4, 32), "b": values(32, 32, seed=1)}, out_dtype="f16")
+    for code, text in ((0, followed), (2, other)):
+        check(code, save("dump.npz", dump | {f"kwargs.{key}": text}), model="gemm")
+        check(code, save("dump.safetensors", dump, **{key: text}), model="gemm")
+    check(0, "dump.npz", "--set", f"{key}={followed}", model="gemm")
+
+
+def test_a_mask_asked_for_in_words_or_in_params_is_not_lost(check):
+    dump = with_out(FLASH, attention(4, 4))
+    assert "--ignore causal" in check(2, save("dump.safetensors", dump, causal="yes"), model=FLASH)
+    check(0, save("dump.safetensors", dump, causal="no"), model=FLASH)
+    both = save("dump.npz", dump | {"params": '{"causal": true}', "causal": False})
+    assert "--ignore params.causal" in check(2, both, model=FLASH)
+    check(0, both, "--ignore", "params.causal", model=FLASH)
+    check(0, both, "--set", "causal=false", model=FLASH)
+
+
+def test_a_needless_map_makes_no_checkpoint_of_a_file(check, good):
+    added = save("layer.npz", {"weight": good.pop("b"), "softcap": 30.0})
+    assert "--ignore softcap" in check(2, save("dump.npz", good), "--with", added, "--map", "b=weight")
 
 
 def test_a_refusal_is_exact_nowhere_in_the_report(cli, check, good):
