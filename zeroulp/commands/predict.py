@@ -88,7 +88,7 @@ def _require_room(out: Path, outline: Outline) -> None:
     folder = next(filter(os.path.exists, Path(os.path.realpath(out)).parents))
     if size_bytes > (free_bytes := shutil.disk_usage(folder).free):
         raise InputError(
-            f"the output needs {size_bytes:,} bytes, but {folder} has {free_bytes:,} free; "
+            f"the output is too large: it needs {size_bytes:,} bytes, but {folder} has {free_bytes:,} free; "
             "give -o another place, or predict chosen rows and columns"
         )
 
