@@ -194,7 +194,8 @@ def test_both_outputs_of_the_quantiser_are_checked(cli):
     with pytest.raises(InputError, match="out and out_scale"):
         zeroulp.assert_exact(codes, model, x=x)
     zeroulp.capture("c.safetensors", model, x=x, out=codes)
-    assert "out_scale was not given" in cli("check", "c.safetensors").out
+    refused = cli("check", "c.safetensors")
+    assert (refused.code, "out_scale is missing" in refused.err) == (2, True)
 
 
 @pytest.mark.parametrize(

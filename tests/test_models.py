@@ -86,7 +86,7 @@ def test_scales_that_could_mean_two_things():
         ({"promote_every": 0}, "positive multiple"),
         ({"promote_every": 256}, "span two blocks"),
         ({"promote_every": True}, "whole number"),
-        ({"fused": "no"}, "true or false"),
+        ({"fused": "maybe"}, "true or false"),
         ({"out_dtype": "u8"}, "f32 | f16"),
         ({"arch": "ampere"}, "not modelled"),
         ({"scale_b": None}, "both scale_a and scale_b"),

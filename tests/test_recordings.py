@@ -126,6 +126,8 @@ def test_remarks_imports_and_the_places_of_files_make_nothing_stale(checkout):
         path = root / f"{module.replace('.', '/')}.py"
         path.rename(path.with_stem("elsewhere"))
         edit(root, f"zeroulp.{module} import", f"zeroulp.{module.rpartition('.')[0]}.elsewhere import")
+    edit(root, "import formats\n", "import elsewhere as formats\n")
+    edit(root, " formats, half,", " elsewhere as formats, half,")
     assert stale_suites() == set()
 
 

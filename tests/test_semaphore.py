@@ -23,7 +23,7 @@ SHORTEST = {
 
 
 def command(splits=4, tiles=2, resident=None, fault=None, runs=200, seed=0, out=None, quiet=True):
-    return semaphore_command.semaphore(splits, tiles, resident, fault, runs, seed, out, quiet=quiet)
+    return semaphore_command.semaphore(splits, tiles, resident, fault, runs, seed, out, False, quiet=quiet)
 
 
 def test_the_oracle_adds_to_zero_unless_there_is_one_split():
