@@ -10,7 +10,6 @@ from zeroulp.simulator.architectures import ARCHITECTURES, NO_FLOOR, TensorCore,
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, get_format, type_name
 from zeroulp.simulator.models import MODELS
-from zeroulp.simulator.models.coverage import coverage_of
 
 CORE_PARAMETERS = ("accumulator", "arch", "instruction", "kind")
 
@@ -24,7 +23,7 @@ def cores_for(
     """`lookup` takes those of the model's parameters that choose a step."""
     rules, lookup = MODELS[model].parameters, lookup or partial(tensor_core, a, b)
     axes = {name: choices(model, name) for name in CORE_PARAMETERS if name in rules}
-    axes["arch"] += [arch for arch in coverage_of(MODELS[model].function).archs if arch not in axes["arch"]]
+    axes["arch"] += [arch for arch in MODELS[model].architectures.archs if arch not in axes["arch"]]
     found: dict[TensorCore, dict[str, dict[str, Any]]] = {}
     refusals = []
     for params in grid(axes, pins):

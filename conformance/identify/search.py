@@ -8,7 +8,6 @@ from zeroulp.conformance.identify.family import Family, Spelling, complexity, mi
 from zeroulp.conformance.identify.fits import Fit, Fits
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.models import get_model
-from zeroulp.simulator.models.coverage import coverage_of
 from zeroulp.simulator.oracles import Oracle
 
 _MOST_RECIPES, _FULLY_SPELLED = 400, 16
@@ -71,7 +70,7 @@ def _is_modelled(family: Family, spelling: Spelling) -> bool:
     problem = respelled(family.capture, spelling).problem
     try:
         if "arch" in problem.params:
-            coverage_of(problem.model.function).check(problem.params)
+            problem.model.architectures.check(problem.params)
     except InputError:
         return False
     return True

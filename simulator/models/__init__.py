@@ -15,6 +15,7 @@ from zeroulp.simulator.float_mode import in_default_mode
 from zeroulp.simulator.formats import Array
 from zeroulp.simulator.models.attention_hazards import attention_hazards, quantiser_hazards
 from zeroulp.simulator.models.convert import convert, convert_float64
+from zeroulp.simulator.models.coverage import USERS_OWN, Coverage
 from zeroulp.simulator.models.gemm import gemm, gemm_float64
 from zeroulp.simulator.models.lmdeploy_decode_attention import (
     lmdeploy_decode_attention,
@@ -75,6 +76,11 @@ class Model:
     @property
     def summary(self) -> str:
         return (self.function.__doc__ or "").partition("\n")[0]
+
+    @property
+    def architectures(self) -> Coverage:
+        """Those that its function was `checked` for."""
+        return getattr(self.function, "architectures", USERS_OWN)
 
     @cached_property
     def inputs(self) -> dict[str, bool]:

@@ -1,11 +1,14 @@
 """Conversions between number formats."""
 
 from zeroulp.simulator.formats import FORMATS, Array, FormatName, widen
+from zeroulp.simulator.models.coverage import ALL, Coverage
 from zeroulp.simulator.models.parameters import checked
 from zeroulp.simulator.oracles import Oracle, get_oracle
 
+_ARCHITECTURES = Coverage(ALL, "the roundings are those that PTX defines, measured on H100")
 
-@checked
+
+@checked(_ARCHITECTURES)
 def convert(
     x: Array,
     *,

@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 from zeroulp.simulator.architectures import Accumulator, Instruction, tensor_core
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, widen
+from zeroulp.simulator.models.coverage import EVERY_TENSOR_CORE
 from zeroulp.simulator.models.matrices import (
     SCALE_BLOCK,
     Selection,
@@ -27,7 +28,7 @@ Scaling = Literal["tensor", "row", "block", "row_block", "block_row"]
 BY_BLOCK = ("block", "row_block", "block_row")
 
 
-@checked
+@checked(EVERY_TENSOR_CORE)
 def gemm(
     a: Array,
     b: Array,

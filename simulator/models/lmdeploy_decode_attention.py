@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from zeroulp.simulator.attention_layouts import TILE_TOKENS, simt_attention
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, Format, get_format, type_name, widen
+from zeroulp.simulator.models.coverage import HOPPERS_SFU
 from zeroulp.simulator.models.lmdeploy_quantize_kv import restore, typed_codes
 from zeroulp.simulator.models.matrices import ceil_div, narrow, require_format, shape_text
 from zeroulp.simulator.models.parameters import checked
@@ -199,7 +200,7 @@ class Block:
         return merge_splits(stacked, self.scale_log2, normalise=normalise, oracle=self.form)
 
 
-@checked
+@checked(HOPPERS_SFU)
 def lmdeploy_decode_attention(
     q: Array,
     k: Array,

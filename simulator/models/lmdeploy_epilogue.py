@@ -9,6 +9,7 @@ import numpy as np
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.float32 import SMALLEST_NORMAL
 from zeroulp.simulator.formats import Array, widen
+from zeroulp.simulator.models.coverage import ALL, SFU_TABLES, Coverage
 from zeroulp.simulator.models.matrices import (
     Selection,
     as_float32,
@@ -24,6 +25,8 @@ from zeroulp.simulator.oracles import Oracle, get_oracle
 from zeroulp.simulator.special_functions import LOG2_E_HIGH
 
 OutDtype = Literal["f32", "f16", "bf16"]
+
+_ARCHITECTURES = Coverage(ALL, f"IEEE arithmetic but for gated_silu: {SFU_TABLES}", (("gated_silu", True),))
 
 
 @dataclass(frozen=True)
@@ -120,7 +123,7 @@ class Epilogue:
             return np.asarray(x[:, 0::2] / (1 + np.exp(-x[:, 0::2])) * x[:, 1::2] if self.gated else x)
 
 
-@checked
+@checked(_ARCHITECTURES)
 def lmdeploy_epilogue(
     partials: Array,
     c: Array | None = None,

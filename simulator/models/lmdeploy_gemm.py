@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from zeroulp.simulator.architectures import tensor_core
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, type_name, widen
+from zeroulp.simulator.models.coverage import SFU_TABLES, Coverage
 from zeroulp.simulator.models.lmdeploy_epilogue import Epilogue, OutDtype
 from zeroulp.simulator.models.matrices import (
     Selection,
@@ -23,6 +24,12 @@ from zeroulp.simulator.models.matrices import (
 )
 from zeroulp.simulator.models.parameters import checked
 from zeroulp.simulator.oracles import Oracle, get_oracle
+
+_ARCHITECTURES = Coverage(
+    ("ampere", "ada", "hopper", "blackwell", "blackwell_rtx"),
+    f"chains of mma.m16n8k16, captured on Hopper; for gated_silu, {SFU_TABLES}",
+    (("gated_silu", True),),
+)
 
 
 def cut_k(k: int, tile_k: int, k_groups: int, splits: int) -> list[list[Array]]:
@@ -81,7 +88,7 @@ class _Rows:
             yield self.b[group], self.group[i] == group
 
 
-@checked
+@checked(_ARCHITECTURES)
 def lmdeploy_gemm(
     a: Array,
     b: Array,

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array
+from zeroulp.simulator.models.coverage import Coverage
 from zeroulp.simulator.models.gemm import gemm, gemm_float64
 from zeroulp.simulator.models.matrices import (
     Selection,
@@ -23,8 +24,10 @@ from zeroulp.simulator.models.matrices import (
 from zeroulp.simulator.models.parameters import checked
 from zeroulp.simulator.oracles import Oracle
 
+_ARCHITECTURES = Coverage(("hopper",), "the kernel exists only for Hopper")
 
-@checked
+
+@checked(_ARCHITECTURES)
 def lmdeploy_gemm_fp8(
     a: Array,
     b: Array,

@@ -7,6 +7,7 @@ import numpy as np
 
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import E4M3, Array, round_to, type_name, widen
+from zeroulp.simulator.models.coverage import HOPPERS_SFU
 from zeroulp.simulator.models.matrices import SCALE_BLOCK, ceil_div, require_format, shape_text
 from zeroulp.simulator.models.parameters import checked
 from zeroulp.simulator.oracles import Oracle, get_oracle
@@ -50,7 +51,7 @@ class Fp8Steps:
         return self.form.mul(x, self.spread(factor, x.shape), ftz=True), scale
 
 
-@checked
+@checked(HOPPERS_SFU)
 def lmdeploy_quantize_fp8(
     x: Array, *, block: tuple[int, int] = (1, 128), arch: str = "hopper", oracle: str | Oracle = "auto"
 ) -> Quantized:

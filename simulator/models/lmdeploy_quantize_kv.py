@@ -11,6 +11,7 @@ import numpy as np
 
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import FORMATS, Array, Format, bits, get_format, round_to, widen
+from zeroulp.simulator.models.coverage import HOPPERS_SFU
 from zeroulp.simulator.models.matrices import require_format, require_shape, shape_text
 from zeroulp.simulator.models.parameters import checked
 from zeroulp.simulator.models.storage.codes import as_format
@@ -59,7 +60,7 @@ class KvSteps:
         return self.normalised(x, scale, zero), scale, zero
 
 
-@checked
+@checked(HOPPERS_SFU)
 def lmdeploy_quantize_kv(
     x: Array, *, kv_format: CodeFormat, arch: str = "hopper", oracle: str | Oracle = "auto"
 ) -> QuantizedKv:
@@ -105,7 +106,7 @@ def restore(codes: Array, scale: Array, zero: Array, form: Oracle) -> Array:
     return form.fma16(*rows, get_format(scale.dtype)).reshape(codes.shape)
 
 
-@checked
+@checked(HOPPERS_SFU)
 def dequantize_kv(
     codes: Array, scale: Array, zero: Array, *, kv_format: CodeFormat, oracle: str | Oracle = "auto"
 ) -> Array:

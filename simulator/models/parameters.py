@@ -15,7 +15,7 @@ from zeroulp.simulator.architectures import find_architecture
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.float_mode import in_default_mode
 from zeroulp.simulator.formats import find_format, spelt_name
-from zeroulp.simulator.models.coverage import coverage_of
+from zeroulp.simulator.models.coverage import Coverage
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -124,17 +124,21 @@ def parameters_of(function: Callable[..., Any]) -> Mapping[str, Parameter]:
     return found
 
 
-def checked(function: Callable[_P, _R]) -> Callable[_P, _R]:
-    """Hold a model's parameters to their annotations, and `arch` to its coverage, on every call."""
+def checked(architectures: Coverage) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
+    """Hold a model's parameters to their annotations, and `arch` to these architectures, on every call."""
 
-    @in_default_mode
-    @functools.wraps(function)
-    def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        for name, parameter in parameters_of(function).items():
-            if name in kwargs:
-                kwargs[name] = parameter.check(kwargs[name])
-        if isinstance(kwargs.get("arch"), str):
-            coverage_of(function).check(kwargs)
-        return function(*args, **kwargs)
+    def decorate(function: Callable[_P, _R]) -> Callable[_P, _R]:
+        @in_default_mode
+        @functools.wraps(function)
+        def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+            for name, parameter in parameters_of(function).items():
+                if name in kwargs:
+                    kwargs[name] = parameter.check(kwargs[name])
+            if isinstance(kwargs.get("arch"), str):
+                architectures.check(kwargs)
+            return function(*args, **kwargs)
 
-    return call
+        vars(call)["architectures"] = architectures
+        return call
+
+    return decorate

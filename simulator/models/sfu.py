@@ -3,6 +3,7 @@
 import numpy as np
 
 from zeroulp.simulator.formats import Array, widen
+from zeroulp.simulator.models.coverage import HOPPERS_SFU
 from zeroulp.simulator.models.matrices import as_float32
 from zeroulp.simulator.models.parameters import checked
 from zeroulp.simulator.oracles import Oracle, get_oracle
@@ -12,7 +13,7 @@ _EXACT = {"rcp.approx.ftz": np.reciprocal, "expf": np.exp, "lg2.approx.ftz": np.
 _CHUNK_ELEMENTS = 1 << 20  # bounds the definition's temporaries
 
 
-@checked
+@checked(HOPPERS_SFU)
 def sfu(x: Array, *, op: Op, arch: str = "hopper", oracle: str | Oracle = "auto") -> Array:
     """The hardware's approximate 2^x, 1/x or log2 x, or CUDA's exp2f, expf or logf without fast math."""
     x, form = as_float32("x", x), get_oracle(oracle)

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, type_name, widen
 from zeroulp.simulator.int8_sums import exact_sums as exact_sums
+from zeroulp.simulator.models.coverage import Coverage
 from zeroulp.simulator.models.lmdeploy_epilogue import OutDtype
 from zeroulp.simulator.models.matrices import (
     Selection,
@@ -25,6 +26,12 @@ from zeroulp.simulator.models.parameters import checked
 from zeroulp.simulator.oracles import Oracle, get_oracle
 
 MAX_K = 2**17 - 1  # beyond it a sum could leave int32
+
+_ARCHITECTURES = Coverage(
+    ("turing", "ampere", "ada", "hopper"),
+    "exact sums and IEEE arithmetic, captured on Hopper, which alone has the variant sm90",
+    (("variant", "sm90"),),
+)
 
 
 class Visit(NamedTuple):
@@ -42,7 +49,7 @@ def scale_sums(total: Array, row: Array, column: Array, bias: ArrayLike, variant
     return form.add(form.mul(total, form.mul(column, row, ftz=True), ftz=True), bias, ftz=True)
 
 
-@checked
+@checked(_ARCHITECTURES)
 def gemm_int8_with_visitor(
     a: Array,
     b: Array,
@@ -95,7 +102,7 @@ def _visit_all(
     return out if batch else np.asarray(out[0])
 
 
-@checked
+@checked(_ARCHITECTURES)
 def sglang_gemm_int8(
     a: Array,
     b: Array,

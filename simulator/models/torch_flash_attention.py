@@ -11,6 +11,7 @@ from zeroulp.simulator.architectures import tensor_core
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import FORMATS, Array, type_name, widen
 from zeroulp.simulator.logarithms import LN_2
+from zeroulp.simulator.models.coverage import HOPPERS_LIBRARY
 from zeroulp.simulator.models.matrices import ceil_div, narrow, require_format, shape_text
 from zeroulp.simulator.models.parameters import checked
 from zeroulp.simulator.oracles import Oracle, get_oracle
@@ -172,7 +173,7 @@ def softmax_scale(head_size: int, scale: float | None) -> np.float32:
     return np.float32(1 / sqrt(head_size) if scale is None else scale)
 
 
-@checked
+@checked(HOPPERS_LIBRARY)
 def torch_flash_attention(
     q: Array,
     k: Array,

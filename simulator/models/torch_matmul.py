@@ -5,6 +5,7 @@ from typing import Any, Literal
 import numpy as np
 
 from zeroulp.simulator.formats import Array, type_name
+from zeroulp.simulator.models.coverage import HOPPERS_LIBRARY
 from zeroulp.simulator.models.gemm import gemm
 from zeroulp.simulator.models.matrices import Selection, new_output, require_format, select
 from zeroulp.simulator.models.parameters import checked
@@ -12,7 +13,7 @@ from zeroulp.simulator.models.sglang_gemm_int8 import int8_shape
 from zeroulp.simulator.oracles import Oracle, get_oracle
 
 
-@checked
+@checked(HOPPERS_LIBRARY)
 def torch_matmul(
     a: Array,
     b: Array,
@@ -34,7 +35,7 @@ def torch_matmul(
     return gemm(a, b, **options, arch=arch, rows=rows, cols=cols, oracle=oracle)
 
 
-@checked
+@checked(HOPPERS_LIBRARY)
 def torch_int_mm(
     a: Array,
     b: Array,

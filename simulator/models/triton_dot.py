@@ -6,6 +6,7 @@ import numpy as np
 
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array
+from zeroulp.simulator.models.coverage import HOPPERS_LIBRARY
 from zeroulp.simulator.models.gemm import OutDtype, gemm
 from zeroulp.simulator.models.matrices import Selection, product_shape, require_format
 from zeroulp.simulator.models.parameters import checked
@@ -14,7 +15,7 @@ from zeroulp.simulator.oracles import Oracle
 _WGMMA_ROWS = 64
 
 
-@checked
+@checked(HOPPERS_LIBRARY)
 def triton_dot(
     a: Array,
     b: Array,

@@ -9,7 +9,6 @@ from zeroulp.commands import Outcome
 from zeroulp.reports import terminal
 from zeroulp.simulator.architectures import ARCHITECTURES, NO_FLOOR, TensorCore
 from zeroulp.simulator.models import all_models
-from zeroulp.simulator.models.coverage import coverage_of
 from zeroulp.simulator.models.own import load_installed, load_model
 
 _EVIDENCE = {
@@ -24,7 +23,7 @@ def models(only: str | None, *, quiet: bool) -> Outcome:
     for failure in load_installed().values():
         print(f"zeroulp: {failure}", file=sys.stderr)
     for model in [load_model(only)] if only else all_models().values():
-        coverage = coverage_of(model.function)
+        coverage = model.architectures
         params: list[dict[str, Any]] = [
             {
                 "name": p.name,
