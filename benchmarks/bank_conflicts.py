@@ -9,8 +9,8 @@ from typing import get_args
 import numpy as np
 
 from benchmarks.needs import cupy_on_hopper
-from zeroulp.device.bank_probes import cycles_per_load
-from zeroulp.simulator.banks import Access, SharedTile, access_shape, bank_conflicts
+from zeroulp.device.probes.banks import cycles_per_load
+from zeroulp.simulator.layouts.banks import Access, SharedTile, access_shape, bank_conflicts
 
 LANE = np.arange(32)
 RANDOM_PATTERNS = 1000

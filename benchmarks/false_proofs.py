@@ -14,7 +14,7 @@ from zeroulp.conformance.compare import compare
 from zeroulp.conformance.diagnosis import diagnose
 from zeroulp.conformance.results import Result
 from zeroulp.simulator.formats import bits, get_format, round_to, widen
-from zeroulp.simulator.models import get_model
+from zeroulp.simulator.models.registry import get_model
 from zeroulp.simulator.oracles import get_oracle
 
 VALUES: dict[str, Callable] = {

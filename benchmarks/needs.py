@@ -2,7 +2,7 @@
 
 import sys
 
-from zeroulp.conformance.benchmarks.timing import cuda_torch
+from zeroulp.conformance.bench.timing import cuda_torch
 from zeroulp.device.errors import DeviceUnavailable
 from zeroulp.device.machine import find_gpu, import_cupy, require_hopper
 

@@ -19,9 +19,9 @@ from typing import NamedTuple
 import numpy as np
 
 from benchmarks.soak_problems import KERNELS
-from zeroulp.conformance.benchmarks.timing import count_differing
+from zeroulp.conformance.bench.timing import count_differing
 from zeroulp.conformance.gpu_oracle import choose_oracle, predict_with
-from zeroulp.conformance.host import to_numpy
+from zeroulp.conformance.observe.host import to_numpy
 from zeroulp.device.errors import DeviceUnavailable
 from zeroulp.device.machine import find_gpu, require_hopper
 

@@ -10,15 +10,15 @@ import numpy as np
 from numpy.random import Generator
 
 from zeroulp import device
-from zeroulp.conformance.cases import Tensors
-from zeroulp.conformance.host import all_to_cupy, from_numpy
 from zeroulp.conformance.inputs import Draws, special_values
+from zeroulp.conformance.observe.cases import Tensors
+from zeroulp.conformance.observe.host import all_to_cupy, from_numpy
 from zeroulp.conformance.suites import attention as attention_suite
 from zeroulp.conformance.suites.gemm_fp8 import V5
-from zeroulp.device.int8_launcher import LARGE, SMALL
+from zeroulp.device.kernels.gemm_int8 import LARGE, SMALL
 from zeroulp.simulator.formats import FORMATS, Array, bits, round_to
-from zeroulp.simulator.models import get_model
 from zeroulp.simulator.models.matrices import ceil_div
+from zeroulp.simulator.models.registry import get_model
 from zeroulp.simulator.oracles import Oracle
 
 

@@ -14,9 +14,9 @@ from functools import partial
 from pathlib import Path
 from random import Random
 
-from zeroulp.conformance.libraries.shapes import SWEEPS
-from zeroulp.conformance.libraries.sweep import Verdict, check_shape
-from zeroulp.conformance.libraries.watching import origin
+from zeroulp.conformance.observe.libraries.shapes import SWEEPS
+from zeroulp.conformance.observe.libraries.sweep import Verdict, check_shape
+from zeroulp.conformance.observe.libraries.watching import origin
 from zeroulp.device.errors import DeviceUnavailable
 
 

@@ -8,9 +8,9 @@ from functools import partial
 from itertools import product
 
 from benchmarks.needs import cupy_on_hopper
-from zeroulp.conformance.benchmarks.attention import HEADS, problem
-from zeroulp.conformance.benchmarks.timing import gpu_seconds
-from zeroulp.device.attention_launcher import methods_for
+from zeroulp.conformance.bench.attention import HEADS, problem
+from zeroulp.conformance.bench.timing import gpu_seconds
+from zeroulp.device.kernels.attention import methods_for
 
 
 def tune(kv_format, kv_heads):

@@ -7,10 +7,10 @@ from dataclasses import replace
 from functools import partial
 
 from benchmarks.needs import cupy_on_hopper, torch_on_gpu
-from zeroulp.conformance.benchmarks.gemm_fp8 import SHAPES, on_gpu, random_problem, torch_peer
-from zeroulp.conformance.benchmarks.timing import gpu_seconds
+from zeroulp.conformance.bench.gemm_fp8 import SHAPES, on_gpu, random_problem, torch_peer
+from zeroulp.conformance.bench.timing import gpu_seconds
 from zeroulp.device import GemmFp8Config, gemm_fp8
-from zeroulp.device.fp8_launcher import COSTS
+from zeroulp.device.kernels.gemm_fp8 import COSTS
 
 cupy, torch = cupy_on_hopper(), torch_on_gpu()
 

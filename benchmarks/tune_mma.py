@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from benchmarks.needs import cupy_on_hopper, torch_on_gpu
-from zeroulp.conformance.benchmarks.epilogues import halves, in_rotation, int8_problem
-from zeroulp.conformance.benchmarks.timing import LAUNCHES, gpu_seconds
-from zeroulp.conformance.host import all_to_cupy
+from zeroulp.conformance.bench.epilogues import halves, in_rotation, int8_problem
+from zeroulp.conformance.bench.timing import LAUNCHES, gpu_seconds
+from zeroulp.conformance.observe.host import all_to_cupy
 from zeroulp.device import SplitKWorkspace, Tiling, gemm_int8, gemm_split_k
 
 cupy, torch = cupy_on_hopper(), torch_on_gpu()

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from zeroulp.conformance.quantisation import unquantised
+from zeroulp.conformance.families.quantisation import unquantised
 from zeroulp.conformance.results import ErrorBudget, ErrorProfile
 from zeroulp.conformance.samples import SIDE, Sample, is_attention
 from zeroulp.simulator.formats import Array, exponents, find_format, type_name, widen

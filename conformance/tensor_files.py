@@ -10,8 +10,8 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from zeroulp.conformance.dumps.readers.base import checked_bytes, first_bytes, opened, read_exactly
 from zeroulp.conformance.files import replacing
-from zeroulp.conformance.readers.base import checked_bytes, first_bytes, opened, read_exactly
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import (
     BF16,

@@ -1,13 +1,13 @@
 """Real CUDA kernels, compiled with NVRTC and launched through CuPy. Importing this needs no GPU."""
 
-from zeroulp.device.attention_launcher import PagedCache, append_kv, decode_attention
 from zeroulp.device.errors import DeviceUnavailable, LaunchError
-from zeroulp.device.fp8_launcher import GemmFp8Config, gemm_fp8
-from zeroulp.device.int8_launcher import gemm_int8
-from zeroulp.device.quantize_launcher import quantize_fp8
-from zeroulp.device.split_k_launcher import epilogue, gemm_split_k
-from zeroulp.device.tiling import Tiling
-from zeroulp.device.workspace import SplitKWorkspace
+from zeroulp.device.kernels.attention import PagedCache, append_kv, decode_attention
+from zeroulp.device.kernels.gemm_fp8 import GemmFp8Config, gemm_fp8
+from zeroulp.device.kernels.gemm_int8 import gemm_int8
+from zeroulp.device.kernels.quantize import quantize_fp8
+from zeroulp.device.kernels.split_k import epilogue, gemm_split_k
+from zeroulp.device.kernels.tiling import Tiling
+from zeroulp.device.kernels.workspace import SplitKWorkspace
 
 __all__ = [
     "DeviceUnavailable",

@@ -9,8 +9,8 @@ import ml_dtypes  # noqa: F401  (teaches NumPy the names bfloat16 and float8_e4m
 import numpy as np
 
 from zeroulp.device.errors import LaunchError
+from zeroulp.device.launch_cache import note_one_off
 from zeroulp.device.machine import driver_version, import_cupy
-from zeroulp.device.replays import note_one_off
 
 FLOATS = {"f16": ("float16",), "bf16": ("bfloat16", "uint16"), "f32": ("float32",)}
 """The types that stand for each format: its own first, then any that holds its codes."""

@@ -13,8 +13,8 @@ import numpy as np
 from zeroulp.device.arrays import View, is_on_gpu
 from zeroulp.device.compiler import Kernel, cubin_path
 from zeroulp.device.errors import INSTALL_HINT, DeviceUnavailable, LaunchError
+from zeroulp.device.launch_cache import note_launch
 from zeroulp.device.machine import Gpu, driver_library, find_gpu, import_cupy, require_hopper
-from zeroulp.device.replays import note_launch
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,9 @@ from typing import Any, Protocol
 
 from numpy.typing import ArrayLike
 
-from zeroulp.simulator import float32, formats, half, int8_sums, special_functions, tensor_core
+from zeroulp.simulator import formats
 from zeroulp.simulator.architectures import TensorCore
+from zeroulp.simulator.arithmetic import float32, half, int8_sums, special_functions, tensor_core
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.float_mode import in_default_mode
 from zeroulp.simulator.formats import Array, Format
@@ -91,7 +92,10 @@ def get_oracle(name: "str | Oracle" = "auto") -> Oracle:
             "numpy", tensor_core.chain, float32.fma, half.fma16, special_functions.evaluate, (64, 256)
         )
     if name in ("auto", "cpu"):
-        from zeroulp.simulator import fast, fast_fma, fast_rounding, fast_sfu  # Numba is slow to import
+        from zeroulp.simulator.fast import chain as fast  # Numba is slow to import
+        from zeroulp.simulator.fast import fma as fast_fma
+        from zeroulp.simulator.fast import rounding as fast_rounding
+        from zeroulp.simulator.fast import sfu as fast_sfu
 
         return Oracle(
             "cpu",

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from zeroulp.simulator import float32, half, special_functions, tensor_core
 from zeroulp.simulator.architectures import TensorCore
+from zeroulp.simulator.arithmetic import float32, half, special_functions, tensor_core
 from zeroulp.simulator.formats import Array, Format, exponents
 from zeroulp.simulator.oracles import Oracle, get_oracle
 

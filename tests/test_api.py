@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import zeroulp
-from zeroulp.conformance.captures import load_capture
+from zeroulp.conformance.dumps.capture_files import load_capture
 from zeroulp.conformance.suites.gemm_fp8 import ordinary
 from zeroulp.simulator.formats import bits
 

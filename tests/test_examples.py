@@ -9,10 +9,10 @@ from xml.etree import ElementTree
 
 import pytest
 
-from zeroulp.conformance.captures import load_capture
-from zeroulp.conformance.faults.tolerances import TOLERANCES
+from zeroulp.conformance.dumps.capture_files import load_capture
+from zeroulp.conformance.planted.tolerances import TOLERANCES
 from zeroulp.simulator.formats import widen
-from zeroulp.simulator.models import get_model
+from zeroulp.simulator.models.registry import get_model
 
 ROOT = Path(__file__).parents[1]
 

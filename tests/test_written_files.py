@@ -12,9 +12,9 @@ from PIL import Image
 
 import zeroulp
 from zeroulp.commands import bench, predict, semaphore, sfu_tables
-from zeroulp.conformance.benchmarks.timing import Measurement
+from zeroulp.conformance.bench.timing import Measurement
 from zeroulp.conformance.tensor_files import open_tensors, write_tensors
-from zeroulp.simulator.semaphore import FAULTS
+from zeroulp.simulator.semaphore.protocol import FAULTS
 
 A, B = np.ones((3, 16), np.float16), np.ones((5, 16), np.float16)
 FAULT = next(iter(FAULTS))

@@ -9,18 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from zeroulp.conformance.assembly import Capture, assemble, original_names, typed_outputs, with_originals
-from zeroulp.conformance.captures import check_capture, save_capture
-from zeroulp.conformance.doubts import as_known_nk, require_settings
+from zeroulp.conformance.dumps.ambiguities import as_known_nk, require_settings
+from zeroulp.conformance.dumps.capture import Capture, assemble, original_names, typed_outputs, with_originals
+from zeroulp.conformance.dumps.capture_files import check_capture, save_capture
+from zeroulp.conformance.dumps.known_layouts import is_known_nk
+from zeroulp.conformance.dumps.own_models import load_model
 from zeroulp.conformance.gpu_oracle import choose_oracle, predict_with
-from zeroulp.conformance.host import to_numpy
-from zeroulp.conformance.known_layouts import is_known_nk
+from zeroulp.conformance.observe.host import to_numpy
 from zeroulp.reports.text import describe
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.float_mode import in_default_mode
-from zeroulp.simulator.models import Model
 from zeroulp.simulator.models.matrices import Selection
-from zeroulp.simulator.models.own import load_model
+from zeroulp.simulator.models.registry import Model
 from zeroulp.simulator.oracles import get_oracle
 
 __all__ = ["InputError", "MismatchError", "assert_exact", "capture", "predict"]

@@ -4,15 +4,15 @@ from collections.abc import Callable, Sequence
 from numbers import Integral
 from typing import Any, Literal, get_args
 
+from zeroulp.conformance.families.matmul.search.kernels import Arrays, Kernel
+from zeroulp.conformance.families.matmul.search.of_kernel import identify_kernel
 from zeroulp.conformance.identify.fits import Fits
-from zeroulp.conformance.identify.kernels import Arrays, Kernel
-from zeroulp.conformance.identify.of_kernel import identify_kernel
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.float_mode import in_present_mode
 from zeroulp.simulator.formats import Format, get_format
-from zeroulp.simulator.models import MODELS
-from zeroulp.simulator.models.gemm import Scaling
+from zeroulp.simulator.models.matmul.gemm import Scaling
 from zeroulp.simulator.models.parameters import Parameter
+from zeroulp.simulator.models.registry import MODELS
 from zeroulp.simulator.oracles import get_oracle
 
 _OPERANDS = ("f16", "bf16", "e4m3", "e5m2", "f32")

@@ -1,7 +1,7 @@
 """What `zeroulp bench` measures."""
 
-from zeroulp.conformance.benchmarks import attention, epilogues, gemm_fp8, gpu_oracle, launches, oracle
-from zeroulp.conformance.benchmarks.timing import Benchmark, Measurement
+from zeroulp.conformance.bench import attention, epilogues, gemm_fp8, gpu_oracle, launches, oracle
+from zeroulp.conformance.bench.timing import Benchmark, Measurement
 from zeroulp.device.errors import DeviceUnavailable
 
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from zeroulp.conformance.benchmarks.timing import Benchmark, Measurement, copy_bytes_a_second, gpu_seconds
+from zeroulp.conformance.bench.timing import Benchmark, Measurement, copy_bytes_a_second, gpu_seconds
 from zeroulp.conformance.suites.attention import CODE_FORMATS, ordinary, paged
-from zeroulp.device.attention_launcher import PagedCache, decode_attention
+from zeroulp.device.kernels.attention import PagedCache, decode_attention
 from zeroulp.device.machine import find_gpu, import_cupy, require_hopper
 from zeroulp.simulator import lmdeploy_decode_attention
 from zeroulp.simulator.formats import bits

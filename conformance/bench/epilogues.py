@@ -7,15 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from zeroulp.conformance.benchmarks.timing import (
-    LAUNCHES,
-    Benchmark,
-    Measurement,
-    kernel_beside_torch,
-    predicted,
-)
-from zeroulp.conformance.host import all_to_cupy
+from zeroulp.conformance.bench.timing import LAUNCHES, Benchmark, Measurement, kernel_beside_torch, predicted
 from zeroulp.conformance.inputs import Draws
+from zeroulp.conformance.observe.host import all_to_cupy
 from zeroulp.device import gemm_int8, gemm_split_k
 from zeroulp.device.machine import find_gpu, import_cupy, require_hopper
 from zeroulp.simulator.formats import BF16, Array, round_to

@@ -7,14 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from zeroulp.conformance.benchmarks.timing import (
-    Benchmark,
-    Measurement,
-    kernel_beside_torch,
-    predicted,
-)
+from zeroulp.conformance.bench.timing import Benchmark, Measurement, kernel_beside_torch, predicted
 from zeroulp.conformance.inputs import Draws
-from zeroulp.device.fp8_launcher import gemm_fp8
+from zeroulp.device.kernels.gemm_fp8 import gemm_fp8
 from zeroulp.device.machine import find_gpu, import_cupy, require_hopper
 from zeroulp.simulator.formats import E4M3, Array, bits, round_to
 

@@ -5,13 +5,13 @@ from functools import partial
 
 import numpy as np
 
-from zeroulp.conformance.benchmarks.epilogues import halves, int8_problem
-from zeroulp.conformance.benchmarks.gemm_fp8 import random_problem
-from zeroulp.conformance.benchmarks.timing import Benchmark, Measurement, cpu_name, cpu_seconds
+from zeroulp.conformance.bench.epilogues import halves, int8_problem
+from zeroulp.conformance.bench.gemm_fp8 import random_problem
+from zeroulp.conformance.bench.timing import Benchmark, Measurement, cpu_name, cpu_seconds
 from zeroulp.conformance.gpu_oracle import choose_oracle, predict_with
 from zeroulp.device.machine import find_gpu
 from zeroulp.simulator.formats import Array, bits
-from zeroulp.simulator.models import get_model
+from zeroulp.simulator.models.registry import get_model
 
 SIZE = 4096
 

@@ -6,8 +6,8 @@ from functools import partial
 from statistics import median
 from typing import Any
 
-from zeroulp.conformance.benchmarks.gemm_fp8 import on_gpu, random_problem, torch_peer
-from zeroulp.conformance.benchmarks.timing import (
+from zeroulp.conformance.bench.gemm_fp8 import on_gpu, random_problem, torch_peer
+from zeroulp.conformance.bench.timing import (
     Benchmark,
     Measurement,
     count_differing,
@@ -15,8 +15,8 @@ from zeroulp.conformance.benchmarks.timing import (
     cuda_torch,
     predicted,
 )
-from zeroulp.conformance.cases import Tensors
-from zeroulp.conformance.host import all_to_cupy, to_numpy
+from zeroulp.conformance.observe.cases import Tensors
+from zeroulp.conformance.observe.host import all_to_cupy, to_numpy
 from zeroulp.conformance.suites import attention, split_k
 from zeroulp.conformance.suites import gemm_int8 as int8
 from zeroulp.device import PagedCache, decode_attention, gemm_fp8, gemm_int8, gemm_split_k

@@ -7,18 +7,12 @@ from functools import partial
 import ml_dtypes
 import numpy as np
 
-from zeroulp.conformance.benchmarks.epilogues import halves
-from zeroulp.conformance.benchmarks.gemm_fp8 import random_problem
-from zeroulp.conformance.benchmarks.timing import (
-    Benchmark,
-    Measurement,
-    count_differing,
-    cpu_name,
-    cpu_seconds,
-)
+from zeroulp.conformance.bench.epilogues import halves
+from zeroulp.conformance.bench.gemm_fp8 import random_problem
+from zeroulp.conformance.bench.timing import Benchmark, Measurement, count_differing, cpu_name, cpu_seconds
 from zeroulp.simulator import lmdeploy_gemm, lmdeploy_gemm_fp8
 from zeroulp.simulator.formats import E2M1, E4M3, Array, Format, round_to
-from zeroulp.simulator.models import get_model
+from zeroulp.simulator.models.registry import get_model
 from zeroulp.simulator.oracles import Oracle, get_oracle
 
 SIZE, K = 1024, 4096

@@ -14,7 +14,7 @@ import numpy as np
 from zeroulp.conformance.gpu_oracle import choose_oracle, predict_with
 from zeroulp.device.machine import find_gpu, import_cupy
 from zeroulp.simulator.formats import Array, bits
-from zeroulp.simulator.models import get_model
+from zeroulp.simulator.models.registry import get_model
 
 LAUNCHES = 8  # in one graph
 ROUNDS = 9

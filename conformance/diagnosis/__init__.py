@@ -7,28 +7,28 @@ from itertools import islice
 
 import numpy as np
 
-from zeroulp.conformance.diagnosis.attention import Decoding
-from zeroulp.conformance.diagnosis.cache_faults import cache_faults
-from zeroulp.conformance.diagnosis.epilogue_faults import epilogue_faults, legal_epilogues
-from zeroulp.conformance.diagnosis.flash import Flashing, flash_faults
 from zeroulp.conformance.diagnosis.hints import hints
 from zeroulp.conformance.diagnosis.kinds import LEGAL
 from zeroulp.conformance.diagnosis.moves import move_faults, unwritten
-from zeroulp.conformance.diagnosis.operand_faults import format_faults, k_faults, order_faults
 from zeroulp.conformance.diagnosis.place import Tiles, extent, is_rearranged
-from zeroulp.conformance.diagnosis.products import FAMILIES, Product
-from zeroulp.conformance.diagnosis.quantisers import Conversion, Quantising, quantiser_faults
 from zeroulp.conformance.diagnosis.replay import Hypothesis, Subject, Tensors
-from zeroulp.conformance.diagnosis.scale_faults import scale_faults
 from zeroulp.conformance.diagnosis.search import Search
-from zeroulp.conformance.diagnosis.softmax_faults import legal_softmaxes, softmax_faults
 from zeroulp.conformance.diagnosis.stores import gain_faults, store_faults
-from zeroulp.conformance.diagnosis.sum_faults import legal_settings, sum_faults
+from zeroulp.conformance.families.attention.cache_faults import cache_faults
+from zeroulp.conformance.families.attention.decode import Decoding
+from zeroulp.conformance.families.attention.flash import Flashing, flash_faults
+from zeroulp.conformance.families.attention.softmax_faults import legal_softmaxes, softmax_faults
+from zeroulp.conformance.families.matmul.epilogue_faults import epilogue_faults, legal_epilogues
+from zeroulp.conformance.families.matmul.operand_faults import format_faults, k_faults, order_faults
+from zeroulp.conformance.families.matmul.scale_faults import scale_faults
+from zeroulp.conformance.families.matmul.subject import FAMILIES, Product
+from zeroulp.conformance.families.matmul.sum_faults import legal_settings, sum_faults
+from zeroulp.conformance.families.quantise.subject import Conversion, Quantising, quantiser_faults
 from zeroulp.conformance.results import Cause, Difference, Result
-from zeroulp.conformance.tiles import mma_tile, wgmma_tile
 from zeroulp.simulator.formats import Array, find_format
-from zeroulp.simulator.layouts import Layout
-from zeroulp.simulator.models import Problem
+from zeroulp.simulator.layouts.core import Layout
+from zeroulp.simulator.layouts.tiles import mma_tile, wgmma_tile
+from zeroulp.simulator.models.registry import Problem
 from zeroulp.simulator.oracles import Oracle
 
 _SUBJECTS = {

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 import numpy as np
 
 from zeroulp.conformance.compare import ulp_distance
-from zeroulp.conformance.diagnosis.attention import Decoding
 from zeroulp.conformance.diagnosis.kinds import LEGAL, Kind
 from zeroulp.conformance.diagnosis.moves import edge_or_race
 from zeroulp.conformance.diagnosis.place import is_rearranged
-from zeroulp.conformance.diagnosis.products import Product
 from zeroulp.conformance.diagnosis.replay import Subject
 from zeroulp.conformance.diagnosis.search import tiles_hit
+from zeroulp.conformance.families.attention.decode import Decoding
+from zeroulp.conformance.families.matmul.subject import Product
 from zeroulp.simulator.formats import Array, bits, widen
 
 Hint = tuple[Kind, str]

@@ -9,7 +9,7 @@ from zeroulp.conformance.diagnosis.replay import Subject, Window
 from zeroulp.conformance.diagnosis.search import tiles_hit
 from zeroulp.conformance.diagnosis.words import listed
 from zeroulp.simulator.formats import Array, bits
-from zeroulp.simulator.layouts import Layout
+from zeroulp.simulator.layouts.core import Layout
 
 _ENOUGH = 16  # fewer mismatches than this share a lane or a register by chance
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass, field, replace
 from math import prod
 from typing import Any
 
-from zeroulp.conformance.ignored import ignore_flags
-from zeroulp.conformance.tensor_names import listed
+from zeroulp.conformance.dumps.ignored import ignore_flags
+from zeroulp.conformance.dumps.tensor_names import listed
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, NibbleOrder, find_format, spelt_name, type_name
-from zeroulp.simulator.models import Model, Outline, Problem
 from zeroulp.simulator.models.matrices import shape_text
+from zeroulp.simulator.models.registry import Model, Outline, Problem
 from zeroulp.simulator.models.storage.codes import as_format, is_codes, is_nibbles, stored_name
 from zeroulp.simulator.models.storage.records import Doubt
 from zeroulp.simulator.models.storage.scales import fits

@@ -9,18 +9,18 @@ from typing import Any
 import numpy as np
 
 from zeroulp.conformance.accuracy import error_budget, error_profile
-from zeroulp.conformance.assembly import VERSION, VERSION_KEY, Capture, assemble, typed_outputs
 from zeroulp.conformance.compare import compare
 from zeroulp.conformance.diagnosis import diagnose
+from zeroulp.conformance.dumps.capture import VERSION, VERSION_KEY, Capture, assemble, typed_outputs
+from zeroulp.conformance.dumps.readers.kinds import SUFFIXES
+from zeroulp.conformance.dumps.sources import Opener
 from zeroulp.conformance.gpu_oracle import predict_with
-from zeroulp.conformance.readers.kinds import SUFFIXES
 from zeroulp.conformance.results import Result
 from zeroulp.conformance.samples import sample_of
-from zeroulp.conformance.sources import Opener
 from zeroulp.conformance.tensor_files import serialise, write_tensors
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, type_name
-from zeroulp.simulator.models import outline_of
+from zeroulp.simulator.models.registry import outline_of
 from zeroulp.simulator.models.storage.codes import is_nibbles
 from zeroulp.simulator.oracles import Oracle, get_oracle
 

@@ -12,7 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from zeroulp.conformance.assembly import (
+from zeroulp.conformance.dumps.ambiguities import as_known_nk, settle
+from zeroulp.conformance.dumps.capture import (
     VERSION,
     VERSION_KEY,
     Capture,
@@ -20,15 +21,21 @@ from zeroulp.conformance.assembly import (
     original_names,
     with_originals,
 )
-from zeroulp.conformance.doubts import as_known_nk, settle
-from zeroulp.conformance.ignored import Ignored
-from zeroulp.conformance.readers.base import Contents, Entry
-from zeroulp.conformance.tensor_names import REFERENCES, could_name, last_part, listed, match_names, words_of
-from zeroulp.conformance.unused import holds_numbers, unused_entries
+from zeroulp.conformance.dumps.ignored import Ignored
+from zeroulp.conformance.dumps.own_models import REFERENCE, load_model
+from zeroulp.conformance.dumps.readers.base import Contents, Entry
+from zeroulp.conformance.dumps.tensor_names import (
+    REFERENCES,
+    could_name,
+    last_part,
+    listed,
+    match_names,
+    words_of,
+)
+from zeroulp.conformance.dumps.unused import holds_numbers, unused_entries
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, bits
-from zeroulp.simulator.models import Model, find_model, get_model
-from zeroulp.simulator.models.own import REFERENCE, load_model
+from zeroulp.simulator.models.registry import Model, find_model, get_model
 
 _METADATA = ("model", "params", "source", "gpu")
 _USUAL_PARAMETERS = {

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NoReturn
 
-from zeroulp.conformance.unused import holds_numbers, is_numbers
+from zeroulp.conformance.dumps.unused import holds_numbers, is_numbers
 from zeroulp.simulator.errors import InputError
 
 _LOOK_BYTES = 1 << 16

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from zeroulp.conformance.tensor_names import listed
+from zeroulp.conformance.dumps.tensor_names import listed
 
 
 @dataclass(frozen=True)

@@ -5,15 +5,15 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from zeroulp.conformance.dumps import Dump
-from zeroulp.conformance.folders import could_hold_tensors, files_in, folders_under
-from zeroulp.conformance.ignored import Ignored
-from zeroulp.conformance.readers.base import Contents
-from zeroulp.conformance.readers.checkpoints import is_index, without_checkpoint_parts
-from zeroulp.conformance.readers.kinds import SUFFIXES, read_file
-from zeroulp.conformance.readers.raw import RAW_SUFFIXES, RawLayout
+from zeroulp.conformance.dumps.dump import Dump
+from zeroulp.conformance.dumps.folders import could_hold_tensors, files_in, folders_under
+from zeroulp.conformance.dumps.ignored import Ignored
+from zeroulp.conformance.dumps.readers.base import Contents
+from zeroulp.conformance.dumps.readers.checkpoints import is_index, without_checkpoint_parts
+from zeroulp.conformance.dumps.readers.kinds import SUFFIXES, read_file
+from zeroulp.conformance.dumps.readers.raw import RAW_SUFFIXES, RawLayout
+from zeroulp.conformance.dumps.tensor_names import REFERENCES
 from zeroulp.conformance.results_file import read_results
-from zeroulp.conformance.tensor_names import REFERENCES
 from zeroulp.simulator.errors import InputError
 
 Source = tuple[Path, ...]

@@ -6,11 +6,11 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from zeroulp.conformance.readers.base import Entry
-from zeroulp.conformance.tensor_names import REFERENCES, could_name, home_of, last_part, words_of
+from zeroulp.conformance.dumps.readers.base import Entry
+from zeroulp.conformance.dumps.tensor_names import REFERENCES, could_name, home_of, last_part, words_of
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array
-from zeroulp.simulator.models import Model, all_models
+from zeroulp.simulator.models.registry import Model, all_models
 
 _NUMBER = re.compile(r"[-+]?((\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?|inf|nan|0x[0-9a-f]+)|true|false", re.IGNORECASE)
 

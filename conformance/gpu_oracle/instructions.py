@@ -11,8 +11,8 @@ from zeroulp.device.arrays import record
 from zeroulp.device.compiler import Kernel
 from zeroulp.device.runtime import launch
 from zeroulp.simulator.architectures import TensorCore
+from zeroulp.simulator.arithmetic.tensor_core import TF32_IGNORED_BITS
 from zeroulp.simulator.formats import F16, F32, Format, get_format
-from zeroulp.simulator.tensor_core import TF32_IGNORED_BITS
 
 _THREADS, _TILE = 256, 64
 

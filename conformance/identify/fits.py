@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from zeroulp.simulator.models import get_model
+from zeroulp.simulator.models.registry import get_model
 
 _FITS_SHOWN, _VALUES_SHOWN = 8, 8
 

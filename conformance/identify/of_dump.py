@@ -9,21 +9,21 @@ from typing import Any
 
 import numpy as np
 
-from zeroulp.conformance.captures import Capture, IncompleteError
-from zeroulp.conformance.dumps import Dump
-from zeroulp.conformance.identify.cores import CORE_PARAMETERS
-from zeroulp.conformance.identify.family import Family, Params, choices
+from zeroulp.conformance.dumps.capture_files import Capture, IncompleteError
+from zeroulp.conformance.dumps.dump import Dump
+from zeroulp.conformance.dumps.own_models import REFERENCE
+from zeroulp.conformance.families.matmul.search.cores import CORE_PARAMETERS
+from zeroulp.conformance.families.matmul.search.presets import PRESETS
+from zeroulp.conformance.families.matmul.search.recipes import Switches, check_length
+from zeroulp.conformance.families.matmul.search.spaces import gemm_family
+from zeroulp.conformance.families.matmul.search.tiled import LMDEPLOY, lmdeploy_family
 from zeroulp.conformance.identify.fits import Fit, Fits
-from zeroulp.conformance.identify.gemm_family import gemm_family
-from zeroulp.conformance.identify.lmdeploy_family import LMDEPLOY, lmdeploy_family
-from zeroulp.conformance.identify.presets import PRESETS
-from zeroulp.conformance.identify.recipes import Switches, check_length
 from zeroulp.conformance.identify.search import search
-from zeroulp.conformance.identify.small_families import DECODE, searched_in, small_family
+from zeroulp.conformance.identify.small_spaces import DECODE, searched_in, small_family
+from zeroulp.conformance.identify.space import Family, Params, choices
 from zeroulp.simulator.errors import AmbiguityError, InputError
-from zeroulp.simulator.models import MODELS, Model, find_model, get_model
-from zeroulp.simulator.models.own import REFERENCE
 from zeroulp.simulator.models.parameters import parameters_of
+from zeroulp.simulator.models.registry import MODELS, Model, find_model, get_model
 from zeroulp.simulator.oracles import Oracle
 
 _OF_PRODUCTS = {*CORE_PARAMETERS, *Switches._fields, "promote_every", "split_length", "fast_accum"}

@@ -4,10 +4,10 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from zeroulp.conformance.identify.family import Family, Spelling, complexity, mismatches, respelled
 from zeroulp.conformance.identify.fits import Fit, Fits
+from zeroulp.conformance.identify.space import Family, Spelling, complexity, mismatches, respelled
 from zeroulp.simulator.errors import InputError
-from zeroulp.simulator.models import get_model
+from zeroulp.simulator.models.registry import get_model
 from zeroulp.simulator.oracles import Oracle
 
 _MOST_RECIPES, _FULLY_SPELLED = 400, 16

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from zeroulp.conformance.captures import Capture
-from zeroulp.conformance.identify.cores import Cores, cores_for, describe
-from zeroulp.conformance.identify.family import (
+from zeroulp.conformance.dumps.capture_files import Capture
+from zeroulp.conformance.families.matmul.search.cores import Cores, cores_for, describe
+from zeroulp.conformance.identify.space import (
     Family,
     Params,
     Spelling,
@@ -20,14 +20,14 @@ from zeroulp.conformance.identify.family import (
     respelled,
 )
 from zeroulp.simulator.architectures import TensorCore, tensor_core
-from zeroulp.simulator.attention_layouts import TILE_TOKENS
 from zeroulp.simulator.formats import Array, type_name
-from zeroulp.simulator.models import MODELS, Model, Problem
-from zeroulp.simulator.models.block_scales import scaled_core, scaled_operands
-from zeroulp.simulator.models.lmdeploy_decode_attention import MAX_SPLITS
+from zeroulp.simulator.layouts.attention import TILE_TOKENS
+from zeroulp.simulator.models.attention.lmdeploy_decode_attention import MAX_SPLITS
+from zeroulp.simulator.models.attention.torch_flash_attention import block_keys, check_tensors, choose_splits
+from zeroulp.simulator.models.matmul.block_scales import scaled_core, scaled_operands
 from zeroulp.simulator.models.matrices import ceil_div
 from zeroulp.simulator.models.parameters import parameters_of
-from zeroulp.simulator.models.torch_flash_attention import block_keys, check_tensors, choose_splits
+from zeroulp.simulator.models.registry import MODELS, Model, Problem
 from zeroulp.simulator.oracles import Oracle
 
 DECODE, FLASH = "lmdeploy.decode_attention", "torch.flash_attention"

@@ -6,10 +6,10 @@ from inspect import Parameter
 from itertools import product
 from typing import Any
 
-from zeroulp.conformance.captures import Capture, typed_outputs
+from zeroulp.conformance.dumps.capture_files import Capture, typed_outputs
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, bits
-from zeroulp.simulator.models import Problem, get_model, outline_of
+from zeroulp.simulator.models.registry import Problem, get_model, outline_of
 from zeroulp.simulator.oracles import Oracle
 
 Params = Mapping[str, Any]

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from zeroulp.conformance.cases import Case, Tensors
-from zeroulp.conformance.harness import Harness
+from zeroulp.conformance.observe.cases import Case, Tensors
+from zeroulp.conformance.observe.harness import Harness
 from zeroulp.conformance.suites.steps import FP8_PAIRS, Probe, case_of
 from zeroulp.device.errors import DeviceUnavailable
 from zeroulp.device.machine import Gpu

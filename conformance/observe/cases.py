@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from zeroulp.conformance.libraries.trials import Trial
+from zeroulp.conformance.observe.libraries.trials import Trial
 from zeroulp.conformance.results import Result
 from zeroulp.device.compiler import Kernel
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array
-from zeroulp.simulator.layouts import Layout
-from zeroulp.simulator.models import Problem, get_model
+from zeroulp.simulator.layouts.core import Layout
+from zeroulp.simulator.models.registry import Problem, get_model
 from zeroulp.simulator.oracles import Oracle
 
 Tensors = Mapping[str, Array]

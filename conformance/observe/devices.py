@@ -9,13 +9,13 @@ from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
-from zeroulp.conformance.cases import Case, Tensors
-from zeroulp.conformance.digests import case_digests, tensors_digest
 from zeroulp.conformance.files import write_atomically
-from zeroulp.conformance.harness import Harness
-from zeroulp.conformance.host import from_numpy, to_numpy
-from zeroulp.conformance.libraries import watching
-from zeroulp.conformance.libraries.trials import Trial
+from zeroulp.conformance.observe.cases import Case, Tensors
+from zeroulp.conformance.observe.digests import case_digests, tensors_digest
+from zeroulp.conformance.observe.harness import Harness
+from zeroulp.conformance.observe.host import from_numpy, to_numpy
+from zeroulp.conformance.observe.libraries import watching
+from zeroulp.conformance.observe.libraries.trials import Trial
 from zeroulp.conformance.results import Cause, Source, Status
 from zeroulp.conformance.tensor_files import open_tensors, write_tensors
 from zeroulp.device.compiler import Kernel, compiler_version
@@ -24,9 +24,9 @@ from zeroulp.device.machine import driver_version, find_gpu, require_hopper
 from zeroulp.device.runtime import for_gpu
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import bits
-from zeroulp.simulator.models import get_model
+from zeroulp.simulator.models.registry import get_model
 
-SHIPPED_RECORDINGS = Path(__file__).parent / "recorded"
+SHIPPED_RECORDINGS = Path(__file__).parents[1] / "recorded"
 RECORDING_FORMAT = 1
 _POISONS = (0xA5, 0x5A)  # an element that nothing wrote cannot be right under both
 

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from zeroulp.conformance.cases import Case, Tensors
-from zeroulp.conformance.harness import Harness
-from zeroulp.conformance.host import from_numpy, to_numpy
-from zeroulp.conformance.libraries.trials import Trial
-from zeroulp.conformance.libraries.watching import probe_split_length
-from zeroulp.conformance.reachable_code import Symbol, reachable_from
+from zeroulp.conformance.observe.cases import Case, Tensors
+from zeroulp.conformance.observe.harness import Harness
+from zeroulp.conformance.observe.host import from_numpy, to_numpy
+from zeroulp.conformance.observe.libraries.trials import Trial
+from zeroulp.conformance.observe.libraries.watching import probe_split_length
+from zeroulp.conformance.observe.reachable_code import Symbol, reachable_from
 from zeroulp.simulator.float_mode import in_default_mode
 from zeroulp.simulator.formats import bits
 

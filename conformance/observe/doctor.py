@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from zeroulp.conformance.devices import LiveGpu, NoObservation, Recordings
-from zeroulp.conformance.record_check import check_record
-from zeroulp.conformance.runner import run_case
+from zeroulp.conformance.observe.architecture_check import check_record
+from zeroulp.conformance.observe.devices import LiveGpu, NoObservation, Recordings
 from zeroulp.conformance.suites import all_cases
+from zeroulp.conformance.suites.runner import run_case
 from zeroulp.device.compiler import compiler_version
 from zeroulp.device.errors import DeviceUnavailable
 from zeroulp.device.machine import driver_version, find_gpu, import_cupy

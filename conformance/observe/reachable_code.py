@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 _PACKAGE = "zeroulp"
-_ROOT = Path(__file__).absolute().parents[1]
+_ROOT = Path(__file__).absolute().parents[2]
 
 
 class Symbol(NamedTuple):

@@ -6,11 +6,11 @@ from functools import cache, partial
 
 import numpy as np
 
-from zeroulp.conformance.cases import Case, Tensors
 from zeroulp.conformance.inputs import Draws
+from zeroulp.conformance.observe.cases import Case, Tensors
 from zeroulp.conformance.suites import attention, gemm_fp8, gemm_int8, split_k
 from zeroulp.simulator.formats import E4M3, Array, round_to, widen
-from zeroulp.simulator.models.lmdeploy_quantize_fp8 import lmdeploy_quantize_fp8
+from zeroulp.simulator.models.quantise.lmdeploy_quantize_fp8 import lmdeploy_quantize_fp8
 
 _M, _K = 24, 1040  # ragged, so that faults at the edges act
 

@@ -9,13 +9,13 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
-from zeroulp.conformance.cases import Case, Tensors
 from zeroulp.conformance.compare import compare
-from zeroulp.conformance.devices import LiveGpu, NoObservation, Observation, Recordings
 from zeroulp.conformance.diagnosis import diagnose
-from zeroulp.conformance.faults.edits import FAULTS, Fault
-from zeroulp.conformance.faults.everyday import EVERYDAY, Everyday
-from zeroulp.conformance.faults.tolerances import TOLERANCES
+from zeroulp.conformance.observe.cases import Case, Tensors
+from zeroulp.conformance.observe.devices import LiveGpu, NoObservation, Observation, Recordings
+from zeroulp.conformance.planted.edits import FAULTS, Fault
+from zeroulp.conformance.planted.everyday import EVERYDAY, Everyday
+from zeroulp.conformance.planted.tolerances import TOLERANCES
 from zeroulp.conformance.results import Result, Source
 from zeroulp.conformance.suites import all_cases
 from zeroulp.device import compiler

@@ -1,6 +1,6 @@
 """The suites. Each is one module whose `cases()` lists what is run on one kernel."""
 
-from zeroulp.conformance.cases import Case
+from zeroulp.conformance.observe.cases import Case
 from zeroulp.conformance.suites import (
     attention,
     gemm_fp8,

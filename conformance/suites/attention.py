@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from zeroulp.conformance.cases import Case, Tensors, from_model
-from zeroulp.conformance.harness import Harness
 from zeroulp.conformance.inputs import Draws, special_values
-from zeroulp.conformance.stored import DATA, Stored, stored_captures
-from zeroulp.device.attention_launcher import (
+from zeroulp.conformance.observe.cases import Case, Tensors, from_model
+from zeroulp.conformance.observe.harness import Harness
+from zeroulp.conformance.suites.shipped_captures import DATA, Stored, stored_captures
+from zeroulp.device.kernels.attention import (
     Method,
     PagedCache,
     append_kernel,
@@ -20,7 +20,7 @@ from zeroulp.device.attention_launcher import (
     decode_attention,
 )
 from zeroulp.simulator.formats import FORMATS, Array, bits, pack_nibbles, round_to
-from zeroulp.simulator.models.lmdeploy_quantize_kv import lmdeploy_quantize_kv
+from zeroulp.simulator.models.quantise.lmdeploy_quantize_kv import lmdeploy_quantize_kv
 from zeroulp.simulator.oracles import Oracle
 
 CODE_FORMATS = ("u8", "u4", "e4m3", "e2m1")

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from zeroulp.conformance.cases import Case, Tensors, from_model
-from zeroulp.conformance.harness import DENSE, Harness, Placement
 from zeroulp.conformance.inputs import Draws, special_values
-from zeroulp.conformance.stored import DATA, Stored, stored_captures
-from zeroulp.conformance.tiles import wgmma_tile
-from zeroulp.device.fp8_launcher import COSTS, GemmFp8Config, default_config, gemm_fp8, kernel_for
+from zeroulp.conformance.observe.cases import Case, Tensors, from_model
+from zeroulp.conformance.observe.harness import DENSE, Harness, Placement
+from zeroulp.conformance.suites.shipped_captures import DATA, Stored, stored_captures
+from zeroulp.device.kernels.gemm_fp8 import COSTS, GemmFp8Config, default_config, gemm_fp8, kernel_for
 from zeroulp.simulator.formats import E4M3, F32, FORMATS, Array, bits, round_to
+from zeroulp.simulator.layouts.tiles import wgmma_tile
 from zeroulp.simulator.models.matrices import ceil_div
 
 V5 = GemmFp8Config()

@@ -8,14 +8,14 @@ from typing import Any, Literal
 
 import numpy as np
 
-from zeroulp.conformance.cases import Case, Tensors, from_model
-from zeroulp.conformance.harness import DENSE, Harness, Placement
 from zeroulp.conformance.inputs import Draws, special_values
-from zeroulp.conformance.stored import stored_captures
-from zeroulp.conformance.tiles import mma_tile, wgmma_tile
-from zeroulp.device.int8_launcher import LARGE, MEDIUM, SMALL, gemm_int8, kernel_for
-from zeroulp.device.tiling import Tiling
+from zeroulp.conformance.observe.cases import Case, Tensors, from_model
+from zeroulp.conformance.observe.harness import DENSE, Harness, Placement
+from zeroulp.conformance.suites.shipped_captures import stored_captures
+from zeroulp.device.kernels.gemm_int8 import LARGE, MEDIUM, SMALL, gemm_int8, kernel_for
+from zeroulp.device.kernels.tiling import Tiling
 from zeroulp.simulator.formats import F32, FORMATS, Array
+from zeroulp.simulator.layouts.tiles import mma_tile, wgmma_tile
 
 TENSORS = ("a", "b", "scale_a", "scale_b", "bias")
 

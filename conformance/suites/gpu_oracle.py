@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from zeroulp.conformance.cases import Case, Tensors
 from zeroulp.conformance.gpu_oracle import instructions
 from zeroulp.conformance.gpu_oracle.arrays import GpuArray
-from zeroulp.conformance.harness import Harness, Placement
 from zeroulp.conformance.inputs import Draws, special_values
+from zeroulp.conformance.observe.cases import Case, Tensors
+from zeroulp.conformance.observe.harness import Harness, Placement
 from zeroulp.conformance.suites.steps import hard_inputs
-from zeroulp.simulator import float32, tensor_core
 from zeroulp.simulator.architectures import ARCHITECTURES, TensorCore
+from zeroulp.simulator.arithmetic import float32, tensor_core
+from zeroulp.simulator.arithmetic.int8_sums import exact_sums
 from zeroulp.simulator.formats import F32, FORMATS, Array, bits, round_to, widen
-from zeroulp.simulator.int8_sums import exact_sums
 
 _PADDED = Placement(16)  # so that NaN lies past the end of K
 _NARROW = ("f16", "bf16", "e4m3", "e5m2")

@@ -9,16 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from zeroulp.conformance.cases import Tensors
-from zeroulp.conformance.digests import tensors_digest
-from zeroulp.conformance.known_layouts import remember_nk
-from zeroulp.conformance.stored import DATA, Stored
+from zeroulp.conformance.dumps.known_layouts import remember_nk
+from zeroulp.conformance.observe.cases import Tensors
+from zeroulp.conformance.observe.digests import tensors_digest
 from zeroulp.conformance.suites import all_cases, gemm_fp8, gemm_int8, split_k
+from zeroulp.conformance.suites.shipped_captures import DATA, Stored
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.float_mode import in_default_mode
 from zeroulp.simulator.formats import Array, find_format, round_to, spelt_name, type_name
-from zeroulp.simulator.models import get_model
 from zeroulp.simulator.models.matrices import SCALE_BLOCK, ceil_div
+from zeroulp.simulator.models.registry import get_model
 
 Arguments = dict[str, Any]
 """A model's tensors, and those of its parameters that say what the tensors mean."""

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from zeroulp.conformance.cases import Case, Tensors
-from zeroulp.conformance.harness import Harness
 from zeroulp.conformance.inputs import Draws, special_values
-from zeroulp.device import probes
+from zeroulp.conformance.observe.cases import Case, Tensors
+from zeroulp.conformance.observe.harness import Harness
 from zeroulp.device.compiler import Kernel
+from zeroulp.device.probes import wgmma as probes
 from zeroulp.simulator.architectures import tensor_core
 from zeroulp.simulator.formats import BF16, E4M3, E5M2, F16, F32, FORMATS, Array, Format, bits, widen
-from zeroulp.simulator.models.convert import convert
+from zeroulp.simulator.models.elementwise.convert import convert
 from zeroulp.simulator.oracles import Oracle
 
 _CONVERTED = (F16, BF16, E4M3, E5M2)

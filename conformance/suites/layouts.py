@@ -7,17 +7,17 @@ from itertools import product
 
 import numpy as np
 
-from zeroulp.conformance.cases import Case, Tensors
-from zeroulp.conformance.harness import Harness
 from zeroulp.conformance.inputs import Draws
-from zeroulp.device import probes
+from zeroulp.conformance.observe.cases import Case, Tensors
+from zeroulp.conformance.observe.harness import Harness
 from zeroulp.device.compiler import Kernel
-from zeroulp.device.fp8_launcher import GemmFp8Config
+from zeroulp.device.kernels.gemm_fp8 import GemmFp8Config
+from zeroulp.device.probes import wgmma as probes
 from zeroulp.simulator.formats import E4M3, Array, bits, widen
-from zeroulp.simulator.layouts import Descriptor, swizzle, wgmma_accumulator
+from zeroulp.simulator.layouts.core import Descriptor, swizzle, wgmma_accumulator
+from zeroulp.simulator.layouts.scaled_gmma import ATOM_WIDTHS, V_BLOCK, ScaledGmma, wgmma_fp8
+from zeroulp.simulator.layouts.scheduler import v5_schedule
 from zeroulp.simulator.oracles import Oracle
-from zeroulp.simulator.scaled_gmma import ATOM_WIDTHS, V_BLOCK, ScaledGmma, wgmma_fp8
-from zeroulp.simulator.scheduler import v5_schedule
 
 GMMAS = {
     **{f"atom{n}": ScaledGmma(tile_n=n) for n in reversed(ATOM_WIDTHS)},

@@ -5,11 +5,18 @@ from functools import partial
 
 import numpy as np
 
-from zeroulp.conformance.cases import Case, Tensors, from_model
 from zeroulp.conformance.inputs import Draws, special_values
-from zeroulp.conformance.libraries.trials import Trial, flash_attention, int_mm, matmul, scaled_mm, triton_dot
+from zeroulp.conformance.observe.cases import Case, Tensors, from_model
+from zeroulp.conformance.observe.libraries.trials import (
+    Trial,
+    flash_attention,
+    int_mm,
+    matmul,
+    scaled_mm,
+    triton_dot,
+)
 from zeroulp.simulator.formats import FORMATS, Array
-from zeroulp.simulator.models import get_model
+from zeroulp.simulator.models.registry import get_model
 
 _E4M3 = ("e4m3", "e4m3")
 _SCALES = {

@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from zeroulp.conformance.cases import Case, Tensors
-from zeroulp.conformance.harness import Harness
 from zeroulp.conformance.inputs import Draws
+from zeroulp.conformance.observe.cases import Case, Tensors
+from zeroulp.conformance.observe.harness import Harness
 from zeroulp.conformance.suites.instructions import step_inputs
-from zeroulp.device import mma_probes
 from zeroulp.device.compiler import Kernel
-from zeroulp.device.tiling import Tiling
+from zeroulp.device.kernels.tiling import Tiling
+from zeroulp.device.probes import mma as mma_probes
 from zeroulp.simulator.architectures import tensor_core
 from zeroulp.simulator.formats import FORMATS, Array, widen
-from zeroulp.simulator.layouts import Layout
-from zeroulp.simulator.mma_layouts import Rearrangement, ldmatrix, mma_fragment, stmatrix, threadblock_swizzle
+from zeroulp.simulator.layouts.core import Layout
+from zeroulp.simulator.layouts.mma import Rearrangement, ldmatrix, mma_fragment, stmatrix, threadblock_swizzle
 from zeroulp.simulator.oracles import Oracle
 
 

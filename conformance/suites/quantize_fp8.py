@@ -7,12 +7,12 @@ from itertools import product
 
 import numpy as np
 
-from zeroulp.conformance.cases import Case, Tensors, from_model
-from zeroulp.conformance.harness import DENSE, Harness, Placement
 from zeroulp.conformance.inputs import Draws, special_values
-from zeroulp.conformance.stored import stored_captures
+from zeroulp.conformance.observe.cases import Case, Tensors, from_model
+from zeroulp.conformance.observe.harness import DENSE, Harness, Placement
+from zeroulp.conformance.suites.shipped_captures import stored_captures
 from zeroulp.device.compiler import Kernel
-from zeroulp.device.quantize_launcher import kernel_for, launch_quantizer
+from zeroulp.device.kernels.quantize import kernel_for, launch_quantizer
 from zeroulp.simulator.formats import E4M3, FORMATS, Array, widen
 
 

@@ -6,10 +6,13 @@ from functools import partial
 from pathlib import Path
 
 from zeroulp.conformance.accuracy import error_budget, error_profile
-from zeroulp.conformance.captures import Capture
-from zeroulp.conformance.cases import Case, from_model
 from zeroulp.conformance.compare import FIRST_COUNT, compare
-from zeroulp.conformance.devices import (
+from zeroulp.conformance.diagnosis import diagnose
+from zeroulp.conformance.dumps.capture_files import Capture
+from zeroulp.conformance.files import make_folder
+from zeroulp.conformance.gpu_oracle import predict_with
+from zeroulp.conformance.observe.cases import Case, from_model
+from zeroulp.conformance.observe.devices import (
     SHIPPED_RECORDINGS,
     Device,
     LiveGpu,
@@ -17,11 +20,8 @@ from zeroulp.conformance.devices import (
     NoObservation,
     Recordings,
 )
-from zeroulp.conformance.diagnosis import diagnose
-from zeroulp.conformance.files import make_folder
-from zeroulp.conformance.gpu_oracle import predict_with
-from zeroulp.conformance.libraries.trials import Trial
-from zeroulp.conformance.libraries.watching import unmodelled
+from zeroulp.conformance.observe.libraries.trials import Trial
+from zeroulp.conformance.observe.libraries.watching import unmodelled
 from zeroulp.conformance.results import Cause, Result
 from zeroulp.conformance.samples import sample_of
 from zeroulp.device.errors import DeviceUnavailable

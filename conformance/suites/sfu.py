@@ -7,17 +7,17 @@ from typing import get_args
 
 import numpy as np
 
-from zeroulp.conformance.cases import Case, Tensors
 from zeroulp.conformance.compare import compare
-from zeroulp.conformance.harness import Harness
 from zeroulp.conformance.inputs import Draws, special_values
+from zeroulp.conformance.observe.cases import Case, Tensors
+from zeroulp.conformance.observe.harness import Harness
 from zeroulp.conformance.results import Result
-from zeroulp.device import mma_probes
 from zeroulp.device.machine import find_gpu, import_cupy
+from zeroulp.device.probes import mma as mma_probes
+from zeroulp.simulator.arithmetic.special_functions import Op
 from zeroulp.simulator.formats import F32, Array, bits
-from zeroulp.simulator.models.sfu import sfu, sfu_float64
+from zeroulp.simulator.models.elementwise.sfu import sfu, sfu_float64
 from zeroulp.simulator.oracles import Oracle
-from zeroulp.simulator.special_functions import Op
 
 OPS: tuple[Op, ...] = get_args(Op)  # in the order in which the probe gives them
 _PART = 1 << 21

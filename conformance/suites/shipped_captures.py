@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from zeroulp.conformance.captures import load_capture
-from zeroulp.conformance.cases import Case, Tensors
+from zeroulp.conformance.dumps.capture_files import load_capture
+from zeroulp.conformance.observe.cases import Case, Tensors
 from zeroulp.conformance.tensor_files import open_tensors
 
-DATA = Path(__file__).parent / "data"
+DATA = Path(__file__).parents[1] / "data"
 
 
 @dataclass(frozen=True)

@@ -7,24 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from zeroulp.conformance.cases import Case, Tensors, from_model
-from zeroulp.conformance.harness import DENSE, Harness, Placement
 from zeroulp.conformance.inputs import Draws, special_values
-from zeroulp.conformance.stored import stored_captures
-from zeroulp.conformance.tiles import mma_tile
-from zeroulp.device.split_k_launcher import (
-    choose_tiling,
-    epilogue,
-    epilogue_kernel,
-    gemm_kernel,
-    gemm_split_k,
-)
-from zeroulp.device.tiling import Tiling
-from zeroulp.device.workspace import SplitKWorkspace
+from zeroulp.conformance.observe.cases import Case, Tensors, from_model
+from zeroulp.conformance.observe.harness import DENSE, Harness, Placement
+from zeroulp.conformance.suites.shipped_captures import stored_captures
+from zeroulp.device.kernels.split_k import choose_tiling, epilogue, epilogue_kernel, gemm_kernel, gemm_split_k
+from zeroulp.device.kernels.tiling import Tiling
+from zeroulp.device.kernels.workspace import SplitKWorkspace
 from zeroulp.simulator.formats import F32, FORMATS, Array, bits, round_to
-from zeroulp.simulator.interleavings import lock_order
+from zeroulp.simulator.layouts.tiles import mma_tile
 from zeroulp.simulator.models.matrices import ceil_div
 from zeroulp.simulator.oracles import Oracle
+from zeroulp.simulator.semaphore.interleavings import lock_order
 
 SQUARE = Tiling()
 HOPPER_SHARED_BYTES = 227 * 1024

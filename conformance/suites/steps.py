@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from zeroulp.conformance.cases import Case, Tensors
-from zeroulp.conformance.harness import Harness
 from zeroulp.conformance.inputs import Draws, special_values
-from zeroulp.device import step_probes
+from zeroulp.conformance.observe.cases import Case, Tensors
+from zeroulp.conformance.observe.harness import Harness
 from zeroulp.device.compiler import Kernel
+from zeroulp.device.probes import steps as step_probes
 from zeroulp.simulator.architectures import Instruction
 from zeroulp.simulator.formats import E4M3, E5M2, F16, F32, Array, Format, bits, round_to, widen
-from zeroulp.simulator.instructions import chain
+from zeroulp.simulator.models.matmul.chain import chain
 from zeroulp.simulator.oracles import Oracle
 
 FP8_PAIRS = ((E4M3, E4M3), (E5M2, E5M2), (E4M3, E5M2))

@@ -22,11 +22,11 @@ from zeroulp.device.arrays import (
 )
 from zeroulp.device.compiler import PORTABLE, Kernel
 from zeroulp.device.errors import LaunchError
-from zeroulp.device.indices import integers_on_host
+from zeroulp.device.kernels.indices import integers_on_host
+from zeroulp.device.kernels.tiling import require_choice
+from zeroulp.device.launch_cache import replayed
 from zeroulp.device.machine import find_gpu, import_cupy
-from zeroulp.device.replays import replayed
 from zeroulp.device.runtime import launch, on_stream
-from zeroulp.device.tiling import require_choice
 
 Method = Literal["simt", "tables", "mma"]
 _OLDEST = {"f16": "sm_75", "bf16": PORTABLE}  # bf16 arithmetic came with sm_80

@@ -7,12 +7,12 @@ from typing import Any, Literal
 from zeroulp.device.arrays import aligned, is_aligned, output_view, record, require_one_device, view_of
 from zeroulp.device.compiler import Kernel
 from zeroulp.device.errors import LaunchError
-from zeroulp.device.indices import offsets_view
+from zeroulp.device.kernels.indices import offsets_view
+from zeroulp.device.kernels.tiling import require_choice
+from zeroulp.device.launch_cache import replayed
 from zeroulp.device.machine import find_gpu, require_hopper
-from zeroulp.device.replays import replayed
 from zeroulp.device.runtime import launch, on_stream, resident_clusters
 from zeroulp.device.tensor_map import NO_MAP, tensor_map
-from zeroulp.device.tiling import require_choice
 
 _BLOCK = 128  # the values of K that share a scale, and so the depth of a tile
 _ATOMS = (256, 224, 192, 160, 128, 96, 64)

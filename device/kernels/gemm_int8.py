@@ -7,11 +7,11 @@ from typing import Any, Literal
 from zeroulp.device.arrays import FLOATS, View, aligned, output_view, record, require_one_device, view_of
 from zeroulp.device.compiler import Kernel
 from zeroulp.device.errors import LaunchError
+from zeroulp.device.kernels.tiling import MAX_EXTENT, Tiling, first_that_fits, pitch_in_chunks, require_choice
+from zeroulp.device.launch_cache import replayed
 from zeroulp.device.machine import Gpu, find_gpu
-from zeroulp.device.replays import replayed
 from zeroulp.device.runtime import launch, on_stream
 from zeroulp.device.tensor_map import tensor_map
-from zeroulp.device.tiling import MAX_EXTENT, Tiling, first_that_fits, pitch_in_chunks, require_choice
 
 DEPTH = 128
 _MAX_K = 2**17 - 1  # beyond it a sum could leave int32

@@ -14,7 +14,7 @@ from zeroulp.device.arrays import (
 )
 from zeroulp.device.compiler import PORTABLE, Kernel
 from zeroulp.device.errors import LaunchError
-from zeroulp.device.replays import replayed
+from zeroulp.device.launch_cache import replayed
 from zeroulp.device.runtime import launch, on_stream
 
 _WARPS = 8

@@ -20,12 +20,12 @@ from zeroulp.device.arrays import (
 )
 from zeroulp.device.compiler import Kernel
 from zeroulp.device.errors import LaunchError
-from zeroulp.device.indices import indices_view, offsets_view
+from zeroulp.device.kernels.indices import indices_view, offsets_view
+from zeroulp.device.kernels.tiling import MAX_EXTENT, Tiling, first_that_fits, pitch_in_chunks, require_choice
+from zeroulp.device.kernels.workspace import SplitKWorkspace, stream_workspace
+from zeroulp.device.launch_cache import replayed
 from zeroulp.device.machine import find_gpu, import_cupy
-from zeroulp.device.replays import replayed
 from zeroulp.device.runtime import launch, on_stream
-from zeroulp.device.tiling import MAX_EXTENT, Tiling, first_that_fits, pitch_in_chunks, require_choice
-from zeroulp.device.workspace import SplitKWorkspace, stream_workspace
 
 OutDtype = Literal["f16", "bf16", "f32"]
 EPILOGUE_TILING = Tiling(stages=2)

@@ -8,8 +8,8 @@ import numpy as np
 
 from zeroulp.device.arrays import refuse_in_graph, view_of
 from zeroulp.device.errors import LaunchError
+from zeroulp.device.launch_cache import thread_token
 from zeroulp.device.machine import import_cupy
-from zeroulp.device.replays import thread_token
 
 _PER_THREAD_STREAM = 2  # cudaStreamPerThread: one handle, but another stream in each thread
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from zeroulp.device.compiler import PORTABLE, Kernel
+from zeroulp.device.kernels.tiling import Tiling
 from zeroulp.device.runtime import launch
-from zeroulp.device.tiling import Tiling
 
 SFU = Kernel("probe_sfu.cu", "sfu", target=PORTABLE)
 

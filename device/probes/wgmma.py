@@ -1,4 +1,4 @@
-"""Launchers of the probe kernels, which the conformance suite alone uses.
+"""Launchers of the probes of scalar instructions, `wgmma` and TMA.
 
 Each takes its `Kernel`, contiguous CuPy arrays, and the outputs to fill.
 """
@@ -9,7 +9,7 @@ import numpy as np
 
 from zeroulp.device.arrays import view_of
 from zeroulp.device.compiler import Kernel
-from zeroulp.device.fp8_launcher import GemmFp8Config
+from zeroulp.device.kernels.gemm_fp8 import GemmFp8Config
 from zeroulp.device.runtime import launch
 from zeroulp.device.tensor_map import tensor_map
 

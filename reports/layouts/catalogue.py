@@ -14,14 +14,14 @@ import numpy as np
 from zeroulp.reports.layouts import kernels
 from zeroulp.reports.layouts.picture import Picture
 from zeroulp.reports.layouts.shared_memory import shared_tile
-from zeroulp.simulator.attention_layouts import HEAD_SIZES, TILE_TOKENS, paged_cache, simt_attention
-from zeroulp.simulator.banks import Access, Along
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import NibbleOrder
-from zeroulp.simulator.layouts import Layout, wgmma_accumulator
-from zeroulp.simulator.mma_layouts import Rearrangement, ldmatrix, mma_fragment, stmatrix, threadblock_swizzle
+from zeroulp.simulator.layouts.attention import HEAD_SIZES, TILE_TOKENS, paged_cache, simt_attention
+from zeroulp.simulator.layouts.banks import Access, Along
+from zeroulp.simulator.layouts.core import Layout, wgmma_accumulator
+from zeroulp.simulator.layouts.mma import Rearrangement, ldmatrix, mma_fragment, stmatrix, threadblock_swizzle
+from zeroulp.simulator.layouts.scaled_gmma import ScaledGmma
 from zeroulp.simulator.models.parameters import Parameter
-from zeroulp.simulator.scaled_gmma import ScaledGmma
 
 _ACCUMULATOR = re.compile(r"wgmma\.m64n([1-9]\d{0,5})k32\.acc")
 _LARGEST_SETTING = 1 << 20

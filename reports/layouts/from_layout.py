@@ -8,7 +8,7 @@ from zeroulp.reports.layouts.grid import Grid, check_size
 from zeroulp.reports.layouts.palette import COLOURS
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array
-from zeroulp.simulator.layouts import Axes, Layout
+from zeroulp.simulator.layouts.core import Axes, Layout
 
 
 def grid_of(layout: Layout) -> Grid:

@@ -10,7 +10,7 @@ import numpy as np
 
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array
-from zeroulp.simulator.layouts import Axes
+from zeroulp.simulator.layouts.core import Axes
 
 MAX_ENTRIES = 1 << 16
 Entry = dict[str, int]

@@ -10,11 +10,11 @@ from zeroulp.reports.layouts.grid import Grid, check_size
 from zeroulp.reports.layouts.picture import Picture
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import U4, Array, NibbleOrder, bits, pack_nibbles, unpack_nibbles
-from zeroulp.simulator.layouts import Axes, Descriptor, Layout
-from zeroulp.simulator.mma_layouts import Rearrangement
+from zeroulp.simulator.layouts.core import Axes, Descriptor, Layout
+from zeroulp.simulator.layouts.mma import Rearrangement
+from zeroulp.simulator.layouts.scaled_gmma import OP_K, OP_M, V_BLOCK, ScaledGmma
+from zeroulp.simulator.layouts.scheduler import v5_schedule
 from zeroulp.simulator.models.matrices import ceil_div
-from zeroulp.simulator.scaled_gmma import OP_K, OP_M, V_BLOCK, ScaledGmma
-from zeroulp.simulator.scheduler import v5_schedule
 
 _WARPGROUP = ("warp", 4), ("lane", 32)
 

@@ -8,8 +8,8 @@ from zeroulp.conformance.files import signed, write_atomically
 from zeroulp.reports.layouts import images, table
 from zeroulp.reports.layouts.grid import Entry, Grid
 from zeroulp.reports.layouts.scene import Scene, compose
-from zeroulp.simulator.banks import BankConflicts
 from zeroulp.simulator.errors import InputError
+from zeroulp.simulator.layouts.banks import BankConflicts
 
 
 @dataclass(frozen=True, eq=False, repr=False)

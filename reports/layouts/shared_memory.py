@@ -5,7 +5,8 @@ import numpy as np
 from zeroulp.reports.layouts.grid import Grid, check_size
 from zeroulp.reports.layouts.picture import Picture
 from zeroulp.reports.text import count
-from zeroulp.simulator.banks import (
+from zeroulp.simulator.formats import Array
+from zeroulp.simulator.layouts.banks import (
     BANKS,
     LINE_BYTES,
     WORD_BYTES,
@@ -15,7 +16,6 @@ from zeroulp.simulator.banks import (
     SharedTile,
     bank_conflicts,
 )
-from zeroulp.simulator.formats import Array
 
 CHUNK_BYTES = 16
 

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from zeroulp.simulator.float32 import NAN, sum_to_odd
+from zeroulp.simulator.arithmetic.float32 import NAN, sum_to_odd
 from zeroulp.simulator.formats import Array, Format, round_to
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike
 
-from zeroulp.simulator.float32 import NAN, SMALLEST_NORMAL, add, fma, mul
+from zeroulp.simulator.arithmetic.float32 import NAN, SMALLEST_NORMAL, add, fma, mul
 from zeroulp.simulator.float_mode import in_default_mode
 from zeroulp.simulator.formats import Array
 

@@ -9,10 +9,10 @@ from typing import Any, Literal, get_args
 import numpy as np
 from numpy.typing import ArrayLike
 
-from zeroulp.simulator.float32 import NAN, fma, mul
+from zeroulp.simulator.arithmetic.float32 import NAN, fma, mul
+from zeroulp.simulator.arithmetic.logarithms import lg2, logf
 from zeroulp.simulator.float_mode import in_default_mode
 from zeroulp.simulator.formats import Array
-from zeroulp.simulator.logarithms import lg2, logf
 
 Op = Literal["ex2.approx.ftz", "rcp.approx.ftz", "exp2f", "expf", "lg2.approx.ftz", "logf"]
 

@@ -6,9 +6,9 @@ Accumulators travel as float32, which holds an f16 one exactly.
 import numpy as np
 
 from zeroulp.simulator.architectures import TensorCore
-from zeroulp.simulator.float32 import NAN, add
+from zeroulp.simulator.arithmetic.float32 import NAN, add
+from zeroulp.simulator.arithmetic.half import fma16
 from zeroulp.simulator.formats import F16, F32, Array, Format, bits, exponents, get_format, widen
-from zeroulp.simulator.half import fma16
 
 TF32_IGNORED_BITS = 13
 _ABSENT = -1000  # the exponent of a zero: so low that no product with it is ever the largest

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from zeroulp.simulator import fast_ordinary
 from zeroulp.simulator.architectures import TensorCore
-from zeroulp.simulator.fast_common import aligned, codes_of, compiled, every_code
-from zeroulp.simulator.float32 import NAN
+from zeroulp.simulator.arithmetic.float32 import NAN
+from zeroulp.simulator.fast import ordinary as fast_ordinary
+from zeroulp.simulator.fast.common import aligned, codes_of, compiled, every_code
 from zeroulp.simulator.formats import F16, Array, bits, get_format
 
 _PANEL = 128  # columns of B unpacked at a time: one step of them stays in the first-level cache

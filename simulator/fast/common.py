@@ -10,8 +10,8 @@ from typing import Any, TypeVar, cast
 import numba
 import numpy as np
 
+from zeroulp.simulator.arithmetic.tensor_core import TF32_IGNORED_BITS
 from zeroulp.simulator.formats import F32, Array, bits
-from zeroulp.simulator.tensor_core import TF32_IGNORED_BITS
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from zeroulp.simulator import fast_lanes as v
-from zeroulp.simulator.fast_common import compiled, fused
-from zeroulp.simulator.fast_lanes import LANES
+from zeroulp.simulator.fast import lanes as v
+from zeroulp.simulator.fast.common import compiled, fused
+from zeroulp.simulator.fast.lanes import LANES
 from zeroulp.simulator.formats import Array, Format
 
 _BLOCK = 2048  # elements of a broadcast operand that are spread out at a time

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from zeroulp.simulator import fast_lanes as v
 from zeroulp.simulator.architectures import TensorCore
-from zeroulp.simulator.fast_common import aligned, codes_of, compiled, every_code
-from zeroulp.simulator.fast_lanes import LANES
+from zeroulp.simulator.fast import lanes as v
+from zeroulp.simulator.fast.common import aligned, codes_of, compiled, every_code
+from zeroulp.simulator.fast.lanes import LANES
 from zeroulp.simulator.formats import F32, Array, get_format
 
 _BLOCK = 128  # how much of K goes by before the sums return to the output

@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from zeroulp.simulator import formats
-from zeroulp.simulator.fast_common import compiled
+from zeroulp.simulator.fast.common import compiled
 from zeroulp.simulator.formats import E8M0, F32, Array, Format, bits, find_format, get_format
 
 FEWEST_ELEMENTS = 1 << 15

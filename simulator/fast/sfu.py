@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from zeroulp.simulator.fast_common import compiled, fused
+from zeroulp.simulator.arithmetic.logarithms import LN_2, LOG1P_TERMS, lg2_table
+from zeroulp.simulator.arithmetic.special_functions import LOG2_E_HIGH, LOG2_E_LOW, LOG2_E_OVER_252, Op, table
+from zeroulp.simulator.fast.common import compiled, fused
 from zeroulp.simulator.formats import Array
-from zeroulp.simulator.logarithms import LN_2, LOG1P_TERMS, lg2_table
-from zeroulp.simulator.special_functions import LOG2_E_HIGH, LOG2_E_LOW, LOG2_E_OVER_252, Op, table
 
 _NAN_BITS, _FRACTION, _INFINITY, _ONE_BINADE = 0x7FFFFFFF, 0x7FFFFF, 0x7F800000, 1 << 23
 

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array
-from zeroulp.simulator.layouts import swizzle
+from zeroulp.simulator.layouts.core import swizzle
 
 BANKS, WORD_BYTES = 32, 4
 LINE_BYTES = BANKS * WORD_BYTES

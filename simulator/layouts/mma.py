@@ -8,7 +8,7 @@ import numpy as np
 
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array
-from zeroulp.simulator.layouts import Layout
+from zeroulp.simulator.layouts.core import Layout
 
 
 @cache

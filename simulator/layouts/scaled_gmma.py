@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 
 from zeroulp.simulator.architectures import tensor_core
+from zeroulp.simulator.arithmetic.float32 import fma, mul
+from zeroulp.simulator.arithmetic.tensor_core import chain
 from zeroulp.simulator.errors import InputError
-from zeroulp.simulator.float32 import fma, mul
 from zeroulp.simulator.float_mode import in_default_mode
 from zeroulp.simulator.formats import E4M3, Array, bits
-from zeroulp.simulator.layouts import Descriptor, Layout, swizzle, wgmma_accumulator
-from zeroulp.simulator.tensor_core import chain
+from zeroulp.simulator.layouts.core import Descriptor, Layout, swizzle, wgmma_accumulator
 
 ATOM_WIDTHS = (256, 224, 192, 160, 128, 96, 64)
 OP_M, OP_K = 64, 32

@@ -1,9 +1,9 @@
 """Which warp, lane and register of a block holds each element of its tile."""
 
 from zeroulp.simulator.formats import Array
-from zeroulp.simulator.layouts import Layout
-from zeroulp.simulator.mma_layouts import Rearrangement
-from zeroulp.simulator.scaled_gmma import ScaledGmma
+from zeroulp.simulator.layouts.core import Layout
+from zeroulp.simulator.layouts.mma import Rearrangement
+from zeroulp.simulator.layouts.scaled_gmma import ScaledGmma
 
 
 def wgmma_tile(tile_m: int, tile_n: int, *batch_and_pipe: int) -> Layout:

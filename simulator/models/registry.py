@@ -13,38 +13,41 @@ import numpy as np
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.float_mode import in_default_mode
 from zeroulp.simulator.formats import Array
-from zeroulp.simulator.models.attention_hazards import attention_hazards, quantiser_hazards
-from zeroulp.simulator.models.convert import convert, convert_float64
-from zeroulp.simulator.models.coverage import USERS_OWN, Coverage
-from zeroulp.simulator.models.gemm import gemm, gemm_float64
-from zeroulp.simulator.models.lmdeploy_decode_attention import (
+from zeroulp.simulator.models.attention.hazards import attention_hazards, quantiser_hazards
+from zeroulp.simulator.models.attention.lmdeploy_decode_attention import (
     lmdeploy_decode_attention,
     lmdeploy_decode_attention_float64,
 )
-from zeroulp.simulator.models.lmdeploy_epilogue import lmdeploy_epilogue, lmdeploy_epilogue_float64
-from zeroulp.simulator.models.lmdeploy_gemm import lmdeploy_gemm, lmdeploy_gemm_float64
-from zeroulp.simulator.models.lmdeploy_gemm_fp8 import lmdeploy_gemm_fp8, lmdeploy_gemm_fp8_float64
-from zeroulp.simulator.models.lmdeploy_quantize_fp8 import (
-    lmdeploy_quantize_fp8,
-    lmdeploy_quantize_fp8_float64,
-)
-from zeroulp.simulator.models.lmdeploy_quantize_kv import lmdeploy_quantize_kv, lmdeploy_quantize_kv_float64
-from zeroulp.simulator.models.matrices import Selection
-from zeroulp.simulator.models.mma import mma, mma_float64
-from zeroulp.simulator.models.mx_gemm import mx_gemm, mx_gemm_float64
-from zeroulp.simulator.models.parameters import Parameter, parameters_of
-from zeroulp.simulator.models.sfu import sfu, sfu_float64
-from zeroulp.simulator.models.sglang_gemm_int8 import sglang_gemm_int8, sglang_gemm_int8_float64
-from zeroulp.simulator.models.storage import catalogue
-from zeroulp.simulator.models.storage.logical import restore, storage_settings
-from zeroulp.simulator.models.storage.records import Restored, Storage
-from zeroulp.simulator.models.torch_flash_attention import (
+from zeroulp.simulator.models.attention.torch_flash_attention import (
     torch_flash_attention,
     torch_flash_attention_float64,
 )
-from zeroulp.simulator.models.torch_matmul import torch_int_mm, torch_matmul
-from zeroulp.simulator.models.torch_scaled_mm import torch_scaled_mm, torch_scaled_mm_hazards
-from zeroulp.simulator.models.triton_dot import triton_dot
+from zeroulp.simulator.models.coverage import USERS_OWN, Coverage
+from zeroulp.simulator.models.elementwise.convert import convert, convert_float64
+from zeroulp.simulator.models.elementwise.sfu import sfu, sfu_float64
+from zeroulp.simulator.models.matmul.gemm import gemm, gemm_float64
+from zeroulp.simulator.models.matmul.lmdeploy_epilogue import lmdeploy_epilogue, lmdeploy_epilogue_float64
+from zeroulp.simulator.models.matmul.lmdeploy_gemm import lmdeploy_gemm, lmdeploy_gemm_float64
+from zeroulp.simulator.models.matmul.lmdeploy_gemm_fp8 import lmdeploy_gemm_fp8, lmdeploy_gemm_fp8_float64
+from zeroulp.simulator.models.matmul.mma import mma, mma_float64
+from zeroulp.simulator.models.matmul.mx_gemm import mx_gemm, mx_gemm_float64
+from zeroulp.simulator.models.matmul.sglang_gemm_int8 import sglang_gemm_int8, sglang_gemm_int8_float64
+from zeroulp.simulator.models.matmul.torch_matmul import torch_int_mm, torch_matmul
+from zeroulp.simulator.models.matmul.torch_scaled_mm import torch_scaled_mm, torch_scaled_mm_hazards
+from zeroulp.simulator.models.matmul.triton_dot import triton_dot
+from zeroulp.simulator.models.matrices import Selection
+from zeroulp.simulator.models.parameters import Parameter, parameters_of
+from zeroulp.simulator.models.quantise.lmdeploy_quantize_fp8 import (
+    lmdeploy_quantize_fp8,
+    lmdeploy_quantize_fp8_float64,
+)
+from zeroulp.simulator.models.quantise.lmdeploy_quantize_kv import (
+    lmdeploy_quantize_kv,
+    lmdeploy_quantize_kv_float64,
+)
+from zeroulp.simulator.models.storage import catalogue
+from zeroulp.simulator.models.storage.logical import restore, storage_settings
+from zeroulp.simulator.models.storage.records import Restored, Storage
 from zeroulp.simulator.oracles import Oracle
 
 Outline = dict[str, tuple[tuple[int, ...], np.dtype[Any]]]

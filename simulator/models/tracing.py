@@ -8,15 +8,15 @@ import numpy as np
 
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, type_name, widen
-from zeroulp.simulator.models import Outline, Problem
-from zeroulp.simulator.models.lmdeploy_gemm import cut_k
+from zeroulp.simulator.models.attention.decode_trace import attention_steps
+from zeroulp.simulator.models.attention.flash_trace import flash_steps
+from zeroulp.simulator.models.attention.torch_flash_attention import check_tensors
+from zeroulp.simulator.models.matmul.lmdeploy_gemm import cut_k
+from zeroulp.simulator.models.matmul.sglang_gemm_int8 import exact_sums
 from zeroulp.simulator.models.matrices import SCALE_BLOCK
-from zeroulp.simulator.models.sglang_gemm_int8 import exact_sums
-from zeroulp.simulator.models.torch_flash_attention import check_tensors
+from zeroulp.simulator.models.registry import Outline, Problem
 from zeroulp.simulator.oracles import get_oracle
-from zeroulp.simulator.trace.attention import attention_steps
-from zeroulp.simulator.trace.flash import flash_steps
-from zeroulp.simulator.trace.instructions import Index, Log, Step
+from zeroulp.simulator.trace import Index, Log, Step
 
 _ATTENTION, _FLASH = "lmdeploy.decode_attention", "torch.flash_attention"
 

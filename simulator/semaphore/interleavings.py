@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
-from zeroulp.simulator.semaphore import Failure, Protocol, State, Step
+from zeroulp.simulator.semaphore.protocol import Failure, Protocol, State, Step
 
 EXHAUSTIVE_SPLITS, EXHAUSTIVE_TILES = 4, 2
 _LOCK_ORDER_EXHAUSTIVE_SPLITS, _LOCK_ORDER_RUNS = 8, 4

@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple, TypeVar
 
 import numpy as np
 
-from zeroulp.simulator import float32
+from zeroulp.simulator.arithmetic import float32
 from zeroulp.simulator.errors import InputError
 
 MAX_SPLITS, MAX_TILES, MAX_LAUNCHES = 64, 16, 4

@@ -6,9 +6,9 @@ import pytest
 import zeroulp
 from zeroulp.conformance import samples
 from zeroulp.conformance.accuracy import error_profile
-from zeroulp.conformance.captures import check_capture, load_capture, save_capture
+from zeroulp.conformance.dumps.capture_files import check_capture, load_capture, save_capture
+from zeroulp.conformance.families.matmul.studies import promotion_error, split_error
 from zeroulp.conformance.inputs import Draws
-from zeroulp.conformance.studies import promotion_error, split_error
 from zeroulp.conformance.suites import attention, split_k
 from zeroulp.simulator.formats import bits, round_to, widen
 from zeroulp.simulator.oracles import get_oracle

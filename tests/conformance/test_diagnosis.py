@@ -8,7 +8,7 @@ from zeroulp.conformance.diagnosis.search import Sample
 from zeroulp.conformance.suites import all_cases, attention, gemm_fp8, gemm_int8, quantize_fp8, split_k
 from zeroulp.simulator import round_to
 from zeroulp.simulator.formats import bits
-from zeroulp.simulator.models import get_model
+from zeroulp.simulator.models.registry import get_model
 from zeroulp.simulator.oracles import get_oracle
 
 FP8, ATTENTION = "lmdeploy.gemm_fp8", "lmdeploy.decode_attention"

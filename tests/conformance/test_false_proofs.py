@@ -12,7 +12,7 @@ from zeroulp.conformance.tensor_files import open_tensors
 from zeroulp.simulator import round_to
 from zeroulp.simulator.formats import bits, widen
 
-DATA = Path(__file__).parent / "data" / "diagnosis"
+DATA = Path(__file__).parents[1] / "data" / "diagnosis"
 
 
 def causes(got, model, **arguments):

@@ -14,7 +14,7 @@ from zeroulp.conformance.suites import all_cases, gemm_fp8
 from zeroulp.conformance.suites import gpu_oracle as suite
 from zeroulp.device import DeviceUnavailable
 from zeroulp.simulator.formats import BF16, E4M3, E5M2
-from zeroulp.simulator.models import get_model
+from zeroulp.simulator.models.registry import get_model
 
 pytestmark = pytest.mark.usefixtures("cupy")
 MODEL = "lmdeploy.gemm_fp8"

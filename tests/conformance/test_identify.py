@@ -6,16 +6,16 @@ import pytest
 from safetensors.numpy import save_file
 
 import zeroulp
-from zeroulp.conformance.captures import load_capture
-from zeroulp.conformance.identify.family import mismatches, respelled
+from zeroulp.conformance.dumps.capture_files import load_capture
+from zeroulp.conformance.families.matmul.search.probes import Probes
+from zeroulp.conformance.families.matmul.search.spaces import gemm_family
+from zeroulp.conformance.families.matmul.search.tiled import lmdeploy_family
 from zeroulp.conformance.identify.fits import spell
-from zeroulp.conformance.identify.gemm_family import gemm_family
-from zeroulp.conformance.identify.lmdeploy_family import lmdeploy_family
-from zeroulp.conformance.identify.probes import Probes
+from zeroulp.conformance.identify.space import mismatches, respelled
 from zeroulp.conformance.inputs import Draws
 from zeroulp.simulator.formats import get_format, round_to
-from zeroulp.simulator.models import MODELS, OWN_MODELS
-from zeroulp.simulator.models.gemm import gemm
+from zeroulp.simulator.models.matmul.gemm import gemm
+from zeroulp.simulator.models.registry import MODELS, OWN_MODELS
 from zeroulp.simulator.oracles import get_oracle
 
 

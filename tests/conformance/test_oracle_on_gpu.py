@@ -15,11 +15,12 @@ from zeroulp.conformance import gpu_oracle
 from zeroulp.conformance.gpu_oracle.instructions import KERNELS, takes
 from zeroulp.conformance.suites import all_cases
 from zeroulp.conformance.suites import gpu_oracle as suite
-from zeroulp.device import DeviceUnavailable, step_probes
-from zeroulp.device.attention_launcher import attention_kernel
+from zeroulp.device import DeviceUnavailable
 from zeroulp.device.compiler import compile_cubin
-from zeroulp.simulator import tensor_core
+from zeroulp.device.kernels.attention import attention_kernel
+from zeroulp.device.probes import steps as step_probes
 from zeroulp.simulator.architectures import ARCHITECTURES
+from zeroulp.simulator.arithmetic import tensor_core
 from zeroulp.simulator.formats import F16, bits
 from zeroulp.simulator.oracles import get_oracle
 

@@ -9,24 +9,17 @@ from itertools import product
 import numpy as np
 import pytest
 
-from zeroulp.conformance.digests import cuda_form
-from zeroulp.conformance.harness import Placement
+from zeroulp.conformance.observe.digests import cuda_form
+from zeroulp.conformance.observe.harness import Placement
 from zeroulp.conformance.suites import all_cases
-from zeroulp.device import (
-    DeviceUnavailable,
-    GemmFp8Config,
-    LaunchError,
-    SplitKWorkspace,
-    bank_probes,
-    gemm_fp8,
-    int8_launcher,
-    machine,
-    replays,
-    split_k_launcher,
-)
+from zeroulp.device import DeviceUnavailable, GemmFp8Config, LaunchError, SplitKWorkspace, gemm_fp8, machine
+from zeroulp.device import launch_cache as replays
 from zeroulp.device.arrays import View, is_aligned
 from zeroulp.device.compiler import SOURCES, Kernel, compile_cubin
-from zeroulp.device.fp8_launcher import default_config, kernel_for
+from zeroulp.device.kernels import gemm_int8 as int8_launcher
+from zeroulp.device.kernels import split_k as split_k_launcher
+from zeroulp.device.kernels.gemm_fp8 import default_config, kernel_for
+from zeroulp.device.probes import banks as bank_probes
 from zeroulp.device.runtime import for_gpu
 
 KERNELS = [case.kernel for case in all_cases() if isinstance(case.kernel, Kernel)]
@@ -132,10 +125,10 @@ def test_no_cupy(monkeypatch, cli):
 
 def test_the_wrong_gpu(monkeypatch, cli):
     monkeypatch.setattr(
-        "zeroulp.conformance.devices.find_gpu", lambda: machine.Gpu(0, "A100", (8, 0), 108, 163 << 10)
+        "zeroulp.conformance.observe.devices.find_gpu", lambda: machine.Gpu(0, "A100", (8, 0), 108, 163 << 10)
     )
-    monkeypatch.setattr("zeroulp.conformance.devices.driver_version", lambda: "CUDA 13.0")
-    monkeypatch.setattr("zeroulp.conformance.devices.compiler_version", lambda: "NVRTC 13.0")
+    monkeypatch.setattr("zeroulp.conformance.observe.devices.driver_version", lambda: "CUDA 13.0")
+    monkeypatch.setattr("zeroulp.conformance.observe.devices.compiler_version", lambda: "NVRTC 13.0")
     done = cli("run", "--device", "gpu", "-k", "ties_f32")
     assert done.code == 3
     assert "A100 has compute capability 8.0, but this kernel needs 9.0" in done.out

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import zeroulp
-from zeroulp.conformance.devices import LiveGpu
+from zeroulp.conformance.observe.devices import LiveGpu
 from zeroulp.conformance.suites import all_cases, instructions
 from zeroulp.conformance.suites import gemm_fp8 as suite
 from zeroulp.device import LaunchError, gemm_fp8

@@ -11,19 +11,20 @@ import numpy as np
 import pytest
 
 import zeroulp
-from zeroulp.conformance.faults.edits import Fault
-from zeroulp.conformance.faults.planting import EditedKernel
 from zeroulp.conformance.inputs import Draws, special_values
-from zeroulp.conformance.stored import Stored
+from zeroulp.conformance.planted.edits import Fault
+from zeroulp.conformance.planted.planting import EditedKernel
 from zeroulp.conformance.suites import attention as suite
-from zeroulp.device import LaunchError, PagedCache, append_kv, attention_launcher, decode_attention
-from zeroulp.device.attention_launcher import Method, methods_for
+from zeroulp.conformance.suites.shipped_captures import Stored
+from zeroulp.device import LaunchError, PagedCache, append_kv, decode_attention
 from zeroulp.device.compiler import Kernel
+from zeroulp.device.kernels import attention as attention_launcher
+from zeroulp.device.kernels.attention import Method, methods_for
 from zeroulp.device.runtime import launch
 from zeroulp.simulator.formats import FORMATS
 
 pytestmark = pytest.mark.usefixtures("cupy")
-CAPTURES = Path(__file__).parent / "data" / "captures"
+CAPTURES = Path(__file__).parents[1] / "data" / "captures"
 SHAPES = [
     (dtype, code or dtype, size, heads)
     for dtype, code, size, heads in product(

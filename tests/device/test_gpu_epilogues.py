@@ -23,10 +23,10 @@ from zeroulp.device import (
     gemm_split_k,
     quantize_fp8,
 )
-from zeroulp.device.int8_launcher import LARGE, SMALL
+from zeroulp.device.kernels.gemm_int8 import LARGE, SMALL
+from zeroulp.device.kernels.split_k import choose_tiling
 from zeroulp.device.machine import find_gpu
-from zeroulp.device.split_k_launcher import choose_tiling
-from zeroulp.simulator.interleavings import lock_order
+from zeroulp.simulator.semaphore.interleavings import lock_order
 
 pytestmark = pytest.mark.usefixtures("cupy")
 
@@ -128,7 +128,7 @@ gemm_split_k(a, a, splits=2, workspace=workspace).get()
         capture_output=True,
         text=True,
         timeout=120,
-        cwd=Path(__file__).parents[1],
+        cwd=Path(__file__).parents[2],
     )
     assert (done.returncode, done.stdout.split()[0]) == (1, "4096.0")
     assert "lock is dirty" in done.stderr

@@ -17,7 +17,7 @@ from matplotlib.image import imread
 
 import zeroulp
 from zeroulp.conformance.compare import compare
-from zeroulp.conformance.devices import Recordings
+from zeroulp.conformance.observe.devices import Recordings
 from zeroulp.conformance.results import Cause, Result
 from zeroulp.conformance.suites import all_cases
 from zeroulp.reports import folder, plots

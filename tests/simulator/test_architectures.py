@@ -11,20 +11,22 @@ import numpy as np
 import pytest
 
 import zeroulp
-from zeroulp.conformance import doctor
-from zeroulp.conformance.devices import Recordings
 from zeroulp.conformance.inputs import Draws, special_values
-from zeroulp.conformance.record_check import check_record, probes_of
+from zeroulp.conformance.observe import doctor
+from zeroulp.conformance.observe.architecture_check import check_record, probes_of
+from zeroulp.conformance.observe.devices import Recordings
 from zeroulp.conformance.suites import steps
 from zeroulp.conformance.tensor_files import serialise
 from zeroulp.device import DeviceUnavailable
 from zeroulp.device.compiler import compile_cubin
 from zeroulp.device.machine import Gpu
 from zeroulp.device.runtime import for_gpu
-from zeroulp.simulator import InputError, chain, fast, gemm, mma, mul, mx_gemm, round_to, tensor_core
+from zeroulp.simulator import InputError, chain, gemm, mma, mul, mx_gemm, round_to
 from zeroulp.simulator.architectures import ARCHITECTURES, CAPABILITIES
+from zeroulp.simulator.arithmetic import tensor_core
+from zeroulp.simulator.fast import chain as fast
 from zeroulp.simulator.formats import E2M1, E4M3, E5M2, E8M0, F16, FORMATS, bits, get_format, widen
-from zeroulp.simulator.models import MODELS
+from zeroulp.simulator.models.registry import MODELS
 
 TWO = Fraction(2)
 ROWS = [(arch, core) for arch, cores in ARCHITECTURES.items() for core in cores]
@@ -436,7 +438,7 @@ def test_models_gives_the_evidence_of_every_row(cli):
 
 
 def test_the_docs_give_every_row_as_it_is():
-    page = (Path(__file__).parents[1] / "docs" / "architectures.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs" / "architectures.md").read_text(encoding="utf-8")
     documented = set()
     for line in re.findall(r"^\| `(?:{})`.*".format("|".join(ARCHITECTURES)), page, re.MULTILINE):
         if len(cells := [cell.strip(" `") for cell in line.strip("|").split("|")]) == 9:

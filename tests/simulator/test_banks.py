@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from zeroulp.simulator import InputError, bank_conflicts
-from zeroulp.simulator.banks import Access, SharedTile
+from zeroulp.simulator.layouts.banks import Access, SharedTile
 
 LANE = np.arange(32)
 
@@ -13,7 +13,7 @@ LANE = np.arange(32)
 @pytest.mark.parametrize("access", get_args(Access))
 def test_counts_are_the_cycles_that_an_h100_took(access):
     """Each row is 32 addresses of benchmarks/bank_conflicts.py, and its measured cycles, rounded."""
-    with np.load(Path(__file__).parent / "data" / "bank_cycles.npz") as file:
+    with np.load(Path(__file__).parents[1] / "data" / "bank_cycles.npz") as file:
         rows = file[access]
     assert len(set(rows[:, 32])) > 4
     assert [bank_conflicts(row[:32], access).cycles for row in rows] == rows[:, 32].tolist()

@@ -8,9 +8,14 @@ import pytest
 import zeroulp
 from zeroulp.conformance.inputs import Draws, special_values
 from zeroulp.conformance.suites.instructions import arithmetic_inputs
-from zeroulp.simulator import fast, fast_fma, fast_ordinary, fast_rounding, fma, round_to, tensor_core
+from zeroulp.simulator import fma, round_to
 from zeroulp.simulator.architectures import ARCHITECTURES
-from zeroulp.simulator.fast_common import every_code
+from zeroulp.simulator.arithmetic import tensor_core
+from zeroulp.simulator.fast import chain as fast
+from zeroulp.simulator.fast import fma as fast_fma
+from zeroulp.simulator.fast import ordinary as fast_ordinary
+from zeroulp.simulator.fast import rounding as fast_rounding
+from zeroulp.simulator.fast.common import every_code
 from zeroulp.simulator.formats import BF16, E4M3, E5M2, F16, F32, FORMATS, bits, widen
 
 ORDINARY = {

@@ -14,11 +14,11 @@ import pytest
 
 import zeroulp
 from zeroulp import simulator
-from zeroulp.conformance.digests import tensors_digest
-from zeroulp.conformance.hard_cases import hard_cases
-from zeroulp.conformance.user_kernels import UserKernel
+from zeroulp.conformance.observe.digests import tensors_digest
+from zeroulp.conformance.observe.user.kernels import UserKernel
+from zeroulp.conformance.suites.hard_cases import hard_cases
 from zeroulp.simulator.formats import bits
-from zeroulp.simulator.models import MODELS, OWN_MODELS
+from zeroulp.simulator.models.registry import MODELS, OWN_MODELS
 
 # Which 32-bit word of a fenv_t is MXCSR or FPCR, and its bits for each mode.
 WORD, MODES = {

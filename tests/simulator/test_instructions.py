@@ -9,9 +9,10 @@ from hypothesis import strategies as st
 
 from zeroulp.conformance.inputs import Draws, special_values
 from zeroulp.conformance.suites.instructions import STEP_OPERANDS, arithmetic_inputs, step_inputs
-from zeroulp.simulator import add, chain, fast_fma, fma, mul, round_to
+from zeroulp.simulator import add, chain, fma, mul, round_to
+from zeroulp.simulator.arithmetic.half import fma16
+from zeroulp.simulator.fast import fma as fast_fma
 from zeroulp.simulator.formats import BF16, F16, F32, bits
-from zeroulp.simulator.half import fma16
 
 TWO = Fraction(2)
 

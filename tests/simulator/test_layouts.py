@@ -102,7 +102,7 @@ def test_a_walked_tile_equals_the_whole_matrix_model(gmma, same_bits):
 
 
 def test_the_schedule_is_that_of_lmdeploys_kernel():
-    measured = np.load(Path(__file__).parent / "data" / "v5_schedule.npz")
+    measured = np.load(Path(__file__).parents[1] / "data" / "v5_schedule.npz")
     configs = json.loads(str(measured["configs"]))
     assert len(configs) == 48
     for i, config in enumerate(configs):

@@ -9,8 +9,8 @@ import pytest
 
 from zeroulp.commands import semaphore as semaphore_command
 from zeroulp.simulator.errors import InputError
-from zeroulp.simulator.interleavings import explore, lock_order, sample
-from zeroulp.simulator.semaphore import FAULTS, Protocol, ordered_sum, partial_sums, with_fault
+from zeroulp.simulator.semaphore.interleavings import explore, lock_order, sample
+from zeroulp.simulator.semaphore.protocol import FAULTS, Protocol, ordered_sum, partial_sums, with_fault
 
 SHORTEST = {
     "missing-release": ("wrong bits", 8),

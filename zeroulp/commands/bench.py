@@ -4,10 +4,10 @@ from dataclasses import asdict
 from pathlib import Path
 
 from zeroulp.commands import Outcome, complain
-from zeroulp.conformance.benchmarks import all_benchmarks, measure
-from zeroulp.conformance.benchmarks.timing import Measurement
-from zeroulp.conformance.cases import select
+from zeroulp.conformance.bench import all_benchmarks, measure
+from zeroulp.conformance.bench.timing import Measurement
 from zeroulp.conformance.files import require_replaceable, signed, write_atomically
+from zeroulp.conformance.observe.cases import select
 from zeroulp.reports import terminal
 
 

@@ -3,7 +3,7 @@
 from dataclasses import asdict
 
 from zeroulp.commands import Outcome
-from zeroulp.conformance.doctor import examine
+from zeroulp.conformance.observe.doctor import examine
 from zeroulp.reports import terminal
 
 

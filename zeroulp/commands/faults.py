@@ -5,18 +5,18 @@ from pathlib import Path
 from typing import Any
 
 from zeroulp.commands import Outcome, complain
-from zeroulp.conformance.cases import select
-from zeroulp.conformance.devices import Recordings
-from zeroulp.conformance.faults.planting import (
+from zeroulp.conformance.files import write_atomically
+from zeroulp.conformance.observe.cases import select
+from zeroulp.conformance.observe.devices import Recordings
+from zeroulp.conformance.planted.planting import (
     all_planted,
     controls,
     judge,
     live_sightings,
     recorded_sightings,
 )
-from zeroulp.conformance.faults.tolerances import TOLERANCES
-from zeroulp.conformance.files import write_atomically
-from zeroulp.conformance.runner import Runner
+from zeroulp.conformance.planted.tolerances import TOLERANCES
+from zeroulp.conformance.suites.runner import Runner
 from zeroulp.reports import terminal
 from zeroulp.reports.fault_matrix import fault_matrix, fault_table
 from zeroulp.reports.folder import claim

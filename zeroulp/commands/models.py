@@ -6,10 +6,10 @@ import sys
 from typing import Any
 
 from zeroulp.commands import Outcome
+from zeroulp.conformance.dumps.own_models import load_installed, load_model
 from zeroulp.reports import terminal
 from zeroulp.simulator.architectures import ARCHITECTURES, NO_FLOOR, TensorCore
-from zeroulp.simulator.models import all_models
-from zeroulp.simulator.models.own import load_installed, load_model
+from zeroulp.simulator.models.registry import all_models
 
 _EVIDENCE = {
     "measured": "measured by us on an H100",

@@ -5,10 +5,10 @@ from pathlib import Path
 from zeroulp.commands import Outcome
 from zeroulp.commands.run import run_cases
 from zeroulp.commands.verdicts import conclude, flags
-from zeroulp.conformance.cases import select
 from zeroulp.conformance.gpu_oracle import choose_oracle
-from zeroulp.conformance.runner import Runner
+from zeroulp.conformance.observe.cases import select
 from zeroulp.conformance.suites import all_cases
+from zeroulp.conformance.suites.runner import Runner
 
 
 def record(keyword: str | None, recordings: Path | None, oracle: str, *, quiet: bool) -> Outcome:

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from zeroulp.commands import Outcome
 from zeroulp.commands.verdicts import conclude, flags
-from zeroulp.conformance.cases import Case, select
 from zeroulp.conformance.gpu_oracle import choose_oracle
+from zeroulp.conformance.observe.cases import Case, select
 from zeroulp.conformance.results import Result
-from zeroulp.conformance.runner import Keep, Runner
 from zeroulp.conformance.suites import all_cases
+from zeroulp.conformance.suites.runner import Keep, Runner
 from zeroulp.reports import terminal
 from zeroulp.reports.folder import ReportFolder
 from zeroulp.reports.text import shell_command

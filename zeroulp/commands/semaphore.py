@@ -10,8 +10,8 @@ from zeroulp.reports.folder import claim
 from zeroulp.reports.ownership import TIMELINES
 from zeroulp.reports.text import count, printable
 from zeroulp.simulator.errors import InputError
-from zeroulp.simulator.interleavings import explore, is_small, sample, to_timeline
-from zeroulp.simulator.semaphore import FAULTS, Protocol, with_fault
+from zeroulp.simulator.semaphore.interleavings import explore, is_small, sample, to_timeline
+from zeroulp.simulator.semaphore.protocol import FAULTS, Protocol, with_fault
 
 _MOST_BLOCKS_RUN = 250_000
 _RIGHT = "Split s acquires the lock at s, adds the buffer, and releases s+1; the last split stores 0."

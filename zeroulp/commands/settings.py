@@ -6,13 +6,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from zeroulp.conformance.captures import Capture
-from zeroulp.conformance.dumps import Dump
-from zeroulp.conformance.ignored import Ignored
-from zeroulp.conformance.readers.raw import RawLayout
-from zeroulp.conformance.sources import Opener
+from zeroulp.conformance.dumps.capture_files import Capture
+from zeroulp.conformance.dumps.dump import Dump
+from zeroulp.conformance.dumps.ignored import Ignored
+from zeroulp.conformance.dumps.own_models import load_installed, load_model
+from zeroulp.conformance.dumps.readers.raw import RawLayout
+from zeroulp.conformance.dumps.sources import Opener
 from zeroulp.simulator.errors import InputError
-from zeroulp.simulator.models.own import load_installed, load_model
 
 
 @dataclass(frozen=True)

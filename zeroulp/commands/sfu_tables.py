@@ -5,11 +5,11 @@ from pathlib import Path
 import numpy as np
 
 from zeroulp.commands import Outcome
+from zeroulp.conformance.dumps.readers.archives import Archive
 from zeroulp.conformance.files import require_replaceable, write_atomically
-from zeroulp.conformance.readers.archives import Archive
 from zeroulp.conformance.suites.sfu import measure_tables
 from zeroulp.reports.text import printable
-from zeroulp.simulator.special_functions import TABLES, pack_tables, table
+from zeroulp.simulator.arithmetic.special_functions import TABLES, pack_tables, table
 
 
 def sfu_tables(out: Path, force: bool, *, quiet: bool) -> Outcome:

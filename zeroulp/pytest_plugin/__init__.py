@@ -53,7 +53,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
 
 
 def _start_tracing(config: pytest.Config) -> None:
-    from zeroulp.conformance.user_tracing import TRACER
+    from zeroulp.conformance.observe.user.tracing import TRACER
 
     TRACER.start()
     config.add_cleanup(TRACER.stop)
@@ -88,7 +88,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         metafunc.parametrize("zeroulp_result", listed, ids=lambda case: case.name, indirect=True)
     if mark := metafunc.definition.get_closest_marker("zeroulp_cases"):
         with _default_mode():
-            from zeroulp.conformance.hard_cases import hard_cases
+            from zeroulp.conformance.suites.hard_cases import hard_cases
             from zeroulp.simulator.errors import InputError
 
         try:
@@ -101,7 +101,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 
 def pytest_runtest_logstart(nodeid: str) -> None:
-    if tracing := sys.modules.get("zeroulp.conformance.user_tracing"):
+    if tracing := sys.modules.get("zeroulp.conformance.observe.user.tracing"):
         tracing.TRACER.test = nodeid
 
 
@@ -146,7 +146,7 @@ def _zeroulp_runner(pytestconfig: pytest.Config) -> Any:
     _require_recent_pytest()
     with _default_mode():
         from zeroulp.conformance.gpu_oracle import choose_oracle
-        from zeroulp.conformance.runner import Runner
+        from zeroulp.conformance.suites.runner import Runner
 
     return Runner(
         pytestconfig.getoption("zeroulp_device"),

@@ -12,19 +12,19 @@ from typing import Any
 import pytest
 
 from zeroulp.api import check_call, mismatch_error
-from zeroulp.conformance.devices import NoObservation, Observation
+from zeroulp.conformance.dumps.own_models import load_model
+from zeroulp.conformance.observe.devices import NoObservation, Observation
+from zeroulp.conformance.observe.user.files import FRAMEWORKS
+from zeroulp.conformance.observe.user.kernels import UserKernel, host_inputs
+from zeroulp.conformance.observe.user.recordings import load_recording, save_recording
+from zeroulp.conformance.observe.user.subjects import Subject
+from zeroulp.conformance.observe.user.tracing import TRACER, Code
 from zeroulp.conformance.results import Result, Source
-from zeroulp.conformance.user_files import FRAMEWORKS
-from zeroulp.conformance.user_kernels import UserKernel, host_inputs
-from zeroulp.conformance.user_recordings import load_recording, save_recording
-from zeroulp.conformance.user_subjects import Subject
-from zeroulp.conformance.user_tracing import TRACER, Code
 from zeroulp.pytest_plugin import gpus
 from zeroulp.pytest_plugin.findings import note
 from zeroulp.reports.text import provenance
 from zeroulp.simulator.errors import InputError
-from zeroulp.simulator.models import Model
-from zeroulp.simulator.models.own import load_model
+from zeroulp.simulator.models.registry import Model
 
 
 def check(

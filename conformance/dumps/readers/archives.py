@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
-from zeroulp.conformance.readers.base import MAX_ENTRIES, checked_bytes, limit_inflation, opened
+from zeroulp.conformance.dumps.readers.base import MAX_ENTRIES, checked_bytes, limit_inflation, opened
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import U8
 

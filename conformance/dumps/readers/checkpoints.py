@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from zeroulp.conformance.readers.base import Contents, Entry, add_entry, opened, unreadable
+from zeroulp.conformance.dumps.readers.base import Contents, Entry, add_entry, opened, unreadable
 from zeroulp.simulator.errors import InputError
 
 _INDEX = re.compile(r".+\.(safetensors|bin|pth?)\.index(\.\w+)?\.json", re.IGNORECASE)

@@ -3,11 +3,11 @@
 from functools import partial
 from pathlib import Path
 
-from zeroulp.conformance.readers import numpy_files, torch_files
-from zeroulp.conformance.readers.archives import Archive
-from zeroulp.conformance.readers.base import Contents, first_bytes
-from zeroulp.conformance.readers.checkpoints import is_index, read_index
-from zeroulp.conformance.readers.raw import RAW_SUFFIXES, RawLayout, read_raw
+from zeroulp.conformance.dumps.readers import numpy_files, torch_files
+from zeroulp.conformance.dumps.readers.archives import Archive
+from zeroulp.conformance.dumps.readers.base import Contents, first_bytes
+from zeroulp.conformance.dumps.readers.checkpoints import is_index, read_index
+from zeroulp.conformance.dumps.readers.raw import RAW_SUFFIXES, RawLayout, read_raw
 from zeroulp.conformance.tensor_files import open_tensors
 from zeroulp.simulator.errors import InputError
 

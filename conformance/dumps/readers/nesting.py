@@ -6,10 +6,10 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from zeroulp.conformance.readers.base import MAX_ENTRIES, Contents, Entry, add_entry
-from zeroulp.conformance.readers.pickles import Call, Name
-from zeroulp.conformance.readers.torch_objects import are_numbers, to_array
-from zeroulp.conformance.readers.torch_storages import Storages
+from zeroulp.conformance.dumps.readers.base import MAX_ENTRIES, Contents, Entry, add_entry
+from zeroulp.conformance.dumps.readers.pickles import Call, Name
+from zeroulp.conformance.dumps.readers.torch_objects import are_numbers, to_array
+from zeroulp.conformance.dumps.readers.torch_storages import Storages
 from zeroulp.simulator.errors import InputError
 
 MAX_DEPTH = 100

@@ -9,8 +9,8 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
-from zeroulp.conformance.readers.archives import Archive
-from zeroulp.conformance.readers.base import (
+from zeroulp.conformance.dumps.readers.archives import Archive
+from zeroulp.conformance.dumps.readers.base import (
     Contents,
     Entry,
     add_entry,
@@ -23,10 +23,10 @@ from zeroulp.conformance.readers.base import (
     read_exactly,
     unreadable,
 )
-from zeroulp.conformance.readers.nesting import contents_of, find_entries
-from zeroulp.conformance.readers.pickles import read_pickle
-from zeroulp.conformance.readers.torch_files import mapped
-from zeroulp.conformance.readers.torch_storages import Storages
+from zeroulp.conformance.dumps.readers.nesting import contents_of, find_entries
+from zeroulp.conformance.dumps.readers.pickles import read_pickle
+from zeroulp.conformance.dumps.readers.torch_files import mapped
+from zeroulp.conformance.dumps.readers.torch_storages import Storages
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array
 

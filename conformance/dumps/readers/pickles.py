@@ -9,7 +9,7 @@ import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
-from zeroulp.conformance.readers.base import MAX_ENTRIES
+from zeroulp.conformance.dumps.readers.base import MAX_ENTRIES
 from zeroulp.simulator.errors import InputError
 
 MAX_INSTRUCTIONS = 3_000_000

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from zeroulp.conformance.readers.base import (
+from zeroulp.conformance.dumps.readers.base import (
     Contents,
     as_array,
     checked_bytes,

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from zeroulp.conformance.readers.base import (
+from zeroulp.conformance.dumps.readers.base import (
     as_array,
     checked_bytes,
     dense_strides,
@@ -18,8 +18,13 @@ from zeroulp.conformance.readers.base import (
     named_dtype,
     span,
 )
-from zeroulp.conformance.readers.pickles import Call, Name
-from zeroulp.conformance.readers.torch_storages import STORAGE_TYPES, Storages, read_old_format, storage_of
+from zeroulp.conformance.dumps.readers.pickles import Call, Name
+from zeroulp.conformance.dumps.readers.torch_storages import (
+    STORAGE_TYPES,
+    Storages,
+    read_old_format,
+    storage_of,
+)
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, find_format
 

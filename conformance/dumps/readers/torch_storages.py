@@ -6,8 +6,8 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import IO, Any
 
-from zeroulp.conformance.readers.base import named_dtype, read_exactly
-from zeroulp.conformance.readers.pickles import Name, Reference, read_pickle
+from zeroulp.conformance.dumps.readers.base import named_dtype, read_exactly
+from zeroulp.conformance.dumps.readers.pickles import Name, Reference, read_pickle
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array
 

@@ -8,16 +8,15 @@ from typing import Any, get_args
 
 import numpy as np
 
-from zeroulp.conformance.diagnosis.attention import Decoding, cache_names, with_heads
 from zeroulp.conformance.diagnosis.kinds import Kind
 from zeroulp.conformance.diagnosis.moves import filled
 from zeroulp.conformance.diagnosis.replay import Hypothesis, Replay
-from zeroulp.conformance.diagnosis.scale_faults import VALUE_FAULTS
-from zeroulp.conformance.diagnosis.softmax_faults import altered
 from zeroulp.conformance.diagnosis.stores import other_flavours
-from zeroulp.conformance.diagnosis.sum_faults import setting
+from zeroulp.conformance.families.attention.decode import Decoding, cache_names, with_heads
+from zeroulp.conformance.families.attention.softmax_faults import altered
+from zeroulp.conformance.families.matmul.scale_faults import VALUE_FAULTS
+from zeroulp.conformance.families.matmul.sum_faults import setting
 from zeroulp.conformance.samples import evenly_spaced
-from zeroulp.simulator.attention_layouts import TILE_TOKENS
 from zeroulp.simulator.formats import (
     FORMATS,
     U4,
@@ -28,7 +27,8 @@ from zeroulp.simulator.formats import (
     unpack_nibbles,
     widen,
 )
-from zeroulp.simulator.models.lmdeploy_decode_attention import Block
+from zeroulp.simulator.layouts.attention import TILE_TOKENS
+from zeroulp.simulator.models.attention.lmdeploy_decode_attention import Block
 from zeroulp.simulator.models.matrices import ceil_div
 
 _SIDES = {"K": "k", "V": "v", "K and V": "kv"}

@@ -9,8 +9,8 @@ import numpy as np
 from zeroulp.conformance.diagnosis.replay import Part, Replay, Subject, Tensors, Window
 from zeroulp.conformance.diagnosis.words import listed
 from zeroulp.simulator.formats import Array, type_name
-from zeroulp.simulator.models import Problem
-from zeroulp.simulator.models.lmdeploy_decode_attention import Attention, Block, decode
+from zeroulp.simulator.models.attention.lmdeploy_decode_attention import Attention, Block, decode
+from zeroulp.simulator.models.registry import Problem
 from zeroulp.simulator.models.storage.codes import as_format
 from zeroulp.simulator.oracles import Oracle
 

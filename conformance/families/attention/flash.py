@@ -22,9 +22,9 @@ from zeroulp.conformance.diagnosis.replay import (
 from zeroulp.conformance.diagnosis.stores import through
 from zeroulp.conformance.diagnosis.words import listed
 from zeroulp.simulator.formats import Array
-from zeroulp.simulator.models import Problem
+from zeroulp.simulator.models.attention.torch_flash_attention import MAX_SPLITS, Flash, Running, key_limits
 from zeroulp.simulator.models.matrices import ceil_div
-from zeroulp.simulator.models.torch_flash_attention import MAX_SPLITS, Flash, Running, key_limits
+from zeroulp.simulator.models.registry import Problem
 from zeroulp.simulator.oracles import Oracle
 
 

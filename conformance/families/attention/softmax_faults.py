@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from zeroulp.conformance.diagnosis.attention import Decoding
 from zeroulp.conformance.diagnosis.kinds import LEGAL
 from zeroulp.conformance.diagnosis.replay import Change, Hypothesis, Replay
 from zeroulp.conformance.diagnosis.stores import through
-from zeroulp.conformance.diagnosis.sum_faults import setting
-from zeroulp.simulator.attention_layouts import TILE_TOKENS
+from zeroulp.conformance.families.attention.decode import Decoding
+from zeroulp.conformance.families.matmul.sum_faults import setting
 from zeroulp.simulator.formats import Array
-from zeroulp.simulator.models.lmdeploy_decode_attention import MAX_SPLITS, Block, score_factor
+from zeroulp.simulator.layouts.attention import TILE_TOKENS
+from zeroulp.simulator.models.attention.lmdeploy_decode_attention import MAX_SPLITS, Block, score_factor
+from zeroulp.simulator.models.attention.softmax import SoftmaxState, SoftmaxStep, running_sum, sum_in_order
 from zeroulp.simulator.models.matrices import ceil_div
-from zeroulp.simulator.softmax import SoftmaxState, SoftmaxStep, running_sum, sum_in_order
 
 _LOG2_E = log2(e)
 

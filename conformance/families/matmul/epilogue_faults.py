@@ -7,12 +7,12 @@ from functools import partial
 import numpy as np
 
 from zeroulp.conformance.diagnosis.kinds import LEGAL
-from zeroulp.conformance.diagnosis.products import Product, gathered
 from zeroulp.conformance.diagnosis.replay import Change, Hypothesis, Replay
 from zeroulp.conformance.diagnosis.stores import through
-from zeroulp.conformance.diagnosis.sum_faults import setting
+from zeroulp.conformance.families.matmul.subject import Product, gathered
+from zeroulp.conformance.families.matmul.sum_faults import setting
 from zeroulp.simulator.formats import Array
-from zeroulp.simulator.models.gemm import scaled_factors
+from zeroulp.simulator.models.matmul.gemm import scaled_factors
 from zeroulp.simulator.oracles import Oracle
 
 

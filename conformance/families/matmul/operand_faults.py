@@ -8,12 +8,12 @@ from itertools import combinations
 import numpy as np
 
 from zeroulp.conformance.diagnosis.moves import swap_bits
-from zeroulp.conformance.diagnosis.products import Product, b_rows, by_block, gathered
 from zeroulp.conformance.diagnosis.replay import Change, Hypothesis, Replay
 from zeroulp.conformance.diagnosis.stores import flushed, other_flavours, round_by, with_gain
+from zeroulp.conformance.families.matmul.subject import Product, b_rows, by_block, gathered
 from zeroulp.simulator.formats import BF16, FORMATS, Array, bits, get_format, round_to, type_name
+from zeroulp.simulator.models.matmul.sglang_gemm_int8 import exact_sums
 from zeroulp.simulator.models.matrices import SCALE_BLOCK
-from zeroulp.simulator.models.sglang_gemm_int8 import exact_sums
 
 _SIDES = {"A": "a", "B": "b", "both A and B": "ab"}
 _DEPTHS = (16, 32, 64, 128, 256)

@@ -6,9 +6,9 @@ from functools import partial
 import numpy as np
 
 from zeroulp.conformance.diagnosis.kinds import Kind
-from zeroulp.conformance.diagnosis.products import Product, b_rows, by_block, gathered
 from zeroulp.conformance.diagnosis.replay import Hypothesis, Replay
 from zeroulp.conformance.diagnosis.stores import through
+from zeroulp.conformance.families.matmul.subject import Product, b_rows, by_block, gathered
 from zeroulp.simulator.formats import Array
 from zeroulp.simulator.models.matrices import SCALE_BLOCK, ceil_div
 

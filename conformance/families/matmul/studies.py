@@ -10,8 +10,8 @@ from zeroulp.conformance.inputs import Draws
 from zeroulp.conformance.results import CacheError, Curve, Result, Studies
 from zeroulp.conformance.suites.attention import CODE_FORMATS, ordinary, quantised
 from zeroulp.simulator.formats import Array, round_to, widen
-from zeroulp.simulator.models import MODELS, get_model
-from zeroulp.simulator.models.gemm import gemm, gemm_float64
+from zeroulp.simulator.models.matmul.gemm import gemm, gemm_float64
+from zeroulp.simulator.models.registry import MODELS, get_model
 from zeroulp.simulator.oracles import Oracle
 
 _ATTENTION = get_model("lmdeploy.decode_attention")

@@ -9,15 +9,15 @@ import numpy as np
 
 from zeroulp.conformance.diagnosis.replay import Part, Replay, Subject, Tensors, Window, spread
 from zeroulp.simulator.formats import Array, type_name, widen
-from zeroulp.simulator.models import Problem
-from zeroulp.simulator.models.gemm import BY_BLOCK, finish, gemm, scaled_factors, scaling_mode
-from zeroulp.simulator.models.lmdeploy_epilogue import lmdeploy_epilogue
-from zeroulp.simulator.models.lmdeploy_gemm import lmdeploy_gemm
+from zeroulp.simulator.models.matmul.gemm import BY_BLOCK, finish, gemm, scaled_factors, scaling_mode
+from zeroulp.simulator.models.matmul.lmdeploy_epilogue import lmdeploy_epilogue
+from zeroulp.simulator.models.matmul.lmdeploy_gemm import lmdeploy_gemm
+from zeroulp.simulator.models.matmul.sglang_gemm_int8 import batch_vectors, exact_sums, scale_sums
+from zeroulp.simulator.models.matmul.torch_scaled_mm import recipe, torch_scaling
+from zeroulp.simulator.models.matmul.triton_dot import as_gemm
 from zeroulp.simulator.models.matrices import SCALE_BLOCK, as_float32, product_shape
-from zeroulp.simulator.models.sglang_gemm_int8 import batch_vectors, exact_sums, scale_sums
+from zeroulp.simulator.models.registry import Problem
 from zeroulp.simulator.models.storage.codes import as_format
-from zeroulp.simulator.models.torch_scaled_mm import recipe, torch_scaling
-from zeroulp.simulator.models.triton_dot import as_gemm
 from zeroulp.simulator.oracles import Oracle
 
 _STAGES = ("alpha", "beta", "gated_silu")

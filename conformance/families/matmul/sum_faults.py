@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 
 from zeroulp.conformance.diagnosis.kinds import LEGAL, Kind
-from zeroulp.conformance.diagnosis.operand_faults import along_k
-from zeroulp.conformance.diagnosis.products import Product, b_rows, by_block
 from zeroulp.conformance.diagnosis.replay import Change, Hypothesis, Replay
 from zeroulp.conformance.diagnosis.stores import through
+from zeroulp.conformance.families.matmul.operand_faults import along_k
+from zeroulp.conformance.families.matmul.subject import Product, b_rows, by_block
 from zeroulp.simulator.architectures import tensor_core
 from zeroulp.simulator.formats import Array
-from zeroulp.simulator.models.gemm import BY_BLOCK
-from zeroulp.simulator.models.lmdeploy_gemm import cut_k
+from zeroulp.simulator.models.matmul.gemm import BY_BLOCK
+from zeroulp.simulator.models.matmul.lmdeploy_gemm import cut_k
+from zeroulp.simulator.models.matmul.torch_scaled_mm import recipe
 from zeroulp.simulator.models.matrices import SCALE_BLOCK, ceil_div
-from zeroulp.simulator.models.torch_scaled_mm import recipe
 
 Reduction = Callable[[Replay, list[Array]], Array]
 _HALVES = ("f16", "bf16")

@@ -9,13 +9,13 @@ import numpy as np
 
 from zeroulp.conformance.diagnosis.kinds import LEGAL, Kind
 from zeroulp.conformance.diagnosis.replay import Hypothesis, Part, Replay, Subject, Tensors, Window, with_step
-from zeroulp.conformance.diagnosis.scale_faults import VALUE_FAULTS
 from zeroulp.conformance.diagnosis.stores import through
+from zeroulp.conformance.families.matmul.scale_faults import VALUE_FAULTS
 from zeroulp.simulator.formats import FORMATS, Array, round_to, type_name, widen
-from zeroulp.simulator.models import Problem
-from zeroulp.simulator.models.lmdeploy_quantize_fp8 import Fp8Steps
-from zeroulp.simulator.models.lmdeploy_quantize_kv import KvSteps
 from zeroulp.simulator.models.matrices import SCALE_BLOCK
+from zeroulp.simulator.models.quantise.lmdeploy_quantize_fp8 import Fp8Steps
+from zeroulp.simulator.models.quantise.lmdeploy_quantize_kv import KvSteps
+from zeroulp.simulator.models.registry import Problem
 from zeroulp.simulator.oracles import Oracle
 
 

@@ -61,7 +61,7 @@ def int_mm(x: OnGpu) -> Any:
 def triton_dot(
     x: OnGpu, *, tile: tuple[int, int, int], out_dtype: str, max_num_imprecise_acc: int | None
 ) -> Any:
-    from zeroulp.conformance.libraries.triton_kernel import product
+    from zeroulp.conformance.observe.libraries.triton_kernel import product
 
     (m, k), n = x["a"].shape, len(x["b"])
     out = x["a"].new_full((m, n), np.nan, dtype=torch_type(out_dtype))

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from random import Random
 
-from zeroulp.conformance.libraries import trials
-from zeroulp.conformance.libraries.trials import Trial
+from zeroulp.conformance.observe.libraries import trials
+from zeroulp.conformance.observe.libraries.trials import Trial
 
 LAYERS = {
     "GPT-2": (768, 3072),

@@ -7,14 +7,14 @@ from typing import Any, Literal
 
 import numpy as np
 
-from zeroulp.conformance.host import to_numpy
-from zeroulp.conformance.libraries.calls import OnGpu, torch_type
-from zeroulp.conformance.libraries.shapes import SWEEPS
-from zeroulp.conformance.libraries.trials import Spec
-from zeroulp.conformance.libraries.watching import unmodelled, watch
+from zeroulp.conformance.observe.host import to_numpy
+from zeroulp.conformance.observe.libraries.calls import OnGpu, torch_type
+from zeroulp.conformance.observe.libraries.shapes import SWEEPS
+from zeroulp.conformance.observe.libraries.trials import Spec
+from zeroulp.conformance.observe.libraries.watching import unmodelled, watch
 from zeroulp.simulator.formats import bits
-from zeroulp.simulator.models import get_model
 from zeroulp.simulator.models.matrices import SCALE_BLOCK, ceil_div
+from zeroulp.simulator.models.registry import get_model
 from zeroulp.simulator.oracles import get_oracle
 
 _FEWEST_ROWS = 64  # the oracle takes about as long for fewer

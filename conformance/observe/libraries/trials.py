@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-from zeroulp.conformance.libraries import calls
+from zeroulp.conformance.observe.libraries import calls
 from zeroulp.simulator.models.storage.records import SCALINGS
 
 

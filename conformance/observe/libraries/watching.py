@@ -4,12 +4,12 @@ import importlib
 import warnings
 from typing import Any, NamedTuple
 
-from zeroulp.conformance.libraries.calls import OnGpu
-from zeroulp.conformance.libraries.trials import Trial
+from zeroulp.conformance.observe.libraries.calls import OnGpu
+from zeroulp.conformance.observe.libraries.trials import Trial
 from zeroulp.device.errors import DeviceUnavailable
 from zeroulp.device.machine import Gpu, driver_version, require_hopper
-from zeroulp.simulator.models import get_model
-from zeroulp.simulator.models.torch_flash_attention import choose_splits
+from zeroulp.simulator.models.attention.torch_flash_attention import choose_splits
+from zeroulp.simulator.models.registry import get_model
 
 _TITLES = {"torch": "PyTorch", "triton": "Triton"}
 _NAME_LENGTH = 120

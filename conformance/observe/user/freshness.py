@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from zeroulp.conformance.user_files import SOURCE_SUFFIXES, is_test_file, module_file, module_name
-from zeroulp.conformance.user_sources import NO_CODE, Part, Sources, defines_operators
-from zeroulp.conformance.user_subjects import Subject
+from zeroulp.conformance.observe.user.files import SOURCE_SUFFIXES, is_test_file, module_file, module_name
+from zeroulp.conformance.observe.user.sources import NO_CODE, Part, Sources, defines_operators
+from zeroulp.conformance.observe.user.subjects import Subject
 
 
 def _relative(path: Path, beside: Path) -> str:

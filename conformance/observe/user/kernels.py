@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from zeroulp.conformance.devices import Observation
-from zeroulp.conformance.host import from_numpy, to_numpy
+from zeroulp.conformance.dumps.own_models import REFERENCE
+from zeroulp.conformance.observe.devices import Observation
+from zeroulp.conformance.observe.host import from_numpy, to_numpy
 from zeroulp.conformance.results import Cause
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, bits, find_format
-from zeroulp.simulator.models import Model
-from zeroulp.simulator.models.own import REFERENCE
+from zeroulp.simulator.models.registry import Model
 
 
 def host_inputs(model: Model, arguments: Mapping[str, Any]) -> dict[str, Any]:

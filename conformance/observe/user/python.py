@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
 
-from zeroulp.conformance.digests import python_form
+from zeroulp.conformance.observe.digests import python_form
 from zeroulp.simulator.errors import InputError
 
 _Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef

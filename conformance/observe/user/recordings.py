@@ -6,14 +6,14 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from zeroulp.conformance.cases import Tensors
-from zeroulp.conformance.devices import NoObservation, Observation
-from zeroulp.conformance.digests import tensors_digest
+from zeroulp.conformance.observe.cases import Tensors
+from zeroulp.conformance.observe.devices import NoObservation, Observation
+from zeroulp.conformance.observe.digests import tensors_digest
+from zeroulp.conformance.observe.user.freshness import changed_files, changed_in_format_1, stored_files
+from zeroulp.conformance.observe.user.subjects import Subject
+from zeroulp.conformance.observe.user.tracing import Launch
 from zeroulp.conformance.results import Cause
 from zeroulp.conformance.tensor_files import open_tensors, write_tensors
-from zeroulp.conformance.user_freshness import changed_files, changed_in_format_1, stored_files
-from zeroulp.conformance.user_subjects import Subject
-from zeroulp.conformance.user_tracing import Launch
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import bits
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
-from zeroulp.conformance.digests import cuda_form
-from zeroulp.conformance.user_files import (
+from zeroulp.conformance.observe.digests import cuda_form
+from zeroulp.conformance.observe.user.files import (
     BINARY_SUFFIXES,
     C_SUFFIXES,
     FRAMEWORKS,
@@ -20,7 +20,7 @@ from zeroulp.conformance.user_files import (
     is_test_file,
     module_file,
 )
-from zeroulp.conformance.user_python import (
+from zeroulp.conformance.observe.user.python import (
     Import,
     Statement,
     code_digest,

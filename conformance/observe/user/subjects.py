@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from zeroulp.conformance.digests import tensors_digest
-from zeroulp.conformance.host import to_numpy
-from zeroulp.conformance.user_files import (
+from zeroulp.conformance.observe.digests import tensors_digest
+from zeroulp.conformance.observe.host import to_numpy
+from zeroulp.conformance.observe.user.files import (
     BINARY_SUFFIXES,
     FRAMEWORKS,
     SOURCE_SUFFIXES,
@@ -23,10 +23,10 @@ from zeroulp.conformance.user_files import (
     is_test_file,
     module_file,
 )
-from zeroulp.conformance.user_kernels import UserKernel
-from zeroulp.conformance.user_python import read_source, statements
-from zeroulp.conformance.user_sources import Sources
-from zeroulp.conformance.user_tracing import TRACER, Code, Event, Launch
+from zeroulp.conformance.observe.user.kernels import UserKernel
+from zeroulp.conformance.observe.user.python import read_source, statements
+from zeroulp.conformance.observe.user.sources import Sources
+from zeroulp.conformance.observe.user.tracing import TRACER, Code, Event, Launch
 from zeroulp.simulator.errors import InputError
 
 _COMPILER = re.compile(r"(.*-)?(nvcc|ptxas|gcc|g\+\+|cc|c\+\+|clang|clang\+\+)(-[\d.]+)?(\.exe)?")

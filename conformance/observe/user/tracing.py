@@ -22,7 +22,7 @@ from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, Literal, NamedTuple
 from unittest.mock import patch
 
-from zeroulp.conformance.user_files import FRAMEWORKS
+from zeroulp.conformance.observe.user.files import FRAMEWORKS
 
 Kind = Literal["read", "module", "binary", "command"]
 _CACHED_FUNCTION = type(cache(len))

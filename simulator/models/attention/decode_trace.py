@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from zeroulp.simulator.attention_layouts import TILE_TOKENS
 from zeroulp.simulator.formats import Array
-from zeroulp.simulator.models import Problem
-from zeroulp.simulator.models.lmdeploy_decode_attention import Block, decode
-from zeroulp.simulator.softmax import SoftmaxState, SoftmaxStep, merge_streams
-from zeroulp.simulator.trace.instructions import Index, Step
+from zeroulp.simulator.layouts.attention import TILE_TOKENS
+from zeroulp.simulator.models.attention.lmdeploy_decode_attention import Block, decode
+from zeroulp.simulator.models.attention.softmax import SoftmaxState, SoftmaxStep, merge_streams
+from zeroulp.simulator.models.registry import Problem
+from zeroulp.simulator.trace import Index, Step
 
 
 def attention_steps(problem: Problem, index: Index) -> tuple[list[Step], Array]:

@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 
 from zeroulp.simulator.formats import Array, type_name
-from zeroulp.simulator.models import Problem
+from zeroulp.simulator.models.attention.torch_flash_attention import Flash, FlashOutputs, Running, key_limits
 from zeroulp.simulator.models.matrices import narrow
-from zeroulp.simulator.models.torch_flash_attention import Flash, FlashOutputs, Running, key_limits
+from zeroulp.simulator.models.registry import Problem
 from zeroulp.simulator.oracles import get_oracle
-from zeroulp.simulator.trace.instructions import Index, Step
+from zeroulp.simulator.trace import Index, Step
 
 
 def flash_steps(problem: Problem, index: Index) -> tuple[list[Step], Array]:

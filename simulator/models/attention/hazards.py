@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from zeroulp.simulator.formats import Array, bits, type_name
-from zeroulp.simulator.models.lmdeploy_quantize_kv import lmdeploy_quantize_kv, restore
+from zeroulp.simulator.models.quantise.lmdeploy_quantize_kv import lmdeploy_quantize_kv, restore
 from zeroulp.simulator.models.storage.codes import as_format
 from zeroulp.simulator.oracles import get_oracle
 

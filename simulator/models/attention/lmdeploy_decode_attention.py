@@ -7,16 +7,10 @@ from typing import Any, Literal, NamedTuple, get_args
 import numpy as np
 from numpy.typing import ArrayLike
 
-from zeroulp.simulator.attention_layouts import TILE_TOKENS, simt_attention
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, Format, get_format, type_name, widen
-from zeroulp.simulator.models.coverage import HOPPERS_SFU
-from zeroulp.simulator.models.lmdeploy_quantize_kv import restore, typed_codes
-from zeroulp.simulator.models.matrices import ceil_div, narrow, require_format, shape_text
-from zeroulp.simulator.models.parameters import checked
-from zeroulp.simulator.models.storage.codes import as_format
-from zeroulp.simulator.oracles import Oracle, get_oracle
-from zeroulp.simulator.softmax import (
+from zeroulp.simulator.layouts.attention import TILE_TOKENS, simt_attention
+from zeroulp.simulator.models.attention.softmax import (
     SoftmaxState,
     SoftmaxStep,
     merge_splits,
@@ -24,6 +18,12 @@ from zeroulp.simulator.softmax import (
     online_softmax,
     sum_neighbours,
 )
+from zeroulp.simulator.models.coverage import HOPPERS_SFU
+from zeroulp.simulator.models.matrices import ceil_div, narrow, require_format, shape_text
+from zeroulp.simulator.models.parameters import checked
+from zeroulp.simulator.models.quantise.lmdeploy_quantize_kv import restore, typed_codes
+from zeroulp.simulator.models.storage.codes import as_format
+from zeroulp.simulator.oracles import Oracle, get_oracle
 
 KvFormat = Literal["f16", "bf16", "u8", "u4", "e4m3", "e2m1"]
 MAX_SPLITS = 128

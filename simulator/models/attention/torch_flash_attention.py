@@ -8,9 +8,9 @@ from typing import Any, Literal, NamedTuple, Self
 import numpy as np
 
 from zeroulp.simulator.architectures import tensor_core
+from zeroulp.simulator.arithmetic.logarithms import LN_2
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import FORMATS, Array, type_name, widen
-from zeroulp.simulator.logarithms import LN_2
 from zeroulp.simulator.models.coverage import HOPPERS_LIBRARY
 from zeroulp.simulator.models.matrices import ceil_div, narrow, require_format, shape_text
 from zeroulp.simulator.models.parameters import checked

@@ -2,12 +2,12 @@
 
 import numpy as np
 
+from zeroulp.simulator.arithmetic.special_functions import Op
 from zeroulp.simulator.formats import Array, widen
 from zeroulp.simulator.models.coverage import HOPPERS_SFU
 from zeroulp.simulator.models.matrices import as_float32
 from zeroulp.simulator.models.parameters import checked
 from zeroulp.simulator.oracles import Oracle, get_oracle
-from zeroulp.simulator.special_functions import Op
 
 _EXACT = {"rcp.approx.ftz": np.reciprocal, "expf": np.exp, "lg2.approx.ftz": np.log2, "logf": np.log}
 _CHUNK_ELEMENTS = 1 << 20  # bounds the definition's temporaries

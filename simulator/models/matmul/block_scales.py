@@ -6,11 +6,11 @@ from typing import Literal
 import numpy as np
 
 from zeroulp.simulator.architectures import Instruction, Kind, TensorCore, tensor_core
+from zeroulp.simulator.arithmetic.tensor_core import with_scales
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, type_name, widen
 from zeroulp.simulator.models.matrices import ceil_div, shape_text
 from zeroulp.simulator.models.storage.codes import as_format
-from zeroulp.simulator.tensor_core import with_scales
 
 ScaleDtype = Literal["e8m0", "e4m3"]
 

@@ -6,8 +6,9 @@ from typing import Any, Literal
 
 import numpy as np
 
+from zeroulp.simulator.arithmetic.float32 import SMALLEST_NORMAL
+from zeroulp.simulator.arithmetic.special_functions import LOG2_E_HIGH
 from zeroulp.simulator.errors import InputError
-from zeroulp.simulator.float32 import SMALLEST_NORMAL
 from zeroulp.simulator.formats import Array, widen
 from zeroulp.simulator.models.coverage import ALL, SFU_TABLES, Coverage
 from zeroulp.simulator.models.matrices import (
@@ -22,7 +23,6 @@ from zeroulp.simulator.models.matrices import (
 from zeroulp.simulator.models.parameters import checked
 from zeroulp.simulator.models.storage.codes import as_format
 from zeroulp.simulator.oracles import Oracle, get_oracle
-from zeroulp.simulator.special_functions import LOG2_E_HIGH
 
 OutDtype = Literal["f32", "f16", "bf16"]
 

@@ -12,7 +12,7 @@ from zeroulp.simulator.architectures import tensor_core
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, type_name, widen
 from zeroulp.simulator.models.coverage import SFU_TABLES, Coverage
-from zeroulp.simulator.models.lmdeploy_epilogue import Epilogue, OutDtype
+from zeroulp.simulator.models.matmul.lmdeploy_epilogue import Epilogue, OutDtype
 from zeroulp.simulator.models.matrices import (
     Selection,
     ceil_div,

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array
 from zeroulp.simulator.models.coverage import Coverage
-from zeroulp.simulator.models.gemm import gemm, gemm_float64
+from zeroulp.simulator.models.matmul.gemm import gemm, gemm_float64
 from zeroulp.simulator.models.matrices import (
     Selection,
     as_float32,

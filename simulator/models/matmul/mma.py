@@ -5,8 +5,8 @@ import numpy as np
 from zeroulp.simulator.architectures import Instruction, Kind, tensor_core
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, type_name, widen
-from zeroulp.simulator.models.block_scales import ScaleDtype, scaled_core, scaled_operands
 from zeroulp.simulator.models.coverage import EVERY_TENSOR_CORE
+from zeroulp.simulator.models.matmul.block_scales import ScaleDtype, scaled_core, scaled_operands
 from zeroulp.simulator.models.matrices import narrow, require_format, shape_text
 from zeroulp.simulator.models.parameters import checked
 from zeroulp.simulator.oracles import Oracle, get_oracle

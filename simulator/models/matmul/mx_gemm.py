@@ -6,8 +6,8 @@ import numpy as np
 
 from zeroulp.simulator.architectures import Kind
 from zeroulp.simulator.formats import Array
-from zeroulp.simulator.models.block_scales import ScaleDtype, scaled_core, scaled_operands
 from zeroulp.simulator.models.coverage import Coverage
+from zeroulp.simulator.models.matmul.block_scales import ScaleDtype, scaled_core, scaled_operands
 from zeroulp.simulator.models.matrices import Selection, narrow, new_output, product_shape, select
 from zeroulp.simulator.models.parameters import checked
 from zeroulp.simulator.oracles import Oracle, get_oracle

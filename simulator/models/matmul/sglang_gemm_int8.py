@@ -7,11 +7,11 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from zeroulp.simulator.arithmetic.int8_sums import exact_sums as exact_sums
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, type_name, widen
-from zeroulp.simulator.int8_sums import exact_sums as exact_sums
 from zeroulp.simulator.models.coverage import Coverage
-from zeroulp.simulator.models.lmdeploy_epilogue import OutDtype
+from zeroulp.simulator.models.matmul.lmdeploy_epilogue import OutDtype
 from zeroulp.simulator.models.matrices import (
     Selection,
     as_float32,

@@ -6,10 +6,10 @@ import numpy as np
 
 from zeroulp.simulator.formats import Array, type_name
 from zeroulp.simulator.models.coverage import HOPPERS_LIBRARY
-from zeroulp.simulator.models.gemm import gemm
+from zeroulp.simulator.models.matmul.gemm import gemm
+from zeroulp.simulator.models.matmul.sglang_gemm_int8 import int8_shape
 from zeroulp.simulator.models.matrices import Selection, new_output, require_format, select
 from zeroulp.simulator.models.parameters import checked
-from zeroulp.simulator.models.sglang_gemm_int8 import int8_shape
 from zeroulp.simulator.oracles import Oracle, get_oracle
 
 

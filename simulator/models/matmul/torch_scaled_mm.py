@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array
 from zeroulp.simulator.models.coverage import HOPPERS_LIBRARY
-from zeroulp.simulator.models.gemm import BY_BLOCK, OutDtype, Scaling, gemm, scaling_mode
+from zeroulp.simulator.models.matmul.gemm import BY_BLOCK, OutDtype, Scaling, gemm, scaling_mode
 from zeroulp.simulator.models.matrices import Selection, as_float32, product_shape, require_format
 from zeroulp.simulator.models.parameters import checked
 from zeroulp.simulator.oracles import Oracle

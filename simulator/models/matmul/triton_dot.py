@@ -7,7 +7,7 @@ import numpy as np
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array
 from zeroulp.simulator.models.coverage import HOPPERS_LIBRARY
-from zeroulp.simulator.models.gemm import OutDtype, gemm
+from zeroulp.simulator.models.matmul.gemm import OutDtype, gemm
 from zeroulp.simulator.models.matrices import Selection, product_shape, require_format
 from zeroulp.simulator.models.parameters import checked
 from zeroulp.simulator.oracles import Oracle

@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from zeroulp.simulator.arithmetic.special_functions import rcp
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import E4M3, Array, round_to, type_name, widen
 from zeroulp.simulator.models.coverage import HOPPERS_SFU
 from zeroulp.simulator.models.matrices import SCALE_BLOCK, ceil_div, require_format, shape_text
 from zeroulp.simulator.models.parameters import checked
 from zeroulp.simulator.oracles import Oracle, get_oracle
-from zeroulp.simulator.special_functions import rcp
 
 
 class Quantized(NamedTuple):

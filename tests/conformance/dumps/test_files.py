@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import zeroulp
-from zeroulp.conformance.captures import assemble, load_capture, typed_outputs
+from zeroulp.conformance.dumps.capture_files import assemble, load_capture, typed_outputs
 from zeroulp.conformance.suites.gemm_fp8 import ordinary
 from zeroulp.conformance.tensor_files import serialise
 from zeroulp.simulator import Model, pack_nibbles, round_to
@@ -18,7 +18,7 @@ from zeroulp.simulator.models.storage.codes import E2M1_PAIR
 from zeroulp.simulator.oracles import get_oracle
 
 FP8 = "lmdeploy.gemm_fp8"
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[3]
 REAL = {
     path.stem: path
     for folder in ("tests/data/captures", "conformance/data")

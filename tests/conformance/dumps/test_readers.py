@@ -20,14 +20,14 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from zeroulp import InputError
-from zeroulp.conformance.readers import nesting, pickles
-from zeroulp.conformance.readers.kinds import read_file
-from zeroulp.conformance.readers.raw import RawLayout
+from zeroulp.conformance.dumps.readers import nesting, pickles
+from zeroulp.conformance.dumps.readers.kinds import read_file
+from zeroulp.conformance.dumps.readers.raw import RawLayout
 from zeroulp.conformance.tensor_files import serialise
 from zeroulp.simulator.formats import BF16, E4M3, E5M2, E8M0, FORMATS, bits
 from zeroulp.simulator.models.storage.codes import as_format
 
-PT = Path(__file__).parent / "data" / "pt"
+PT = Path(__file__).parents[2] / "data" / "pt"
 GRID = np.arange(24, dtype=np.float32).reshape(4, 6)
 DTYPES = [fmt.dtype for fmt in FORMATS.values() if fmt.width_bits > 4] + [*map(np.dtype, ("i1", "i8", "f8"))]
 with_files = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])

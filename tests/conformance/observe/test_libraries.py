@@ -10,15 +10,15 @@ import numpy as np
 import pytest
 
 import zeroulp
-from zeroulp.conformance.devices import Recordings
-from zeroulp.conformance.host import from_numpy, to_numpy
-from zeroulp.conformance.libraries import sweep, trials, watching
-from zeroulp.conformance.libraries.shapes import SWEEPS
-from zeroulp.conformance.runner import Runner, run_case
+from zeroulp.conformance.observe.devices import Recordings
+from zeroulp.conformance.observe.host import from_numpy, to_numpy
+from zeroulp.conformance.observe.libraries import sweep, trials, watching
+from zeroulp.conformance.observe.libraries.shapes import SWEEPS
 from zeroulp.conformance.suites import libraries
+from zeroulp.conformance.suites.runner import Runner, run_case
 from zeroulp.simulator import InputError, gemm, torch_scaled_mm
-from zeroulp.simulator.models import get_model
-from zeroulp.simulator.models.torch_scaled_mm import recipe
+from zeroulp.simulator.models.matmul.torch_scaled_mm import recipe
+from zeroulp.simulator.models.registry import get_model
 from zeroulp.simulator.oracles import get_oracle
 
 CASES = {case.name.removeprefix("libraries/"): case for case in libraries.cases()}

@@ -10,11 +10,11 @@ from pathlib import Path
 
 import pytest
 
-from zeroulp.conformance.devices import SHIPPED_RECORDINGS, Recordings
-from zeroulp.conformance.digests import cuda_form, python_form
+from zeroulp.conformance.observe.devices import SHIPPED_RECORDINGS, Recordings
+from zeroulp.conformance.observe.digests import cuda_form, python_form
 from zeroulp.conformance.results import Cause
-from zeroulp.conformance.runner import run_case
 from zeroulp.conformance.suites import all_cases
+from zeroulp.conformance.suites.runner import run_case
 from zeroulp.device import GemmFp8Config
 from zeroulp.simulator.formats import bits
 from zeroulp.simulator.oracles import get_oracle
@@ -64,7 +64,7 @@ def test_a_changed_case_is_stale(change, part):
 def checkout(tmp_path):
     """A copy of the package to edit, and a function that gives the cases which that makes stale."""
     root = tmp_path / "zeroulp"
-    shutil.copytree(Path(__file__).parents[1] / "zeroulp", root, ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copytree(Path(__file__).parents[3] / "zeroulp", root, ignore=shutil.ignore_patterns("__pycache__"))
     script = """
 import sys
 from zeroulp.conformance.devices import NoObservation, Recordings

@@ -9,13 +9,13 @@ from textwrap import dedent
 
 import pytest
 
+from zeroulp.conformance.observe.user.sources import Part
 from zeroulp.conformance.tensor_files import open_tensors, serialise
-from zeroulp.conformance.user_sources import Part
 from zeroulp.pytest_plugin import gpus
 
 pytest_plugins = ["pytester"]
 
-FORMAT_1 = Path(__file__).parent / "data" / "user_recordings_1"
+FORMAT_1 = Path(__file__).parents[2] / "data" / "user_recordings_1"
 H100 = {"gpu": "Fake H100", "capability": "9.0"}
 KERNEL = "def scale(x):\n    return x * 1\n"
 # Each project's kernel returns its input, and returns zeros once "* 1" becomes "* 0" in the file named.

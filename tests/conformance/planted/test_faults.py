@@ -6,9 +6,9 @@ from typing import get_args
 
 import pytest
 
-from zeroulp.conformance.devices import SHIPPED_RECORDINGS, Recordings
 from zeroulp.conformance.diagnosis.kinds import Kind
-from zeroulp.conformance.faults.planting import all_planted, controls, judge, recorded_sightings
+from zeroulp.conformance.observe.devices import SHIPPED_RECORDINGS, Recordings
+from zeroulp.conformance.planted.planting import all_planted, controls, judge, recorded_sightings
 from zeroulp.simulator.oracles import get_oracle
 
 RECORDED, PLANTED = Recordings(SHIPPED_RECORDINGS / "faults"), all_planted()

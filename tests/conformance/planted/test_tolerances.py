@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 from matplotlib.image import imread
 
-from zeroulp.conformance.faults.tolerances import TOLERANCES
 from zeroulp.conformance.inputs import Draws
+from zeroulp.conformance.planted.tolerances import TOLERANCES
 from zeroulp.reports.fault_matrix import fault_matrix, fault_table
 from zeroulp.simulator.formats import round_to, type_name, widen
-from zeroulp.simulator.models import MODELS
-from zeroulp.simulator.models.lmdeploy_quantize_fp8 import lmdeploy_quantize_fp8
-from zeroulp.simulator.models.lmdeploy_quantize_kv import lmdeploy_quantize_kv
+from zeroulp.simulator.models.quantise.lmdeploy_quantize_fp8 import lmdeploy_quantize_fp8
+from zeroulp.simulator.models.quantise.lmdeploy_quantize_kv import lmdeploy_quantize_kv
+from zeroulp.simulator.models.registry import MODELS
 from zeroulp.simulator.oracles import get_oracle
 
 BY_NAME = {check.name: check for check in TOLERANCES}

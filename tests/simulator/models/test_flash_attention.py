@@ -4,7 +4,10 @@ import pytest
 import zeroulp
 from zeroulp.conformance.inputs import Draws
 from zeroulp.simulator import lg2, logf, round_to, torch_flash_attention
-from zeroulp.simulator.models.torch_flash_attention import choose_splits, torch_flash_attention_float64
+from zeroulp.simulator.models.attention.torch_flash_attention import (
+    choose_splits,
+    torch_flash_attention_float64,
+)
 
 
 def inputs(heads, kv_heads, queries, keys, size, dtype="f16"):

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import zeroulp
-from zeroulp.conformance.benchmarks.gemm_fp8 import random_problem
-from zeroulp.conformance.captures import check_capture, load_capture
+from zeroulp.conformance.bench.gemm_fp8 import random_problem
+from zeroulp.conformance.dumps.capture_files import check_capture, load_capture
 from zeroulp.conformance.inputs import Draws
 from zeroulp.conformance.suites import gemm_fp8 as suite
 from zeroulp.simulator import InputError, add, chain, fma, gemm, lmdeploy_gemm_fp8, mul, torch_scaled_mm

@@ -8,15 +8,15 @@ import numpy as np
 import pytest
 
 import zeroulp
-from zeroulp.conformance.captures import load_capture
+from zeroulp.conformance.dumps.capture_files import load_capture
 from zeroulp.conformance.inputs import Draws, special_values
 from zeroulp.conformance.tensor_files import serialise
 from zeroulp.simulator.formats import E4M3, E5M2, bits, round_to, widen
-from zeroulp.simulator.models import MODELS
-from zeroulp.simulator.models.lmdeploy_quantize_kv import lmdeploy_quantize_kv
 from zeroulp.simulator.models.matrices import narrow
+from zeroulp.simulator.models.quantise.lmdeploy_quantize_kv import lmdeploy_quantize_kv
+from zeroulp.simulator.models.registry import MODELS
+from zeroulp.simulator.models.tracing import trace_output
 from zeroulp.simulator.oracles import get_oracle
-from zeroulp.simulator.trace import trace_output
 
 CAPTURED = sorted((Path(zeroulp.conformance.__file__).parent / "data").glob("*_*/*.safetensors"))
 

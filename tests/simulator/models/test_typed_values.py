@@ -10,12 +10,12 @@ import pytest
 
 import zeroulp
 from zeroulp import InputError
-from zeroulp.conformance.hard_cases import hard_cases
-from zeroulp.conformance.readers.raw import RawLayout
+from zeroulp.conformance.dumps.readers.raw import RawLayout
+from zeroulp.conformance.suites.hard_cases import hard_cases
 from zeroulp.conformance.tensor_files import open_tensors, serialise
 from zeroulp.simulator.formats import BF16, E4M3, FORMATS, find_format
-from zeroulp.simulator.models import MODELS, get_model
 from zeroulp.simulator.models.parameters import Parameter
+from zeroulp.simulator.models.registry import MODELS, get_model
 
 RULES = {name: x for model in MODELS.values() for name, x in (model.settings | model.parameters).items()}
 A = np.random.default_rng(0).normal(size=(3, 64)).astype(np.float16)

@@ -5,11 +5,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from zeroulp.conformance.identify.family import Params, choices, grid
+from zeroulp.conformance.identify.space import Params, choices, grid
 from zeroulp.simulator.architectures import ARCHITECTURES, NO_FLOOR, TensorCore, tensor_core
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, get_format, type_name
-from zeroulp.simulator.models import MODELS
+from zeroulp.simulator.models.registry import MODELS
 
 CORE_PARAMETERS = ("accumulator", "arch", "instruction", "kind")
 

@@ -2,20 +2,20 @@
 
 import numpy as np
 
-from zeroulp.conformance.captures import Capture
-from zeroulp.conformance.identify.family import Family, Params, respelled
+from zeroulp.conformance.dumps.capture_files import Capture
+from zeroulp.conformance.families.matmul.search.kernels import Kernel, UnevenError
+from zeroulp.conformance.families.matmul.search.presets import PRESETS
+from zeroulp.conformance.families.matmul.search.probes import Probes
+from zeroulp.conformance.families.matmul.search.recipes import check_length
+from zeroulp.conformance.families.matmul.search.spaces import gemm_family
+from zeroulp.conformance.families.matmul.search.tiled import LMDEPLOY, lmdeploy_family
 from zeroulp.conformance.identify.fits import Fits
-from zeroulp.conformance.identify.gemm_family import gemm_family
-from zeroulp.conformance.identify.kernels import Kernel, UnevenError
-from zeroulp.conformance.identify.lmdeploy_family import LMDEPLOY, lmdeploy_family
-from zeroulp.conformance.identify.presets import PRESETS
-from zeroulp.conformance.identify.probes import Probes
-from zeroulp.conformance.identify.recipes import check_length
 from zeroulp.conformance.identify.search import search
+from zeroulp.conformance.identify.space import Family, Params, respelled
 from zeroulp.conformance.inputs import Draws
 from zeroulp.simulator.float_mode import in_default_mode
 from zeroulp.simulator.formats import F32, Format, get_format
-from zeroulp.simulator.models import MODELS
+from zeroulp.simulator.models.registry import MODELS
 from zeroulp.simulator.oracles import Oracle
 
 _DISTINCT_ROWS, _DISTINCT_COLUMNS = 128, 256

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from zeroulp.conformance.identify.family import Params, grid
+from zeroulp.conformance.identify.space import Params, grid
 from zeroulp.simulator.architectures import TensorCore
-from zeroulp.simulator.models.gemm import BY_BLOCK, Scaling
-from zeroulp.simulator.models.torch_scaled_mm import recipe
+from zeroulp.simulator.models.matmul.gemm import BY_BLOCK, Scaling
+from zeroulp.simulator.models.matmul.torch_scaled_mm import recipe
 
 PRESETS = ("torch.scaled_mm", "torch.matmul", "triton.dot", "lmdeploy.gemm_fp8")
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from zeroulp.conformance.inputs import Draws
 from zeroulp.simulator.formats import Array, Format, bits, round_to
-from zeroulp.simulator.models import MODELS
-from zeroulp.simulator.models.gemm import Scaling, scaled_factors
+from zeroulp.simulator.models.matmul.gemm import Scaling, scaled_factors
+from zeroulp.simulator.models.registry import MODELS
 from zeroulp.simulator.models.storage.records import SCALINGS
 from zeroulp.simulator.oracles import Oracle
 

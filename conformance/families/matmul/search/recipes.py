@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from zeroulp.conformance.identify.family import Params
+from zeroulp.conformance.identify.space import Params
 from zeroulp.simulator.architectures import TensorCore
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import F32, Array, bits, exponents, find_format, widen

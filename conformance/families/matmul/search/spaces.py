@@ -6,11 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from zeroulp.conformance.captures import Capture
 from zeroulp.conformance.diagnosis.replay import Window
-from zeroulp.conformance.identify.chains import added, agree, walk, window_on
-from zeroulp.conformance.identify.cores import cores_for, describe, proof_cost
-from zeroulp.conformance.identify.family import (
+from zeroulp.conformance.dumps.capture_files import Capture
+from zeroulp.conformance.families.matmul.search.chains import added, agree, walk, window_on
+from zeroulp.conformance.families.matmul.search.cores import cores_for, describe, proof_cost
+from zeroulp.conformance.families.matmul.search.presets import presets
+from zeroulp.conformance.families.matmul.search.recipes import (
+    Recipe,
+    Switches,
+    cuts,
+    idle_switches,
+    recipe_of,
+)
+from zeroulp.conformance.identify.space import (
     Family,
     Params,
     Spelling,
@@ -20,14 +28,12 @@ from zeroulp.conformance.identify.family import (
     grid,
     respelled,
 )
-from zeroulp.conformance.identify.presets import presets
-from zeroulp.conformance.identify.recipes import Recipe, Switches, cuts, idle_switches, recipe_of
 from zeroulp.simulator.architectures import TensorCore
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, type_name
-from zeroulp.simulator.models import MODELS
-from zeroulp.simulator.models.gemm import BY_BLOCK, Scaling, finish, scaled_factors, scales_for
+from zeroulp.simulator.models.matmul.gemm import BY_BLOCK, Scaling, finish, scaled_factors, scales_for
 from zeroulp.simulator.models.matrices import SCALE_BLOCK, as_float32, ceil_div, product_shape
+from zeroulp.simulator.models.registry import MODELS
 from zeroulp.simulator.oracles import Oracle
 
 

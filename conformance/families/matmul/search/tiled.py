@@ -5,15 +5,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from zeroulp.conformance.captures import Capture
 from zeroulp.conformance.diagnosis.replay import Window
-from zeroulp.conformance.identify.chains import added, agree, walk, window_on
-from zeroulp.conformance.identify.cores import cores_for, describe, proof_cost
-from zeroulp.conformance.identify.family import Family, Params, checked_with, complexity, grid, respelled
-from zeroulp.conformance.identify.recipes import Switches, may_flush, recipe_of
+from zeroulp.conformance.dumps.capture_files import Capture
+from zeroulp.conformance.families.matmul.search.chains import added, agree, walk, window_on
+from zeroulp.conformance.families.matmul.search.cores import cores_for, describe, proof_cost
+from zeroulp.conformance.families.matmul.search.recipes import Switches, may_flush, recipe_of
+from zeroulp.conformance.identify.space import Family, Params, checked_with, complexity, grid, respelled
 from zeroulp.simulator.architectures import TensorCore
 from zeroulp.simulator.formats import Array, type_name
-from zeroulp.simulator.models.lmdeploy_epilogue import Epilogue
+from zeroulp.simulator.models.matmul.lmdeploy_epilogue import Epilogue
 from zeroulp.simulator.models.matrices import ceil_div
 from zeroulp.simulator.oracles import Oracle
 

@@ -1,0 +1,1 @@
+"""The recipes of matrix products, for identify."""

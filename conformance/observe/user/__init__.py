@@ -1,0 +1,1 @@
+"""A user's kernel: running it, and watching the files that decide its bits."""

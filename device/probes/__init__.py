@@ -1,0 +1,1 @@
+"""Launchers of the probe kernels, which the conformance suite alone uses."""

@@ -1,0 +1,1 @@
+"""The instructions as plain NumPy, which is their definition."""

@@ -1,0 +1,1 @@
+"""The hot instructions in Numba. Tests hold them equal to the definitions."""

@@ -1,0 +1,1 @@
+"""Which thread, register or byte holds what."""

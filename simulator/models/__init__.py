@@ -1,0 +1,1 @@
+"""A model for each kernel, filed by operator family."""

@@ -1,0 +1,1 @@
+"""Conversions and special functions."""

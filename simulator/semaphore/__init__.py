@@ -1,0 +1,1 @@
+"""The split-K semaphore's protocol, and its proof over every interleaving."""
