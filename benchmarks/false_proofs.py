@@ -12,6 +12,7 @@ import numpy as np
 
 from zeroulp.conformance.compare import compare
 from zeroulp.conformance.diagnosis import diagnose
+from zeroulp.conformance.families.registry import family_of
 from zeroulp.conformance.results import Result
 from zeroulp.simulator.formats import bits, get_format, round_to, widen
 from zeroulp.simulator.models.registry import get_model
@@ -146,7 +147,7 @@ def trial(seed, index):
             got = want | {"out": one.damaged(want["out"])}
         result = compare(Result(f"trial {index} ({one.style})", name, "error", "capture"), got, want)
         if result.mismatches:
-            return diagnose(result, got, want, problem, oracle)
+            return diagnose(result, got, want, problem, family_of(problem.model), oracle)
 
 
 def main():

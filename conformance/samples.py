@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from zeroulp.simulator.formats import Array
-from zeroulp.simulator.models.registry import Problem
+from zeroulp.simulator.models.model import Problem
 
 SIDE = 256
 _RUNS = 8

@@ -7,7 +7,8 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from zeroulp.conformance.dumps.capture_files import Capture, capture_bytes
+from zeroulp.conformance.dumps.capture import Capture
+from zeroulp.conformance.dumps.capture_files import capture_bytes
 from zeroulp.conformance.files import make_folder, write_atomically
 from zeroulp.conformance.results import Result, to_document
 from zeroulp.reports.attachments import LIST_NAME, add_capture, ignore_in_git, is_attachment, replace_plots

@@ -32,22 +32,21 @@ with default_mode():
     from zeroulp.simulator.models.elementwise.sfu import sfu
     from zeroulp.simulator.models.matmul.chain import chain
     from zeroulp.simulator.models.matmul.gemm import gemm
+    from zeroulp.simulator.models.matmul.int8 import Visit, gemm_int8_with_visitor
     from zeroulp.simulator.models.matmul.lmdeploy_epilogue import lmdeploy_epilogue
     from zeroulp.simulator.models.matmul.lmdeploy_gemm import lmdeploy_gemm
     from zeroulp.simulator.models.matmul.lmdeploy_gemm_fp8 import lmdeploy_gemm_fp8
     from zeroulp.simulator.models.matmul.mma import mma
     from zeroulp.simulator.models.matmul.mx_gemm import mx_gemm
-    from zeroulp.simulator.models.matmul.sglang_gemm_int8 import (
-        Visit,
-        gemm_int8_with_visitor,
-        sglang_gemm_int8,
-    )
-    from zeroulp.simulator.models.matmul.torch_matmul import torch_int_mm, torch_matmul
+    from zeroulp.simulator.models.matmul.sglang_gemm_int8 import sglang_gemm_int8
+    from zeroulp.simulator.models.matmul.torch_int_mm import torch_int_mm
+    from zeroulp.simulator.models.matmul.torch_matmul import torch_matmul
     from zeroulp.simulator.models.matmul.torch_scaled_mm import torch_scaled_mm
     from zeroulp.simulator.models.matmul.triton_dot import triton_dot
+    from zeroulp.simulator.models.model import Model
     from zeroulp.simulator.models.quantise.lmdeploy_quantize_fp8 import lmdeploy_quantize_fp8
     from zeroulp.simulator.models.quantise.lmdeploy_quantize_kv import dequantize_kv, lmdeploy_quantize_kv
-    from zeroulp.simulator.models.registry import Model, register_model
+    from zeroulp.simulator.models.registry import register_model
 
 __all__ = [
     "FORMATS",

@@ -3,19 +3,40 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from zeroulp.simulator.architectures import TensorCore
-from zeroulp.simulator.arithmetic import float32, half, special_functions, tensor_core
-from zeroulp.simulator.formats import Array, Format, exponents
+from zeroulp.simulator.arithmetic import float32, half, int8_sums, special_functions, tensor_core
+from zeroulp.simulator.formats import Array, Format, exponents, type_name, widen
 from zeroulp.simulator.oracles import Oracle, get_oracle
 
 Index = tuple[int, ...]
 Step = dict[str, Any]
 """It has an `op`. docs/trace.md lists the other keys."""
+
+
+class Element(NamedTuple):
+    tensor: str
+    at: Index
+    value: Array
+    """Of one element, in the output's type."""
+
+
+class Trace(NamedTuple):
+    steps: list[Step]
+    outputs: list[Element]
+    """The element of `out`, then any scale and zero that go with it."""
+
+    def with_store(self) -> "Trace":
+        """With a last step that rounds to the output's format, unless the last value is the output."""
+        out = self.outputs[0].value
+        if out.dtype == np.float32 and self.steps and self.steps[-1]["op"] != "load":
+            return self
+        store = {"op": "store", "format": type_name(out), "value": widen(out).item()}
+        return Trace([*self.steps, store], self.outputs)
 
 
 @dataclass
@@ -27,33 +48,31 @@ class Log:
     """The only element to follow, if there is one. An axis of length 1 is shared by all."""
     named: Mapping[str, Array] = field(default_factory=dict)
     """Inputs whose names to give to the operands that come from them."""
-    tile: int = 0
-    """Which of the model's tiles to follow: it has one for each batch."""
     steps: list[Step] = field(default_factory=list)
     _results: set[float] = field(default_factory=set)
-    _tiles_done: int = 0
     _k_done: int = 0
+
+    @classmethod
+    def of_product(cls, tensors: Mapping[str, Array], **fields: Any) -> "Log":
+        """One that names the operands which come from scales or a bias."""
+        named = {name: tensors[name] for name in ("scale_a", "scale_b", "bias") if name in tensors}
+        return cls(named=named, **fields)
 
     def oracle(self) -> Oracle:
         logged: Any = {"chain": self._chain, "fma": self._fma, "fma16": self._fma16, "sfu": self._sfu}
-        return replace(get_oracle("numpy"), **logged, on_progress=self._end_tile)
+        return replace(get_oracle("numpy"), **logged, exact_sums=self._exact_sums)
 
     def add(self, op: str, value: float, **details: Any) -> None:
         self.steps.append({"op": op, **details, "value": value})
         self._results.add(value)
 
-    def _end_tile(self, _fraction: float) -> None:
-        self._tiles_done += 1
-
     def _lane(self, lane: int, count: int) -> dict[str, str]:
         return {"lane": self.lanes[lane]} if count == len(self.lanes) else {}
 
     def _chain(self, a: Array, b: Array, c: Array | None, core: TensorCore) -> Array:
-        if self._tiles_done != self.tile:
-            return tensor_core.chain(a, b, c, core)
         total = np.zeros((len(a), len(b)), np.float32) if c is None else c.copy()
         ks, self._k_done = self.k_order[self._k_done :][: a.shape[1]], self._k_done + a.shape[1]
-        if len(ks) < a.shape[1]:  # a user's model that goes over K again
+        if len(ks) < a.shape[1]:  # no order was given
             ks = np.arange(a.shape[1])
         for lane, (i, j) in enumerate(np.ndindex(total.shape)):
             for k in range(0, a.shape[1], core.products):
@@ -64,6 +83,12 @@ class Log:
                 details = self._lane(lane, total.size) | _losses(*operands, value)
                 self.add("mma", value, k=span, starts_chain=k == 0 and c is None, **details)
         return total
+
+    def _exact_sums(self, a: Array, b: Array) -> Array:
+        sums = int8_sums.exact_sums(a, b)
+        for value in sums.flat:
+            self.add("int8 sum", int(value), products=a.shape[1])
+        return sums
 
     def _fma(self, a: ArrayLike, b: ArrayLike, c: ArrayLike, *, ftz: bool = False) -> Array:
         return self._arithmetic(float32.fma(a, b, c, ftz=ftz), a, b, c, format="f32", ftz=ftz)
@@ -83,8 +108,6 @@ class Log:
         return self._elementwise("fma", result, [a, b, c], **details)
 
     def _elementwise(self, op: str, result: Array, operands: list[ArrayLike], **details: Any) -> Array:
-        if self._tiles_done != self.tile:
-            return result
         arrays = [np.broadcast_to(np.asarray(x, np.float32), result.shape) for x in operands]
         if self.within is None:
             places = list(np.ndindex(result.shape))

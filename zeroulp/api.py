@@ -20,7 +20,7 @@ from zeroulp.reports.text import describe
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.float_mode import in_default_mode
 from zeroulp.simulator.models.matrices import Selection
-from zeroulp.simulator.models.registry import Model
+from zeroulp.simulator.models.model import Model
 from zeroulp.simulator.oracles import get_oracle
 
 __all__ = ["InputError", "MismatchError", "assert_exact", "capture", "predict"]

@@ -10,7 +10,7 @@ from zeroulp.conformance.identify.fits import Fits
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.float_mode import in_present_mode
 from zeroulp.simulator.formats import Format, get_format
-from zeroulp.simulator.models.matmul.gemm import Scaling
+from zeroulp.simulator.models.matmul.scales import Scaling
 from zeroulp.simulator.models.parameters import Parameter
 from zeroulp.simulator.models.registry import MODELS
 from zeroulp.simulator.oracles import get_oracle

@@ -5,16 +5,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from zeroulp.conformance.compare import ulp_distance
-from zeroulp.conformance.diagnosis.kinds import LEGAL, Kind
+from zeroulp.conformance.diagnosis.kinds import LEGAL
 from zeroulp.conformance.diagnosis.moves import edge_or_race
 from zeroulp.conformance.diagnosis.place import is_rearranged
-from zeroulp.conformance.diagnosis.replay import Subject
+from zeroulp.conformance.diagnosis.replay import Hint, Subject
 from zeroulp.conformance.diagnosis.search import tiles_hit
-from zeroulp.conformance.families.attention.decode import Decoding
-from zeroulp.conformance.families.matmul.subject import Product
 from zeroulp.simulator.formats import Array, bits, widen
-
-Hint = tuple[Kind, str]
 
 
 def _ratio_hint(ratios: Array) -> Hint | None:
@@ -56,33 +52,16 @@ def _small_error_hint(subject: Subject, x: Array, y: Array, ulps: Array) -> Hint
             f"only {counted} differ, in the last places, as where another order of operations tips a rounding"
         )
         return (LEGAL, text) if in_last_places else None
-    shrunk, is_product = np.abs(x) < np.abs(y), isinstance(subject, Product)
+    shrunk = np.abs(x) < np.abs(y)
     if not 0.25 <= shrunk.mean() <= 0.75:
         lower = f"{shrunk.sum():,} of {shrunk.size:,} sampled"
-        late = isinstance(subject, Product) and subject.is_fp8 and shrunk.mean() > 0.5
+        late = subject.promotes_sums and shrunk.mean() > 0.5
         text = f"{counted} have small but biased errors: {lower} lie toward zero"
         return "late_promotion" if late else "rounding", text
-    if is_product and subject.out_dtype != "f32" and subject.wrong.mean() > 0.1:
+    if subject.adds_in_float32 and subject.out_dtype != "f32" and subject.wrong.mean() > 0.1:
         return "narrow_partials", "the errors are small, but too many for another order of float32 additions"
     if in_last_places:
         return LEGAL, "the errors are in the last places and unbiased, as with another order of additions"
-    return None
-
-
-def _k_hint(subject: Product) -> Hint | None:
-    leanings = (next(subject.leaning(width)) for width in (128, 64, 32, 16) if width < subject.k)
-    piece, cosine, factor = max(leanings, key=lambda found: found[1], default=(range(0), 0, 0))
-    text = f"K from {piece.start} to {piece.stop - 1} seems to count {1 + factor:.3g} times"
-    return ("k_tail", text) if cosine > 0.98 else None
-
-
-def _sequence_hint(subject: Decoding) -> Hint | None:
-    failing = [subject.lengths[i] for i in np.unique(subject.box.rows // subject.heads)]
-    if max(failing) <= 1 < max(subject.lengths):
-        return "empty_split", "only sequences of length 0 or 1 are wrong"
-    whole = len(subject.box.rows) == len(failing) * subject.heads
-    if whole and np.count_nonzero(failing) < np.count_nonzero(np.array(subject.lengths) > 1):
-        return "page_address", "only some sequences are wrong; see whether their pages are shuffled, or high"
     return None
 
 
@@ -115,11 +94,10 @@ def hints(subject: Subject) -> Iterator[Hint]:
         found.append(_small_error_hint(subject, x[wrong], y[wrong], ulps) if many else None)
     else:
         found.append(_ratio_hint(np.where(wrong, x / y, np.nan)))
-        found.append(_k_hint(subject) if isinstance(subject, Product) and subject.k else None)
+    if not small:
+        found.append(subject.own_hint())
     if not small and subject.is_at_edge and value is None and subject.by_columns:
         found.append(("ragged_edge", "only an edge is wrong: look at its bounds, and at what fills it"))
     elif not small and many and (np.isnan(x[wrong]).all() or not any(found)) and _is_patchy(subject):
         found.append(("race", "large errors come in patches; see whether they move from run to run"))
-    if not small and isinstance(subject, Decoding):
-        found.append(_sequence_hint(subject))
     yield from filter(None, found)

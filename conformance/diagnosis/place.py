@@ -1,6 +1,6 @@
 """Where the mismatches lie: in tiles, warps, lanes and registers, or in sequences and heads."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -26,18 +26,20 @@ class Tiles:
     def shape(self) -> tuple[int, int]:
         return self.layout.target[0][1], self.layout.target[1][1]
 
-    def owner(self, row: int, column: int) -> str:
+    def owner(self, at: Sequence[int]) -> str:
+        *batch, row, column = at
+        row += self.subject.parts[batch[0]].origin if batch else 0
         index, part = next((i, p) for i, p in enumerate(self.subject.parts) if row in p.rows)
         (i, r), (j, c) = divmod(row - part.rows.start, self.shape[0]), divmod(column, self.shape[1])
         warp, lane, register = self.layout.inverse(r, c)
-        group = f"group {index}, " * (len(self.subject.parts) > 1)
+        group = f"group {index}, " if len(self.subject.parts) > 1 else ""
         return f"{group}tile ({i}, {j}), warp {warp}, lane {lane}, register {register}"
 
     def patterns(self) -> Iterator[str]:
         subject, (height, width) = self.subject, self.shape
         masks = [subject.wrong[part.rows.start : part.rows.stop] for part in subject.parts if part.rows]
         hit = np.concatenate([tiles_hit(mask, height, width) for mask in masks])
-        size = f"{height}×{width}" + " (assumed)" * self.assumed
+        size = f"{height}×{width} (assumed)" if self.assumed else f"{height}×{width}"
         if hit.sum() == 1 < hit.size:
             yield f"one tile of {size}, at {tuple(np.argwhere(hit)[0].tolist())}"
         else:

@@ -11,10 +11,12 @@ from zeroulp.conformance.diagnosis.kinds import Kind
 from zeroulp.conformance.diagnosis.words import listed
 from zeroulp.conformance.samples import evenly_spaced
 from zeroulp.simulator.formats import Array, bits, type_name
+from zeroulp.simulator.layouts.core import Layout
 from zeroulp.simulator.models.matrices import narrow
 from zeroulp.simulator.oracles import Oracle
 
 Tensors = Mapping[str, Array]
+Hint = tuple[Kind, str]
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,8 @@ class Replay:
     """Counted from the part's origin."""
     cols: Array
     tensors: Tensors
-    params: Mapping[str, Any]
+    steps: Any
+    """The model's own frozen object."""
     oracle: Oracle
     out_dtype: str
     right: Array
@@ -62,8 +65,15 @@ class Replay:
     def put(self, **tensors: Array) -> "Replay":
         return replace(self, tensors={**self.tensors, **tensors})
 
-    def set(self, **params: Any) -> "Replay":
-        return replace(self, params={**self.params, **params})
+    def set(self, **choices: Any) -> "Replay":
+        """With other values in fields of its steps."""
+        if isinstance(self.steps, dict):
+            return replace(self, steps=self.steps | choices)
+        return replace(self, steps=replace(self.steps, **choices))
+
+    def overriding(self, **methods: Callable[..., Any]) -> "Replay":
+        """With other methods in its steps."""
+        return replace(self, steps=type("Faulty", (type(self.steps),), methods)(**vars(self.steps)))
 
     def then(self, change: Callable[[Array], Array]) -> "Replay":
         """With a further step on the float32 result."""
@@ -82,10 +92,9 @@ Change = Callable[[Replay], Replay]
 
 
 def with_step(name: str, change: Callable[..., Any], r: Replay) -> Replay:
-    """With a method of the parameter `steps` replaced. `change` gets the original, then its arguments."""
-    steps = r.params["steps"]
-    method = {name: lambda self, *rest: change(partial(getattr(type(steps), name), self), *rest)}
-    return r.set(steps=type("Altered", (type(steps),), method)(**vars(steps)))
+    """With one of the steps wrapped. `change` gets the original, then its arguments."""
+    original = getattr(type(r.steps), name)
+    return r.overriding(**{name: lambda steps, *rest: change(partial(original, steps), *rest)})
 
 
 @dataclass(frozen=True)
@@ -128,22 +137,41 @@ class Subject:
     by_columns = True
     """Whether a replay can leave out columns. Only then may there be just one output."""
     screened_rows = 8
+    usual_tile: Layout | None = None
+    """Who holds which output in such kernels, if they work in tiles."""
+    promotes_sums = False
+    """Whether errors toward zero suggest that a tensor core kept its sum for too long."""
+    adds_in_float32 = False
 
     def __init__(self, got: Tensors, want: Tensors, oracle: Oracle) -> None:
-        self.got, self.want, self.oracle = got, want, oracle
-        self.height, self.width = want["out"].shape
+        self.got, self.want, self.oracle = self.as_matrices(got), self.as_matrices(want), oracle
+        self.height, self.width = self.want["out"].shape
         self.out_dtype = type_name(want["out"])
         self.parts: Sequence[Part] = [Part(range(self.height))]
 
+    def as_matrices(self, outputs: Tensors) -> Tensors:
+        """With a row for each run along the last axis of `out`."""
+        out = outputs["out"]
+        height = max(out.size // max(out.shape[-1], 1), 1) if out.ndim else 1
+        return {name: x.reshape(height, -1) for name, x in outputs.items()}
+
+    def owner(self, index: Sequence[int]) -> str:
+        """Where an element of an output lies, in the operator's terms."""
+        return ""
+
+    def own_hint(self) -> Hint | None:
+        """What large errors suggest in this operator."""
+        return None
+
     def replay(self, index: int, rows: Array, cols: Array) -> Replay:
         right = Window(rows, cols).of(self.want["out"])
-        return self.new_replay(index, rows, cols, {}, {}, lambda _: right).giving(right)
+        return self.new_replay(index, rows, cols, {}, None, lambda _: right).giving(right)
 
     def new_replay(
-        self, index: int, rows: Array, cols: Array, tensors: Tensors, params: Any, *stages: Any
+        self, index: int, rows: Array, cols: Array, tensors: Tensors, steps: Any, *stages: Any
     ) -> Replay:
         shared = self.oracle, self.out_dtype, self.want["out"]
-        return Replay(self.parts, index, rows, cols, tensors, params, *shared, *stages)
+        return Replay(self.parts, index, rows, cols, tensors, steps, *shared, *stages)
 
     def replays(self, window: Window) -> list[Replay]:
         found = []

@@ -65,7 +65,8 @@ def _as_flavour(other: str, saturate: bool, fmt: Format, x: Array) -> Array:
 
 
 def store_faults(subject: Subject) -> Iterator[Hypothesis]:
-    fmt = FORMATS[subject.out_dtype]
+    if (fmt := FORMATS.get(subject.out_dtype)) is None:  # whole numbers are stored as they are
+        return
     for rule in _RULES if fmt.name not in ("f32", "e8m0") else ():
         text = f"the result is {rule}, not rounded to the nearest even {fmt.name}"
         yield Hypothesis("rounding", text, storing(partial(round_by, rule, fmt=fmt)))

@@ -13,7 +13,7 @@ from zeroulp.conformance.dumps.capture import Capture, typed_outputs
 from zeroulp.conformance.samples import evenly_spaced
 from zeroulp.simulator.errors import AmbiguityError, InputError
 from zeroulp.simulator.formats import Array, widen
-from zeroulp.simulator.models.registry import outline_of
+from zeroulp.simulator.models.model import outline_of
 from zeroulp.simulator.oracles import get_oracle
 
 _SIDE = 16

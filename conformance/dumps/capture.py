@@ -10,13 +10,17 @@ from zeroulp.conformance.dumps.tensor_names import listed
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, NibbleOrder, find_format, spelt_name, type_name
 from zeroulp.simulator.models.matrices import shape_text
-from zeroulp.simulator.models.registry import Model, Outline, Problem
+from zeroulp.simulator.models.model import Model, Outline, Problem
 from zeroulp.simulator.models.storage.codes import as_format, is_codes, is_nibbles, stored_name
 from zeroulp.simulator.models.storage.records import Doubt
 from zeroulp.simulator.models.storage.scales import fits
 
 VERSION_KEY, VERSION = "zeroulp_format", "1"  # a file without the key is version 1
 _ORIGINALS = {f"{name}_original": name for name in "abkv"}
+
+
+class IncompleteError(InputError):
+    """No bit differs, but something was left unused or was not compared."""
 
 
 @dataclass(frozen=True)

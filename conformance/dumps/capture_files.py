@@ -11,34 +11,19 @@ import numpy as np
 from zeroulp.conformance.accuracy import error_budget, error_profile
 from zeroulp.conformance.compare import compare
 from zeroulp.conformance.diagnosis import diagnose
-from zeroulp.conformance.dumps.capture import VERSION, VERSION_KEY, Capture, assemble, typed_outputs
+from zeroulp.conformance.dumps.capture import VERSION, VERSION_KEY, Capture, IncompleteError, typed_outputs
 from zeroulp.conformance.dumps.readers.kinds import SUFFIXES
 from zeroulp.conformance.dumps.sources import Opener
+from zeroulp.conformance.families.registry import family_of
 from zeroulp.conformance.gpu_oracle import predict_with
 from zeroulp.conformance.results import Result
 from zeroulp.conformance.samples import sample_of
 from zeroulp.conformance.tensor_files import serialise, write_tensors
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, type_name
-from zeroulp.simulator.models.registry import outline_of
+from zeroulp.simulator.models.model import outline_of
 from zeroulp.simulator.models.storage.codes import is_nibbles
 from zeroulp.simulator.oracles import Oracle, get_oracle
-
-__all__ = [
-    "Capture",
-    "IncompleteError",
-    "assemble",
-    "capture_bytes",
-    "check_capture",
-    "load_capture",
-    "require_capture_name",
-    "save_capture",
-    "typed_outputs",
-]
-
-
-class IncompleteError(InputError):
-    """No bit differs, but something was left unused or was not compared."""
 
 
 def load_capture(
@@ -105,7 +90,7 @@ def check_capture(name: str, capture: Capture, oracle: Oracle, *, measure_exact:
     result = compare(known, got, want)
     if result.status == "exact" and capture.gaps:
         raise IncompleteError(f"the compared bits are equal, but {'; and '.join(capture.gaps)}")
-    result = diagnose(result, got, want, problem, oracle)
+    result = diagnose(result, got, want, problem, family_of(problem.model), oracle)
     if problem.model.float64 is None or (result.status == "exact" and not measure_exact):
         return result
     sample = sample_of(problem, capture.originals, want["out"].shape)

@@ -35,7 +35,8 @@ from zeroulp.conformance.dumps.tensor_names import (
 from zeroulp.conformance.dumps.unused import holds_numbers, unused_entries
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, bits
-from zeroulp.simulator.models.registry import Model, find_model, get_model
+from zeroulp.simulator.models.model import Model
+from zeroulp.simulator.models.registry import find_model, get_model
 
 _METADATA = ("model", "params", "source", "gpu")
 _USUAL_PARAMETERS = {

@@ -10,7 +10,8 @@ from typing import Any
 
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.float_mode import in_default_mode
-from zeroulp.simulator.models.registry import MODELS, OWN_MODELS, Model, get_model, register_model
+from zeroulp.simulator.models.model import Model
+from zeroulp.simulator.models.registry import MODELS, OWN_MODELS, get_model, register_model
 
 ENTRY_POINTS = "zeroulp.models"
 REFERENCE = re.compile(r"(?!\d)\w+(\.(?!\d)\w+)*:(?!\d)\w+")

@@ -10,7 +10,8 @@ from zeroulp.conformance.dumps.readers.base import Entry
 from zeroulp.conformance.dumps.tensor_names import REFERENCES, could_name, home_of, last_part, words_of
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array
-from zeroulp.simulator.models.registry import Model, all_models
+from zeroulp.simulator.models.model import Model
+from zeroulp.simulator.models.registry import all_models
 
 _NUMBER = re.compile(r"[-+]?((\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?|inf|nan|0x[0-9a-f]+)|true|false", re.IGNORECASE)
 

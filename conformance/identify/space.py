@@ -1,4 +1,4 @@
-"""A family is the recipes that one model could have used on a dump."""
+"""A search space holds the recipes that one model could have used on a dump."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -6,10 +6,11 @@ from inspect import Parameter
 from itertools import product
 from typing import Any
 
-from zeroulp.conformance.dumps.capture_files import Capture, typed_outputs
+from zeroulp.conformance.dumps.capture import Capture, typed_outputs
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, bits
-from zeroulp.simulator.models.registry import Problem, get_model, outline_of
+from zeroulp.simulator.models.model import Model, Problem, outline_of
+from zeroulp.simulator.models.registry import get_model
 from zeroulp.simulator.oracles import Oracle
 
 Params = Mapping[str, Any]
@@ -22,20 +23,45 @@ def _keep_all(recipes: Sequence[Any], capture: Capture, wrong: Array) -> Sequenc
 
 
 @dataclass
-class Family:
+class SearchSpace:
     capture: Capture
     recipes: Sequence[Hashable]
-    """Those not yet ruled out. Equal recipes are the same arithmetic, in any family."""
+    """Those not yet ruled out. Equal recipes are the same arithmetic, in any space."""
     spell: Callable[[Any], list[Spelling]]
-    searched: str
+    """Empty for a recipe that it does not hold."""
+    models: list[str]
+    searched: list[str]
     screen: Callable[[Sequence[Any], Capture, Array], Sequence[Any]] = _keep_all
     """The recipes that give a capture's bits on a part of `out` with some of the places marked `wrong`."""
     cost: Callable[[Any], float] = lambda recipe: 0.0
     """Of a recipe on the whole capture, in about the time of an FP8 multiply-add."""
     notes: list[str] = field(default_factory=list)
+    tie_advice: str = "This dump cannot tell them apart. A larger one may, or one with a float32 output."
+    kin: Hashable = None
+    """Spaces that have the same read the dump alike and screen alike, so they are searched as one."""
 
-    def screened(self, capture: Capture, wrong: Array) -> "Family":
+    def __str__(self) -> str:
+        return ": ".join(filter(None, (", ".join(self.models), "; ".join(self.searched))))
+
+    def screened(self, capture: Capture, wrong: Array) -> "SearchSpace":
         return replace(self, recipes=self.screen(self.recipes, capture, wrong)) if self.recipes else self
+
+    def joined(self, other: "SearchSpace") -> "SearchSpace":
+        return replace(
+            self,
+            recipes=list(dict.fromkeys([*self.recipes, *other.recipes])),
+            spell=lambda recipe: self.spell(recipe) + other.spell(recipe),
+            models=self.models + other.models,
+        )
+
+
+def joined(spaces: Iterable[SearchSpace]) -> list[SearchSpace]:
+    """With those that are kin made one."""
+    by_kin: dict[Hashable, SearchSpace] = {}
+    for number, space in enumerate(spaces):
+        kin = number if space.kin is None else space.kin
+        by_kin[kin] = by_kin[kin].joined(space) if kin in by_kin else space
+    return list(by_kin.values())
 
 
 def grid(axes: Mapping[str, Iterable[Any]], pins: Params) -> list[dict[str, Any]]:
@@ -44,9 +70,9 @@ def grid(axes: Mapping[str, Iterable[Any]], pins: Params) -> list[dict[str, Any]
     return [dict(zip(axes, combination, strict=True)) for combination in product(*values)]
 
 
-def choices(model: str, name: str) -> list[Any]:
+def choices(model: Model, name: str) -> list[Any]:
     """The values of a parameter that has few, with the default first."""
-    rule = get_model(model).parameters[name]
+    rule = model.parameters[name]
     values = (False, True) if rule.kind is bool else rule.choices
     return list(dict.fromkeys(values if rule.default is Parameter.empty else [rule.default, *values]))
 
@@ -74,11 +100,11 @@ def mismatches(capture: Capture, oracle: Oracle) -> dict[str, Array]:
     return {name: bits(x) != bits(want[name]) for name, x in got.items()}
 
 
-def checked_with(capture: Capture, options: Iterable[Params], oracle: Oracle) -> Capture:
-    """With typed outputs, once its model has accepted all the tensors with one of the options."""
+def with_typed_outputs(capture: Capture, options: Iterable[Params], oracle: Oracle) -> Capture:
+    """Once its model has accepted all the tensors with one of the options."""
     refusals = []
     for params in options:
-        checked = respelled(capture, (capture.problem.model.name, params))
+        checked = replace(capture, problem=capture.problem.with_params(**params))
         try:
             return replace(capture, outputs=typed_outputs(checked, checked.problem.outline(oracle)))
         except InputError as error:

@@ -13,7 +13,8 @@ from zeroulp.device.compiler import Kernel
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array
 from zeroulp.simulator.layouts.core import Layout
-from zeroulp.simulator.models.registry import Problem, get_model
+from zeroulp.simulator.models.model import Problem
+from zeroulp.simulator.models.registry import get_model
 from zeroulp.simulator.oracles import Oracle
 
 Tensors = Mapping[str, Array]

@@ -11,6 +11,7 @@ from typing import Any
 
 from zeroulp.conformance.compare import compare
 from zeroulp.conformance.diagnosis import diagnose
+from zeroulp.conformance.families.registry import family_of
 from zeroulp.conformance.observe.cases import Case, Tensors
 from zeroulp.conformance.observe.devices import LiveGpu, NoObservation, Observation, Recordings
 from zeroulp.conformance.planted.edits import FAULTS, Fault
@@ -170,7 +171,8 @@ def judge(planted: Planted, seen: Sighting, source: Source, oracle: Oracle) -> d
         return entry
     case, got, want, result = failures[-1] if failures[-1][0].about == fault.hard else failures[0]
     assert case.problem is not None
-    result = diagnose(result, got, want, case.problem(case.inputs()), oracle, case.tile)
+    problem = case.problem(case.inputs())
+    result = diagnose(result, got, want, problem, family_of(problem.model), oracle, case.tile)
     right = [cause.proved for cause in result.causes if cause.kind == fault.kind]
     return entry | {
         "status": "caught",

@@ -14,8 +14,8 @@ import numpy as np
 from zeroulp.simulator.formats import Array, get_format, round_to, type_name, widen
 from zeroulp.simulator.models.attention.lmdeploy_decode_attention import score_factor
 from zeroulp.simulator.models.matmul.gemm import gemm
+from zeroulp.simulator.models.model import Problem
 from zeroulp.simulator.models.quantise.lmdeploy_quantize_kv import dequantize_kv
-from zeroulp.simulator.models.registry import Problem
 
 Tensors = Mapping[str, Array]
 

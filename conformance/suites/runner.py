@@ -8,7 +8,8 @@ from pathlib import Path
 from zeroulp.conformance.accuracy import error_budget, error_profile
 from zeroulp.conformance.compare import FIRST_COUNT, compare
 from zeroulp.conformance.diagnosis import diagnose
-from zeroulp.conformance.dumps.capture_files import Capture
+from zeroulp.conformance.dumps.capture import Capture
+from zeroulp.conformance.families.registry import family_of
 from zeroulp.conformance.files import make_folder
 from zeroulp.conformance.gpu_oracle import predict_with
 from zeroulp.conformance.observe.cases import Case, from_model
@@ -120,7 +121,9 @@ def run_case(case: Case, device: Device, oracle: Oracle, keep: Keep | None = Non
     result = compare(replace(result, oracle=form, origin=seen.origin, causes=seen.faults), got, want)
     problem = case.problem(inputs) if case.problem else None
     if not isinstance(case.kernel, Trial):
-        result = diagnose(result, got, want, problem, oracle, case.tile)
+        result = diagnose(
+            result, got, want, problem, family_of(problem.model if problem else None), oracle, case.tile
+        )
     elif result.mismatches:
         text = unmodelled(seen.origin.get("kernels", "a kernel"))
         result = replace(result, causes=[Cause("unmodelled", text, proved=False, legal=True)])

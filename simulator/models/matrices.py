@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -87,8 +87,7 @@ def select(name: str, chosen: Selection, size: int) -> Array:
     return np.arange(size)[index.astype(np.intp)]
 
 
-def new_output(rows: int, cols: int, out_dtype: str) -> Array:
-    dtype = FORMATS[out_dtype].dtype
+def new_output(rows: int, cols: int, dtype: np.dtype[Any]) -> Array:
     if rows * cols > MAX_OUTPUT_ELEMENTS or rows * cols * dtype.itemsize > memory_bytes():
         raise InputError(
             f"an output of {rows} × {cols} is too large (the limits are 2^32 elements and this machine's "

@@ -5,6 +5,8 @@ import zeroulp
 from zeroulp.conformance.diagnosis import hypotheses, subject_of
 from zeroulp.conformance.diagnosis.replay import Hypothesis, Window
 from zeroulp.conformance.diagnosis.search import Sample
+from zeroulp.conformance.families.registry import family_of
+from zeroulp.conformance.inputs import Draws
 from zeroulp.conformance.suites import all_cases, attention, gemm_fp8, gemm_int8, quantize_fp8, split_k
 from zeroulp.simulator import round_to
 from zeroulp.simulator.formats import bits
@@ -24,6 +26,14 @@ def row_scaled(m, n, k):
     return gemm_fp8.ordinary(m, n, k) | {name: scales[name] for name in ("scale_a", "scale_b")}
 
 
+def microscaled(codes, scales, block, m=20, n=24, k=384):
+    draws, x = Draws(block), {}
+    for side, rows in (("a", m), ("b", n)):
+        x[side] = round_to(draws.fine_bell((rows, k)) * 2, codes)
+        x[f"scale_{side}"] = round_to(draws.floats((rows, k // block), -4, 3, signed=False), scales)
+    return x
+
+
 PROBLEMS = {
     "block": (FP8, lambda: gemm_fp8.ordinary(20, 264, 400), {}),
     "grouped": (FP8, lambda: gemm_fp8.ordinary((5, 0, 9), 136, 256), {"out_dtype": "f32"}),
@@ -41,6 +51,9 @@ PROBLEMS = {
     ),
     "epilogue": ("lmdeploy.epilogue", lambda: split_k.hard_partials(3, "f32"), {"beta": 0.5}),
     "int8": ("sglang.gemm_int8", lambda: gemm_int8.ordinary(9, 24, 1100, "bf16", gemm_int8.TENSORS, 2), {}),
+    "int32": ("torch.int_mm", lambda: {x: gemm_int8.ordinary(9, 24, 1100)[x] for x in "ab"}, {}),
+    "mxfp4": ("mx_gemm", lambda: microscaled("e2m1", "e8m0", 32), {}),
+    "nvfp4": ("mx_gemm", lambda: microscaled("e2m1", "e4m3", 16), {"alpha": 0.3, "out_dtype": "bf16"}),
     "f16_cache": (ATTENTION, lambda: attention.ordinary("f16", "f16", 64, (0, 150), (4, 2)), {"window": 99}),
     "u4_cache": (
         ATTENTION,
@@ -66,9 +79,8 @@ PROBLEMS = {
 
 def everywhere_wrong(problem):
     want = problem.predict(get_oracle())
-    subject = subject_of(
-        problem, want | {"out": (bits(want["out"]) ^ 1).view(want["out"].dtype)}, want, get_oracle()
-    )
+    got = want | {"out": (bits(want["out"]) ^ 1).view(want["out"].dtype)}
+    subject = subject_of(problem, family_of(problem.model), got, want, get_oracle())
     return subject, Sample(subject, Window(np.arange(subject.height), np.arange(subject.width)))
 
 
@@ -98,7 +110,7 @@ def test_every_hypothesis_runs_and_gives_a_window_what_it_gives_the_whole(name, 
     model, inputs, params = PROBLEMS[name]
     subject, whole = everywhere_wrong(get_model(model).bind(inputs(), params))
     window = Window(np.arange(subject.height)[1::2], np.arange(subject.width)[:: 1 + 4 * subject.by_columns])
-    part, refused, known = Sample(subject, window), 0, list(hypotheses(subject))
+    part, refused, known = Sample(subject, window), 0, list(hypotheses(subject, family_of(get_model(model))))
     for hypothesis in known if subject.height > 1 else ():
         try:
             outputs = whole.outputs(hypothesis)
@@ -118,6 +130,46 @@ def test_a_wrong_scale_layout_is_proved_and_placed():
     with pytest.raises(zeroulp.MismatchError, match="exact if B's scales are read transposed") as raised:
         zeroulp.assert_exact(zeroulp.predict(FP8, **transposed_scales(x)), FP8, **x)
     assert raised.value.result["first"][2]["where"] == "tile (0, 0), warp 0, lane 1, register 0"
+
+
+def at_a_pitch_of_16(x):
+    flat = np.pad(bits(x["scale_a"]).ravel(), (0, 4 * len(x["a"])))
+    return x | {"scale_a": flat.reshape(-1, 16)[:, :12].view(x["scale_a"].dtype)}
+
+
+def without_a_block(x):
+    return x | {"a": (bits(x["a"]) * (np.arange(384) // 32 != 5)).astype(np.uint8).view(x["a"].dtype)}
+
+
+@pytest.mark.parametrize(
+    ("fault", "kind", "words"),
+    [
+        (
+            at_a_pitch_of_16,
+            "scale_layout",
+            "A's scales are stored dense and row-major, but read as if row-major",
+        ),
+        (without_a_block, "k_tail", "K from 160 to 191 is dropped"),
+        (
+            lambda x: x | {"b": x["b"][:, np.arange(384) ^ 1]},
+            "permutation",
+            "two nibbles of each byte swapped",
+        ),
+        (lambda x: x | {"alpha": 2.0}, "scale_misuse", "the result is multiplied by 2.0"),
+    ],
+)
+def test_a_block_scaled_product_gets_its_familys_proofs(fault, kind, words):
+    x = microscaled("e2m1", "e8m0", 32)
+    ((found, text),) = proofs(failure(zeroulp.predict("mx_gemm", **fault(x)), "mx_gemm", **x))
+    assert (found, words in text) == (kind, True)
+
+
+def test_a_product_of_whole_numbers_gets_its_familys_proofs():
+    x = {side: gemm_int8.ordinary(20, 24, 300)[side] for side in "ab"}
+    got = zeroulp.predict("torch.int_mm", **x).astype(np.int8).astype(np.int32)
+    assert proofs(failure(got, "torch.int_mm", **x)) == [
+        ("integer_width", "exact if the sums wrap at 8 bits")
+    ]
 
 
 def test_a_cause_that_misses_one_bit_is_only_a_hint():

@@ -8,8 +8,7 @@ from safetensors.numpy import save_file
 import zeroulp
 from zeroulp.conformance.dumps.capture_files import load_capture
 from zeroulp.conformance.families.matmul.search.probes import Probes
-from zeroulp.conformance.families.matmul.search.spaces import gemm_family
-from zeroulp.conformance.families.matmul.search.tiled import lmdeploy_family
+from zeroulp.conformance.families.matmul.search.spaces import product_spaces
 from zeroulp.conformance.identify.fits import spell
 from zeroulp.conformance.identify.space import mismatches, respelled
 from zeroulp.conformance.inputs import Draws
@@ -206,15 +205,11 @@ def test_the_screen_keeps_just_the_recipes_that_the_model_proves(tmp_path, model
     if scaling:
         inputs["bias"] = np.float32([0.3, -0.7])
     capture = load_capture(dump(tmp_path / "x.safetensors", model, inputs, out_dtype="f32"))
-    family = (
-        gemm_family(capture, {}, ["gemm"], oracle)
-        if model == "gemm"
-        else lmdeploy_family(capture, {}, oracle)
-    )
-    wrong = {x: mismatches(respelled(capture, family.spell(x)[0]), oracle)["out"] for x in family.recipes}
-    kept = family.screened(capture, np.ones((1, 2), bool)).recipes
-    assert kept == [recipe for recipe in family.recipes if not wrong[recipe].any()]
-    assert 0 < len(kept) < len(family.recipes)
+    (space,) = product_spaces(capture, {}, oracle)
+    wrong = {x: mismatches(respelled(capture, space.spell(x)[0]), oracle)["out"] for x in space.recipes}
+    kept = space.screened(capture, np.ones((1, 2), bool)).recipes
+    assert kept == [recipe for recipe in space.recipes if not wrong[recipe].any()]
+    assert 0 < len(kept) < len(space.recipes)
 
 
 @pytest.mark.parametrize(

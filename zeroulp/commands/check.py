@@ -8,7 +8,8 @@ from pathlib import Path
 from zeroulp.commands import OUT_OF_MEMORY, Outcome, complain
 from zeroulp.commands.settings import Reading
 from zeroulp.commands.verdicts import conclude, flags
-from zeroulp.conformance.dumps.capture_files import IncompleteError, check_capture
+from zeroulp.conformance.dumps.capture import IncompleteError
+from zeroulp.conformance.dumps.capture_files import check_capture
 from zeroulp.conformance.dumps.ignored import ignore_flags
 from zeroulp.conformance.gpu_oracle import choose_oracle
 from zeroulp.conformance.results import Result

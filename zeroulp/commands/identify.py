@@ -6,6 +6,7 @@ from pathlib import Path
 
 from zeroulp.commands import Outcome
 from zeroulp.commands.settings import Reading, open_file
+from zeroulp.conformance.families.registry import family_of
 from zeroulp.conformance.identify.of_dump import identify_dump
 from zeroulp.reports import terminal
 from zeroulp.reports.text import printable
@@ -18,7 +19,7 @@ def identify(file: Path, reading: Reading, *, quiet: bool) -> Outcome:
     try:
         dump = open_file(file, reading)
         with terminal.progress() as show:
-            fits = identify_dump(dump, reading.model, pins, get_oracle(), partial(show, str(file)))
+            fits = identify_dump(dump, reading.model, pins, family_of, get_oracle(), partial(show, str(file)))
     except InputError as error:
         raise InputError(f"{file}: {error}") from None
     fits.notes += reading.opener.ignored.notes

@@ -13,7 +13,8 @@ import numpy as np
 
 from zeroulp.commands import Outcome
 from zeroulp.commands.settings import Reading, load_file
-from zeroulp.conformance.dumps.capture_files import Capture, require_capture_name, save_capture
+from zeroulp.conformance.dumps.capture import Capture
+from zeroulp.conformance.dumps.capture_files import require_capture_name, save_capture
 from zeroulp.conformance.dumps.readers.checkpoints import shards_of
 from zeroulp.conformance.files import require_replaceable
 from zeroulp.conformance.gpu_oracle import choose_oracle, predict_with
@@ -22,7 +23,8 @@ from zeroulp.reports import terminal
 from zeroulp.reports.text import printable
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, type_name
-from zeroulp.simulator.models.registry import Outline, get_model
+from zeroulp.simulator.models.model import Outline
+from zeroulp.simulator.models.registry import get_model
 
 _SOURCE = "predicted by zeroulp"
 

@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from zeroulp.conformance.dumps.capture_files import Capture
+from zeroulp.conformance.dumps.capture import Capture
 from zeroulp.conformance.dumps.dump import Dump
 from zeroulp.conformance.dumps.ignored import Ignored
 from zeroulp.conformance.dumps.own_models import load_installed, load_model

@@ -8,11 +8,12 @@ from typing import Any
 from zeroulp.commands import Outcome
 from zeroulp.commands.settings import Reading, load_file
 from zeroulp.conformance.compare import ulp_distance
-from zeroulp.conformance.dumps.capture_files import typed_outputs
+from zeroulp.conformance.dumps.capture import typed_outputs
 from zeroulp.reports.trace import trace_lines
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, bits, type_name, widen
-from zeroulp.simulator.models.tracing import Element, checked_outline, trace_output
+from zeroulp.simulator.models.tracing import checked_outline, trace_output
+from zeroulp.simulator.trace import Element
 
 
 def trace(file: Path, at: str, reading: Reading, *, quiet: bool) -> Outcome:

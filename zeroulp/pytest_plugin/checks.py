@@ -24,7 +24,7 @@ from zeroulp.pytest_plugin import gpus
 from zeroulp.pytest_plugin.findings import note
 from zeroulp.reports.text import provenance
 from zeroulp.simulator.errors import InputError
-from zeroulp.simulator.models.registry import Model
+from zeroulp.simulator.models.model import Model
 
 
 def check(

@@ -7,7 +7,8 @@ from typing import Any
 
 import pytest
 
-from zeroulp.conformance.dumps.capture_files import Capture, capture_bytes
+from zeroulp.conformance.dumps.capture import Capture
+from zeroulp.conformance.dumps.capture_files import capture_bytes
 from zeroulp.conformance.results import to_document
 from zeroulp.reports.folder import MAX_COPY_BYTES, ReportFolder
 from zeroulp.reports.text import printable, shell_command

@@ -12,10 +12,9 @@ from zeroulp.conformance.diagnosis.kinds import Kind
 from zeroulp.conformance.diagnosis.moves import filled
 from zeroulp.conformance.diagnosis.replay import Hypothesis, Replay
 from zeroulp.conformance.diagnosis.stores import other_flavours
-from zeroulp.conformance.families.attention.decode import Decoding, cache_names, with_heads
+from zeroulp.conformance.families.attention.decode import Decoding, cache_names, setting, with_heads
 from zeroulp.conformance.families.attention.softmax_faults import altered
 from zeroulp.conformance.families.matmul.scale_faults import VALUE_FAULTS
-from zeroulp.conformance.families.matmul.sum_faults import setting
 from zeroulp.conformance.samples import evenly_spaced
 from zeroulp.simulator.formats import (
     FORMATS,

@@ -1,18 +1,25 @@
 """Decode attention as a subject. A row is one query head of one sequence, replayed with its own K and V."""
 
-from collections.abc import Callable
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
-from zeroulp.conformance.diagnosis.replay import Part, Replay, Subject, Tensors, Window
+from zeroulp.conformance.diagnosis.kinds import Kind
+from zeroulp.conformance.diagnosis.replay import Hint, Hypothesis, Part, Replay, Subject, Tensors, Window
 from zeroulp.conformance.diagnosis.words import listed
 from zeroulp.simulator.formats import Array, type_name
 from zeroulp.simulator.models.attention.lmdeploy_decode_attention import Attention, Block, decode
-from zeroulp.simulator.models.registry import Problem
+from zeroulp.simulator.models.model import Problem
 from zeroulp.simulator.models.storage.codes import as_format
 from zeroulp.simulator.oracles import Oracle
+
+
+def setting(kind: Kind, words: str, /, **params: Any) -> Hypothesis:
+    """A hypothesis that is only other parameters."""
+    spelled = ", ".join(f"{name}={str(value).lower()}" for name, value in params.items())
+    return Hypothesis(kind, f"{words} ({spelled})", partial(Replay.set, **params))
 
 
 def cache_names(tensors: Tensors, sides: str = "kv") -> list[str]:
@@ -27,7 +34,7 @@ def with_heads(sides: str, kv_head: Callable[[Array, int, int], Array], r: Repla
 
 
 def _attend(r: Replay) -> dict[str, Array]:
-    params: dict[str, Any] = {**r.tensors, **r.params, "out_dtype": "f32", "oracle": r.oracle}
+    params: dict[str, Any] = {**r.tensors, **r.steps, "out_dtype": "f32", "oracle": r.oracle}
     result = decode(params.pop("block", Block), lengths=[len(r.tensors["k"])], **params)
     outputs = result._asdict() if isinstance(result, Attention) else {"out": result}
     return {name: x.reshape(len(r.rows), -1) for name, x in outputs.items()}
@@ -65,6 +72,23 @@ class Decoding(Subject):
         q = self.parts[index].tensors["q"][None, rows]
         replay = self.new_replay(index, rows, cols, {"q": q}, self.params, _attend)
         return with_heads("kv", lambda heads, group, _: heads // group, replay)
+
+    def owner(self, index: Sequence[int]) -> str:
+        sequence, head = index[:2]
+        kv_head = head // (self.heads // self.kv_heads)
+        return f"sequence {sequence} (length {self.lengths[sequence]}), head {head}, KV head {kv_head}"
+
+    def own_hint(self) -> Hint | None:
+        failing = [self.lengths[i] for i in np.unique(self.box.rows // self.heads)]
+        if max(failing) <= 1 < max(self.lengths):
+            return "empty_split", "only sequences of length 0 or 1 are wrong"
+        whole = len(self.box.rows) == len(failing) * self.heads
+        if whole and np.count_nonzero(failing) < np.count_nonzero(np.array(self.lengths) > 1):
+            return (
+                "page_address",
+                "only some sequences are wrong; see whether their pages are shuffled, or high",
+            )
+        return None
 
     def region_words(self, window: Window) -> str:
         sequences, heads = (np.unique(index) for index in np.divmod(window.rows, self.heads))

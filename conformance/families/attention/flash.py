@@ -1,7 +1,6 @@
 """FlashAttention as a subject, with its faults. A row is one query, and a part is one head."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from math import e, log2
 from typing import Any
@@ -24,13 +23,13 @@ from zeroulp.conformance.diagnosis.words import listed
 from zeroulp.simulator.formats import Array
 from zeroulp.simulator.models.attention.torch_flash_attention import MAX_SPLITS, Flash, Running, key_limits
 from zeroulp.simulator.models.matrices import ceil_div
-from zeroulp.simulator.models.registry import Problem
+from zeroulp.simulator.models.model import Problem
 from zeroulp.simulator.oracles import Oracle
 
 
 def _attend(r: Replay) -> dict[str, Array]:
     x = r.tensors
-    out, lse = r.params["steps"].run(x["q"], x["k"], x["v"], x["limits"])
+    out, lse = r.steps.run(x["q"], x["k"], x["v"], x["limits"])
     return {"out": out, "out_lse": lse[:, None]}
 
 
@@ -63,7 +62,11 @@ class Flashing(Subject):
     def replay(self, index: int, rows: Array, cols: Array) -> Replay:
         x = self.parts[index].tensors
         tensors = {**x, "q": x["q"][rows], "limits": x["limits"][rows]}
-        return self.new_replay(index, rows, cols, tensors, {"steps": self.flash}, _attend)
+        return self.new_replay(index, rows, cols, tensors, self.flash, _attend)
+
+    def owner(self, index: Sequence[int]) -> str:
+        sequence, head, query = index[:3]
+        return f"sequence {sequence}, head {head}, KV head {head // self.group}, query {query}"
 
     def region_words(self, window: Window) -> str:
         sizes = self.batch, self.heads, self.queries
@@ -80,7 +83,7 @@ class Flashing(Subject):
 
 
 def _with(**fields: Any) -> Change:
-    return lambda r: r.set(steps=replace(r.params["steps"], **fields))
+    return lambda r: r.set(**fields)
 
 
 def _limited(limits: Callable[[Replay], Array], r: Replay) -> Replay:

@@ -11,8 +11,7 @@ import numpy as np
 from zeroulp.conformance.diagnosis.kinds import LEGAL
 from zeroulp.conformance.diagnosis.replay import Change, Hypothesis, Replay
 from zeroulp.conformance.diagnosis.stores import through
-from zeroulp.conformance.families.attention.decode import Decoding
-from zeroulp.conformance.families.matmul.sum_faults import setting
+from zeroulp.conformance.families.attention.decode import Decoding, setting
 from zeroulp.simulator.formats import Array
 from zeroulp.simulator.layouts.attention import TILE_TOKENS
 from zeroulp.simulator.models.attention.lmdeploy_decode_attention import MAX_SPLITS, Block, score_factor
@@ -26,7 +25,7 @@ def altered(**methods: Any) -> Change:
     """With methods of `Block` replaced. Each gets the original, then the block and its arguments."""
 
     def change(r: Replay) -> Replay:
-        base = r.params.get("block", Block)
+        base = r.steps.get("block", Block)
 
         def method(name: str) -> Callable[..., Any]:
             return lambda self, *arguments: methods[name](getattr(base, name), self, *arguments)

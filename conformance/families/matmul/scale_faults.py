@@ -2,15 +2,17 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import islice
 
 import numpy as np
 
 from zeroulp.conformance.diagnosis.kinds import Kind
 from zeroulp.conformance.diagnosis.replay import Hypothesis, Replay
 from zeroulp.conformance.diagnosis.stores import through
-from zeroulp.conformance.families.matmul.subject import Product, b_rows, by_block, gathered
+from zeroulp.conformance.families.matmul.subject import Multiplying, gathered, operand_rows
 from zeroulp.simulator.formats import Array
-from zeroulp.simulator.models.matrices import SCALE_BLOCK, ceil_div
+from zeroulp.simulator.models.matrices import ceil_div
+from zeroulp.simulator.models.storage.records import Granularity
 
 Reader = Callable[[Array, Array, Array], Array]
 """From the stored scales, and the right indices into them, to the scales that the kernel takes."""
@@ -37,13 +39,13 @@ def _power_of_two(scales: Array, whole: Callable[[Array], Array]) -> Array:
 
 
 def _read(sides: str, reader: Reader, r: Replay) -> Replay:
-    taken = {}
     for side in sides:
-        stored = r.whole[f"scale_{side}"]
-        i = r.rows if side == "a" else b_rows(r) // r.params.get("b_span", 1)
-        i, k = np.broadcast_arrays(np.minimum(i, len(stored) - 1)[:, None], np.arange(stored.shape[1]))
-        taken[f"scale_{side}"] = reader(stored, i, k)
-    return r.put(**taken)
+        name = f"scale_{side}"
+        stored = r.whole[name]
+        i = r.steps.scale_rows(name, operand_rows(side, r), stored)
+        taken = reader(stored, *np.broadcast_arrays(i[:, None], np.arange(stored.shape[1])))
+        r = r.put(**{name: taken.astype(stored.dtype)})
+    return r
 
 
 def _at(stored: Array, i: Array, k: Array) -> Array:
@@ -69,6 +71,10 @@ def _column_major(multiple: int, i: Array, k: Array, rows: int, blocks: int) -> 
     return np.asarray(k * (rows + -rows % multiple) + i)
 
 
+def _pitched(step: int, i: Array, k: Array, rows: int, blocks: int) -> Array:
+    return np.asarray(i * (blocks + step) + k)
+
+
 def _tiled(i: Array, k: Array, rows: int, blocks: int) -> Array:
     """cuBLAS's layout for block scales: tiles of 128 rows by 4 blocks, with rows 32 apart side by side."""
     return np.asarray(
@@ -78,28 +84,30 @@ def _tiled(i: Array, k: Array, rows: int, blocks: int) -> Array:
 
 def _mislaid(written: Address, read: Address, padding: float, stored: Array, i: Array, k: Array) -> Array:
     places = written(*np.indices(stored.shape), *stored.shape)
-    memory = np.full(places.max() + 2, padding, np.float32)
+    memory = np.zeros(places.max() + 2, stored.dtype)  # in e8m0 a zero byte is the least scale
+    if padding:
+        memory[:] = padding
     memory[places] = stored
     return np.asarray(memory[np.minimum(read(i, k, *stored.shape), len(memory) - 1)])
 
 
-def _layouts(rows: int, blocks: int) -> Iterator[tuple[str, Reader]]:
+def _layouts(rows: int, blocks: int, depth: int) -> Iterator[tuple[str, Reader]]:
     by_rows, by_columns = partial(_row_major, 1), partial(_column_major, 1)
     yield "read transposed (row-major as column-major)", partial(_mislaid, by_rows, by_columns, 0)
     if rows != blocks:
         yield "read transposed (column-major as row-major)", partial(_mislaid, by_columns, by_rows, 0)
         yield "read with their two indices swapped", lambda stored, i, k: _at(stored, k, i)
-    for step, words in ((-1, "short, as with K/128 rounded down"), (1, "long")):
-        pitched = partial(lambda by, i, k, _, count: i * (count + by) + k, step)
-        yield f"read with a pitch that is one too {words}", partial(_mislaid, by_rows, pitched, 0)
+    for step, words in ((-1, f"short, as with K/{depth} rounded down"), (1, "long")):
+        pitched = partial(_mislaid, by_rows, partial(_pitched, step), 0)
+        yield f"read with a pitch that is one too {words}", pitched
     others: list[tuple[str, Address, Address]] = [("in swizzled tiles of 128×4", _tiled, by_rows)]
-    for multiple in (4, 8, 16, 64, 128):
+    for multiple in (4, 8, 16, 32, 64, 128):
         if rows % multiple:
             others += [
                 (f"column-major with a pitch padded to {multiple}", partial(_column_major, multiple), plain)
                 for plain in (by_columns, by_rows)
             ]
-        if blocks % multiple and multiple < 16:
+        if blocks % multiple and multiple * depth <= 1024:
             others.append(
                 (f"row-major with a pitch padded to {multiple}", partial(_row_major, multiple), by_rows)
             )
@@ -149,7 +157,7 @@ def _only(block: int, step: int, k: Array) -> Array:
     return np.where(k == block, k + step, k)
 
 
-def _wrong_blocks(subject: Product, blocks: int) -> Iterator[tuple[Kind, str, Reader]]:
+def _wrong_blocks(subject: Multiplying, blocks: int, depth: int) -> Iterator[tuple[Kind, str, Reader]]:
     yield "stale_scale", "lag one block of K behind", _blocks(partial(_lagging, 1))
     yield "stale_scale", "stay those of the first block of K", _blocks(np.zeros_like)
     yield "scale_index", "all come from the last block of K", _blocks(partial(np.add, blocks))
@@ -162,50 +170,34 @@ def _wrong_blocks(subject: Product, blocks: int) -> Iterator[tuple[Kind, str, Re
         )
     yield "scale_index", "run backwards along K", _blocks(partial(np.subtract, blocks - 1))
     yield "scale_index", "of neighbouring blocks of K are swapped", _blocks(partial(np.bitwise_xor, 1))
-    yield "scale_index", "advance only every 256 of K", _blocks(lambda k: k // 2)
+    yield "scale_index", f"advance only every {2 * depth} of K", _blocks(lambda k: k // 2)
     yield "scale_index", "advance by two blocks of K", _blocks(lambda k: k * 2)
     yield "stale_scale", "are loaded only for every other block of K", _blocks(partial(np.bitwise_and, -2))
-    yield "stale_scale", "compound along K", lambda stored, i, k: np.cumprod(stored[i, k], axis=1)
+    yield "stale_scale", "compound along K", lambda stored, i, k: np.cumprod(stored[i, k], 1, np.float32)
     for stages in range(2, min(blocks, 9)):
         yield "stale_scale", f"lag {stages} blocks of K behind", _blocks(partial(_lagging, stages))
         yield "stale_scale", f"repeat every {stages} blocks of K", _blocks(partial(_wrapped, 0, stages))
-    for block in (piece.start // SCALE_BLOCK for piece in subject.suspects(SCALE_BLOCK)):
-        tail = block == blocks - 1 and subject.k % SCALE_BLOCK
-        yield (
-            "stale_scale",
-            f"for block {block} of K are those of the block before",
-            _blocks(partial(_only, block, -1)),
-        )
-        yield (
-            "scale_index",
-            f"for block {block} of K are those of the next block",
-            _blocks(partial(_only, block, 1)),
-        )
-        yield (
-            "stale_scale",
-            f"for block {block} of K are those of block 0",
-            _blocks(partial(_only, block, -block)),
-        )
-        yield (
-            "k_tail" if tail else "scale_misuse",
-            f"are left out for block {block} of K",
-            partial(_unscaled, block),
-        )
+    for block in (piece.start // depth for piece in subject.suspects(depth)):
+        which, is_tail = f"for block {block} of K", block == blocks - 1 and subject.k % depth
+        yield "stale_scale", f"{which} are those of the block before", _blocks(partial(_only, block, -1))
+        yield "scale_index", f"{which} are those of the next block", _blocks(partial(_only, block, 1))
+        yield "stale_scale", f"{which} are those of block 0", _blocks(partial(_only, block, -block))
+        yield "k_tail" if is_tail else "scale_misuse", f"are left out {which}", partial(_unscaled, block)
 
 
 def _unscaled(block: int, stored: Array, i: Array, k: Array) -> Array:
-    return np.where(k == block, np.float32(1), stored[i, k])
+    return np.where(k == block, np.float32(1), stored[i, k].astype(np.float32))
 
 
 def _values(sides: str, change: Callable[[Array], Array], r: Replay) -> Replay:
-    return r.put(**{f"scale_{side}": change(r.tensors[f"scale_{side}"]) for side in sides})
+    scales = {f"scale_{side}": r.tensors[f"scale_{side}"] for side in sides}
+    return r.put(**{name: change(x.astype(np.float32)).astype(x.dtype) for name, x in scales.items()})
 
 
 def _tile_columns(width: int, by_number: bool, r: Replay) -> Replay:
-    stored, tile = r.whole["scale_b"], b_rows(r) // width
-    return r.put(
-        scale_b=stored[np.minimum(tile if by_number else tile * width // SCALE_BLOCK, len(stored) - 1)]
-    )
+    tile = operand_rows("b", r) // width
+    rows = tile if by_number else tile * width // r.steps.scaling.b_rows
+    return r.put(scale_b=r.whole["scale_b"].take(rows, 0, mode="clip"))
 
 
 def _crossed(sides: str, r: Replay) -> Replay:
@@ -217,51 +209,46 @@ def _wrong_axis(side: str, r: Replay) -> Replay:
     """Both scales then belong to the other side."""
     mine, other = ("scale_a", "scale_b") if side == "a" else ("scale_b", "scale_a")
     moved = gathered(r, {other: r.whole[mine]}).tensors[other]
-    return r.put(**{mine: np.ones_like(r.tensors[mine]), other: r.oracle.mul(moved, r.tensors[other])})
+    both = _values(other[-1], partial(r.oracle.mul, moved.astype(np.float32)), r)
+    return _values(side, np.ones_like, both)
 
 
 def _once_more(sides: str, operation: Callable[[Array, Array], Array], r: Replay) -> Replay:
-    factor = np.prod(
-        np.broadcast_arrays(*(r.tensors["scale_a"] if s == "a" else r.tensors["scale_b"].T for s in sides)),
-        axis=0,
-    )
-    return (r if operation is np.multiply else _values(sides, np.ones_like, r)).then(
-        lambda x: operation(x, factor)
-    )
+    scales = dict(zip("ab", r.steps.scales_at(r.tensors, 0), strict=True))
+    factor = np.prod(np.broadcast_arrays(*(scales[side] for side in sides)), axis=0)
+    return r.then(lambda x: operation(x, factor))
 
 
-def scale_faults(subject: Product) -> Iterator[Hypothesis]:
-    if "scale_a" not in subject.tensors:
+def _divided(sides: str, r: Replay) -> Replay:
+    return _values(sides, np.ones_like, _once_more(sides, np.divide, r))
+
+
+def _readers(subject: Multiplying, sides: str, scaling: Granularity) -> Iterator[tuple[Kind, str, Reader]]:
+    (rows, blocks), depth = subject.tensors[f"scale_{sides[0]}"].shape, scaling.depth or subject.k
+    if min(rows, blocks) > 1:
+        for words, reader in islice(_layouts(rows, blocks, depth), 3 if sides == "ab" else None):
+            yield "scale_layout", f"are {words}", reader
+    if blocks > 1:
+        yield from _wrong_blocks(subject, blocks, depth)
+    if rows > 1 and sides != "ab":
+        unit, share = ("row", scaling.a_rows) if sides == "a" else ("column", scaling.b_rows)
+        yield from _wrong_rows(rows, unit if share == 1 else f"{unit} block")
+
+
+def scale_faults(subject: Multiplying) -> Iterator[Hypothesis]:
+    if not (scaling := subject.steps.scaling):
         return
-    (sample,) = subject.replays(subject.screen)
-    shapes = {side: subject.tensors[f"scale_{side}"].shape for side in "ab"}
-    in_blocks = subject.params.get("b_span", 1) > 1
     for whose, sides in _SIDES.items():
-        rows, blocks = shapes[sides[0]]
-        readers: list[tuple[Kind, str, Reader]] = []
-        if min(rows, blocks) > 1:
-            layouts = list(_layouts(rows, blocks))[: 3 if sides == "ab" else None]
-            readers += [("scale_layout", f"are {words}", reader) for words, reader in layouts]
-        if blocks > 1:
-            readers += _wrong_blocks(subject, blocks)
-        if rows > 1 and sides != "ab":
-            readers += _wrong_rows(rows, "row" if sides == "a" else "column block" if in_blocks else "column")
-        for kind, words, reader in readers:
+        for kind, words, reader in _readers(subject, sides, scaling):
             yield Hypothesis(kind, f"{whose} scales {words}", partial(_read, sides, reader))
         for kind, words, change in VALUE_FAULTS:
             yield Hypothesis(kind, f"{whose} scales {words}", partial(_values, sides, change))
-        if not by_block(sample):
-            yield Hypothesis(
-                "scale_misuse",
-                f"the result is divided by {whose} scales",
-                partial(_once_more, sides, np.divide),
-            )
-            yield Hypothesis(
-                "scale_misuse",
-                f"{whose} scales are applied once more to the result",
-                partial(_once_more, sides, np.multiply),
-            )
-    for width in (32, 64, 96, 160, 192, 224, 256) if in_blocks else ():
+        if subject.steps.scales_total:
+            text = f"the result is divided by {whose} scales"
+            yield Hypothesis("scale_misuse", text, partial(_divided, sides))
+            text = f"{whose} scales are applied once more to the result"
+            yield Hypothesis("scale_misuse", text, partial(_once_more, sides, np.multiply))
+    for width in (32, 64, 96, 160, 192, 224, 256) if (scaling.b_rows or 1) > 1 else ():
         text = f"each tile of {width} columns takes only the B scale of its first column"
         yield Hypothesis("scale_index", text, partial(_tile_columns, width, False))
         yield Hypothesis(

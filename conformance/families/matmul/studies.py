@@ -10,7 +10,7 @@ from zeroulp.conformance.inputs import Draws
 from zeroulp.conformance.results import CacheError, Curve, Result, Studies
 from zeroulp.conformance.suites.attention import CODE_FORMATS, ordinary, quantised
 from zeroulp.simulator.formats import Array, round_to, widen
-from zeroulp.simulator.models.matmul.gemm import gemm, gemm_float64
+from zeroulp.simulator.models.matmul.gemm import gemm
 from zeroulp.simulator.models.registry import MODELS, get_model
 from zeroulp.simulator.oracles import Oracle
 
@@ -48,7 +48,7 @@ def _error_against_k(
 ) -> list[Curve]:
     """The float32 output of `gemm` against float64 on the same bell-shaped values."""
     a, b = round_to(Draws("error against K").fine_bell((2, _SIDE, max(_KS))), operands)
-    exact = {k: gemm_float64(a[:, :k], b[:, :k]) for k in _KS}
+    exact = {k: widen(a[:, :k]) @ widen(b[:, :k]).T for k in _KS}
 
     def error(value: int | None, k: int) -> float:
         out = gemm(a[:, :k], b[:, :k], **params(value, k), oracle=oracle)

@@ -13,9 +13,9 @@ from zeroulp.conformance.diagnosis.stores import through
 from zeroulp.conformance.families.matmul.scale_faults import VALUE_FAULTS
 from zeroulp.simulator.formats import FORMATS, Array, round_to, type_name, widen
 from zeroulp.simulator.models.matrices import SCALE_BLOCK
+from zeroulp.simulator.models.model import Problem
 from zeroulp.simulator.models.quantise.lmdeploy_quantize_fp8 import Fp8Steps
 from zeroulp.simulator.models.quantise.lmdeploy_quantize_kv import KvSteps
-from zeroulp.simulator.models.registry import Problem
 from zeroulp.simulator.oracles import Oracle
 
 
@@ -27,7 +27,7 @@ class Conversion(Subject):
 
     def replay(self, index: int, rows: Array, cols: Array) -> Replay:
         x = widen(Window(rows, cols).of(self._x))
-        replay = self.new_replay(index, rows, cols, {}, {}, lambda _: x)
+        replay = self.new_replay(index, rows, cols, {}, None, lambda _: x)
         return replace(replay, store=lambda _, y: round_to(y, self.out_dtype, saturate=self._saturate))
 
 
@@ -39,13 +39,6 @@ class Quantising(Subject):
         self.is_fp8, self.x = problem.model.name == "lmdeploy.quantize_fp8", x.reshape(-1, x.shape[-1])
         self.block_rows = problem.params.get("block", (1, SCALE_BLOCK))[0]
         self.scales = want.get("out_scale")
-        got, want = (
-            {
-                name: y if name == "out" else y.repeat(self.block_rows, 0)[: len(self.x)]
-                for name, y in side.items()
-            }
-            for side in (got, want)
-        )
         super().__init__(got, want, oracle)
         self.steps: Any = (
             Fp8Steps(self.block_rows, type_name(x), oracle)
@@ -54,18 +47,23 @@ class Quantising(Subject):
         )
         self.parts = [Part(range(self.height), {"x": self.x})]
 
+    def as_matrices(self, outputs: Tensors) -> Tensors:
+        by_block = {name: y for name, y in outputs.items() if name != "out" and self.block_rows > 1}
+        by_row = {name: y.repeat(self.block_rows, 0)[: len(self.x)] for name, y in by_block.items()}
+        return super().as_matrices({**outputs, **by_row})
+
     def replay(self, index: int, rows: Array, cols: Array) -> Replay:
         height = self.block_rows
         needed = np.flatnonzero(np.isin(np.arange(self.height) // height, rows // height))
         kept = np.searchsorted(needed, rows)
 
         def compute(r: Replay) -> dict[str, Array]:
-            values, *others = r.params["steps"].scaled(r.tensors["x"])
+            values, *others = r.steps.scaled(r.tensors["x"])
             by_row = (y.reshape(len(y), -1).repeat(height, 0)[kept] for y in others)
             return {"out": values[kept], **dict(zip(("out_scale", "out_zero"), by_row, strict=False))}
 
         replay = self.new_replay(
-            index, rows, cols, {"x": self.x[needed].astype(np.float32)}, {"steps": self.steps}, compute
+            index, rows, cols, {"x": self.x[needed].astype(np.float32)}, self.steps, compute
         )
         return replace(replay, store=lambda _, y: round_to(y, self.out_dtype, saturate=True))
 
@@ -105,7 +103,7 @@ def _range_faults(width: int) -> Iterator[tuple[str, Callable[..., Any]]]:
 
 def _fp8_faults(subject: Quantising) -> Iterator[Hypothesis]:
     def steps(**fields: Any) -> Callable[[Replay], Replay]:
-        return lambda r: r.set(steps=replace(r.params["steps"], **fields))
+        return lambda r: r.set(**fields)
 
     yield Hypothesis(
         LEGAL,
@@ -199,7 +197,7 @@ def _kv_faults(subject: Quantising) -> Iterator[Hypothesis]:
         yield Hypothesis(
             "quantiser_range",
             f"the range is divided by {other}, not by {span}",
-            partial(lambda n, r: r.set(steps=replace(r.params["steps"], divisor=n)), other),
+            partial(lambda n, r: r.set(divisor=n), other),
         )
     yield Hypothesis(
         "nibble_or_zero", "the zero is stored negated", partial(_stored, "out_zero", np.negative)

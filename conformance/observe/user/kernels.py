@@ -13,7 +13,7 @@ from zeroulp.conformance.observe.host import from_numpy, to_numpy
 from zeroulp.conformance.results import Cause
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, bits, find_format
-from zeroulp.simulator.models.registry import Model
+from zeroulp.simulator.models.model import Model
 
 
 def host_inputs(model: Model, arguments: Mapping[str, Any]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from zeroulp.simulator.formats import Array
 from zeroulp.simulator.layouts.attention import TILE_TOKENS
 from zeroulp.simulator.models.attention.lmdeploy_decode_attention import Block, decode
 from zeroulp.simulator.models.attention.softmax import SoftmaxState, SoftmaxStep, merge_streams
-from zeroulp.simulator.models.registry import Problem
+from zeroulp.simulator.models.model import Problem
 from zeroulp.simulator.trace import Index, Step
 
 

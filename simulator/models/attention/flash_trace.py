@@ -7,7 +7,7 @@ import numpy as np
 from zeroulp.simulator.formats import Array, type_name
 from zeroulp.simulator.models.attention.torch_flash_attention import Flash, FlashOutputs, Running, key_limits
 from zeroulp.simulator.models.matrices import narrow
-from zeroulp.simulator.models.registry import Problem
+from zeroulp.simulator.models.model import Problem
 from zeroulp.simulator.oracles import get_oracle
 from zeroulp.simulator.trace import Index, Step
 

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from zeroulp.simulator.formats import Array, bits, type_name
-from zeroulp.simulator.models.quantise.lmdeploy_quantize_kv import lmdeploy_quantize_kv, restore
+from zeroulp.simulator.formats import Array, type_name
+from zeroulp.simulator.models.quantise.lmdeploy_quantize_kv import collapse_warnings, restore
 from zeroulp.simulator.models.storage.codes import as_format
 from zeroulp.simulator.oracles import get_oracle
 
@@ -31,27 +31,10 @@ def attention_hazards(
             with np.errstate(invalid="ignore"):
                 products = np.abs(restore(codes[part], scale[part], zero[part], get_oracle())) * largest_q
             overflowing += int((products >= _F16_OVERFLOW).any(axis=-1).sum())
-    warnings = _collapsed("K", codes, scale) + _collapsed("V", others["v"], others["v_scale"])
+    warnings = collapse_warnings("K", codes, scale) + collapse_warnings("V", others["v"], others["v_scale"])
     if overflowing:
         warnings.append(
             f"warning: in {overflowing} rows of K a product with q overflows f16, which makes a head NaN or "
             "drops the token; use bf16, or scale q down"
         )
     return warnings
-
-
-def quantiser_hazards(x: Array, *, kv_format: Any, **_: Any) -> list[str]:
-    if type_name(x) != "f16":
-        return []
-    codes, scale, _zero = lmdeploy_quantize_kv(x, kv_format=kv_format)
-    return _collapsed("x", codes, scale)
-
-
-def _collapsed(name: str, codes: Array, scale: Array) -> list[str]:
-    """A constant row has a scale of 0 too, but all its codes are 0 and it comes back exactly."""
-    if count := np.count_nonzero(bits(codes)[np.abs(scale) <= 2.0**-16].any(axis=-1)):
-        return [
-            f"warning: {count} rows of {name} are too narrow for an f16 scale, "
-            "and collapse to the extreme codes; use bf16"
-        ]
-    return []

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, Format, get_format, type_name, widen
 from zeroulp.simulator.layouts.attention import TILE_TOKENS, simt_attention
+from zeroulp.simulator.models.attention.hazards import attention_hazards
 from zeroulp.simulator.models.attention.softmax import (
     SoftmaxState,
     SoftmaxStep,
@@ -20,9 +21,11 @@ from zeroulp.simulator.models.attention.softmax import (
 )
 from zeroulp.simulator.models.coverage import HOPPERS_SFU
 from zeroulp.simulator.models.matrices import ceil_div, narrow, require_format, shape_text
+from zeroulp.simulator.models.model import Model, Problem
 from zeroulp.simulator.models.parameters import checked
 from zeroulp.simulator.models.quantise.lmdeploy_quantize_kv import restore, typed_codes
 from zeroulp.simulator.models.storage.codes import as_format
+from zeroulp.simulator.models.storage.records import HALVES, Storage
 from zeroulp.simulator.oracles import Oracle, get_oracle
 
 KvFormat = Literal["f16", "bf16", "u8", "u4", "e4m3", "e2m1"]
@@ -363,3 +366,31 @@ def _check(
         _Cache.check("k", k, k_scale, k_zero, kv_format, fmt),
         _Cache.check("v", v, v_scale, v_zero, kv_format, fmt),
     )
+
+
+def _split_counts(problem: Problem) -> list[int]:
+    """One count for each way of dealing out the tiles. Above 32 the parts are merged in two rounds."""
+    lengths, window = np.unique(problem.inputs["lengths"]).astype(np.int64), problem.params.get("window", 0)
+    tiles = -(-lengths // TILE_TOKENS) - (np.maximum(lengths - window, 0) // TILE_TOKENS if window else 0)
+    counts: dict[object, int] = {}
+    for splits in range(1, MAX_SPLITS + 1):
+        each = tuple(np.maximum(-(-tiles // splits), 1))
+        counts.setdefault((each, splits > 32 and bool((tiles > 1).any())), splits)
+    return list(counts.values())
+
+
+_CACHE_ROWS = ("k_scale", "k_zero", "v_scale", "v_zero")
+
+MODEL = Model(
+    "lmdeploy.decode_attention",
+    lmdeploy_decode_attention,
+    lmdeploy_decode_attention_float64,
+    on_request=("partial_o", "partial_m", "partial_l"),
+    storage=Storage(
+        {" ".join(("q", *_CACHE_ROWS)): HALVES, "k v kv_format": (*HALVES, "u8", "u4", "e4m3", "e2m1")},
+        dict.fromkeys("qkv", 3) | dict.fromkeys(_CACHE_ROWS, 2) | {"lengths": 1},
+    ),
+    hazards=attention_hazards,
+    family="decode",
+    searched={"splits": _split_counts, "fused_sum": (True, False)},
+)

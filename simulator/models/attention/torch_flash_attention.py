@@ -13,7 +13,9 @@ from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import FORMATS, Array, type_name, widen
 from zeroulp.simulator.models.coverage import HOPPERS_LIBRARY
 from zeroulp.simulator.models.matrices import ceil_div, narrow, require_format, shape_text
+from zeroulp.simulator.models.model import Model, Problem
 from zeroulp.simulator.models.parameters import checked
+from zeroulp.simulator.models.storage.records import HALVES, Storage
 from zeroulp.simulator.oracles import Oracle, get_oracle
 
 MAX_SPLITS = 128
@@ -257,3 +259,40 @@ def check_tensors(q: Array, k: Array, v: Array) -> None:
         )
     if not (0 < q.shape[3] <= 256 and k.shape[2]):
         raise InputError(f"k is {shape_text(k)}, but needs at least one key, and a head size from 1 to 256")
+
+
+def _split_counts(problem: Problem) -> list[int]:
+    """PyTorch's own count first, and then those that leave no split empty."""
+    q, k, v = (problem.inputs[name] for name in "qkv")
+    check_tensors(q, k, v)
+    blocks = max(ceil_div(k.shape[2], block_keys(q.shape[3], True)), 1)
+    counts = [ceil_div(blocks, ceil_div(blocks, count)) for count in range(1, MAX_SPLITS + 1)]
+    usual = choose_splits(q.shape, k.shape, problem.params.get("multiprocessors", 132))
+    return list(dict.fromkeys([usual, 1, 2, *counts]))
+
+
+def _causal_values(problem: Problem) -> tuple[bool, ...]:
+    """One query sees every key."""
+    return (False,) if problem.inputs["q"].shape[2] == 1 else (False, True)
+
+
+def _is_causal_values(problem: Problem) -> tuple[bool, ...]:
+    """With as many queries as keys, `causal` is the same mask."""
+    is_square = problem.inputs["q"].shape[2] == problem.inputs["k"].shape[2]
+    return (False,) if is_square or problem.params["causal"] else (False, True)
+
+
+MODEL = Model(
+    "torch.flash_attention",
+    torch_flash_attention,
+    torch_flash_attention_float64,
+    on_request=("out_lse",),
+    storage=Storage({"q k v": HALVES}, dict.fromkeys("qkv", 4), has_heads=True),
+    family="attention",
+    searched={
+        "arch": HOPPERS_LIBRARY.archs,
+        "splits": _split_counts,
+        "causal": _causal_values,
+        "is_causal": _is_causal_values,
+    },
+)

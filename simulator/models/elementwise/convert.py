@@ -2,6 +2,7 @@
 
 from zeroulp.simulator.formats import FORMATS, Array, FormatName, widen
 from zeroulp.simulator.models.coverage import ALL, Coverage
+from zeroulp.simulator.models.model import Model
 from zeroulp.simulator.models.parameters import checked
 from zeroulp.simulator.oracles import Oracle, get_oracle
 
@@ -29,3 +30,6 @@ def convert(
 
 def convert_float64(x: Array, **_: object) -> Array:
     return widen(x)
+
+
+MODEL = Model("convert", convert, convert_float64, family="conversion", searched={"saturate": (False, True)})

@@ -1,11 +1,14 @@
 """The special function unit as a model."""
 
+from typing import get_args
+
 import numpy as np
 
 from zeroulp.simulator.arithmetic.special_functions import Op
 from zeroulp.simulator.formats import Array, widen
 from zeroulp.simulator.models.coverage import HOPPERS_SFU
 from zeroulp.simulator.models.matrices import as_float32
+from zeroulp.simulator.models.model import Model
 from zeroulp.simulator.models.parameters import checked
 from zeroulp.simulator.oracles import Oracle, get_oracle
 
@@ -27,3 +30,6 @@ def sfu(x: Array, *, op: Op, arch: str = "hopper", oracle: str | Oracle = "auto"
 def sfu_float64(x: Array, *, op: Op, **_: object) -> Array:
     with np.errstate(all="ignore"):
         return np.asarray(_EXACT.get(op, np.exp2)(widen(x)))
+
+
+MODEL = Model("sfu", sfu, sfu_float64, family="elementwise", searched={"op": get_args(Op)})

@@ -4,7 +4,7 @@ import numpy as np
 
 from zeroulp.simulator.architectures import Instruction, tensor_core
 from zeroulp.simulator.float_mode import in_default_mode
-from zeroulp.simulator.formats import Array, type_name
+from zeroulp.simulator.formats import FORMATS, Array, type_name
 from zeroulp.simulator.models.matrices import narrow, new_output, product_shape, require_format, require_shape
 from zeroulp.simulator.oracles import Oracle, get_oracle
 
@@ -29,7 +29,10 @@ def chain(
         require_format("c", c, "f32", "f16")
         require_shape("c", c, (m, n))
     accumulator = "f32" if c is None else type_name(c)
-    core, out = tensor_core(a, b, arch, instruction, accumulator), new_output(m, n, accumulator)
+    core, out = (
+        tensor_core(a, b, arch, instruction, accumulator),
+        new_output(m, n, FORMATS[accumulator].dtype),
+    )
 
     def tile(rows: slice, cols: slice) -> Array:
         start = None if c is None else np.asarray(c[rows, cols], np.float32)

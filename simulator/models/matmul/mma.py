@@ -1,17 +1,53 @@
 """The matrix instruction itself as a model: separate dot products, as test vectors come."""
 
+from dataclasses import dataclass
+from typing import Any
+
 import numpy as np
 
-from zeroulp.simulator.architectures import Instruction, Kind, tensor_core
+from zeroulp.simulator.architectures import Instruction, Kind, TensorCore
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, type_name, widen
 from zeroulp.simulator.models.coverage import EVERY_TENSOR_CORE
-from zeroulp.simulator.models.matmul.block_scales import ScaleDtype, scaled_core, scaled_operands
+from zeroulp.simulator.models.matmul.block_scales import MX_SCALES, MX_SCALINGS, ScaleDtype, block_scaled
+from zeroulp.simulator.models.matmul.family import ANY_OPERAND, MATRICES
+from zeroulp.simulator.models.matmul.product import Product
+from zeroulp.simulator.models.matmul.scales import dense_product
+from zeroulp.simulator.models.matmul.steps import Gemm
 from zeroulp.simulator.models.matrices import narrow, require_format, shape_text
+from zeroulp.simulator.models.model import Model, Outline
 from zeroulp.simulator.models.parameters import checked
+from zeroulp.simulator.models.storage.records import Storage
 from zeroulp.simulator.oracles import Oracle, get_oracle
+from zeroulp.simulator.trace import Element, Index, Log, Trace
 
 _GROUP = 32  # so many dot products are the diagonal of one matrix product
+
+
+@dataclass(frozen=True)
+class DotProducts:
+    """The diagonal of a product, with each chain starting from its c."""
+
+    product: Product
+    c: Array
+
+    @property
+    def core(self) -> TensorCore | None:
+        return self.product.core
+
+    def outline(self) -> Outline:
+        return {"out": (self.c.shape, self.c.dtype)}
+
+    def sums(self, rows: slice, form: Oracle) -> Array:
+        x = {name: tensor[rows] for name, tensor in self.product.tensors.items()}
+        start = np.diag(self.c[rows].astype(np.float32))
+        return narrow(self.product.steps.chain(x, slice(None), start, form).diagonal(), type_name(self.c))
+
+    def trace(self, index: Index) -> Trace:
+        (row,), log = index, Log()
+        log.add("load", widen(self.c[row, None]).item(), format=type_name(self.c))
+        out = self.sums(slice(row, row + 1), log.oracle())
+        return Trace(log.steps, [Element("out", index, out)])
 
 
 @checked(EVERY_TENSOR_CORE)
@@ -32,40 +68,58 @@ def mma(
 
     f32 operands are read as tf32. Block scales are [n, k/block], rounded up.
     """
-    if a.ndim != 2 or a.shape != b.shape or c.shape != a.shape[:1]:
-        raise InputError(
-            f"a is {shape_text(a)}, b is {shape_text(b)} and c is {shape_text(c)}, but they must be "
-            "[n, k], [n, k] and [n]; for a matrix product use the model gemm"
-        )
-    require_format("c", c, "f32", "f16")
-    form, accumulator = get_oracle(oracle), type_name(c)
-    if scale_a is None and scale_b is None and kind is None:
-        core = tensor_core(a, b, arch, instruction, accumulator)
-    else:
-        x, y = scaled_operands(a, b, scale_a, scale_b, scale_dtype)
-        core = scaled_core(x, y, arch, instruction, accumulator, kind)
-        a, b = x.operand(slice(None)), y.operand(slice(None))
-    sums = c.astype(np.float32)
+    plan = _plan(
+        a, b, c, scale_a, scale_b, instruction=instruction, kind=kind, scale_dtype=scale_dtype, arch=arch
+    )
+    form, out = get_oracle(oracle), np.empty_like(c)
 
     def add_products(start: int) -> None:
-        group = slice(start, start + _GROUP)
-        sums[group] = form.chain(a[group], b[group], np.diag(sums[group]), core).diagonal()
+        out[start : start + _GROUP] = plan.sums(slice(start, start + _GROUP), form)
 
     form.for_each(add_products, range(0, len(c), _GROUP))
-    return narrow(sums, accumulator)
+    return out
 
 
-def mma_float64(
+def _plan(
     a: Array,
     b: Array,
     c: Array,
     scale_a: Array | None = None,
     scale_b: Array | None = None,
     *,
+    instruction: Instruction = "mma",
+    kind: Kind | None = None,
     scale_dtype: ScaleDtype | None = None,
-    **_: object,
-) -> Array:
-    if scale_a is not None:
-        a, b = (x.float64(slice(None)) for x in scaled_operands(a, b, scale_a, scale_b, scale_dtype))
+    arch: str = "hopper",
+) -> DotProducts:
+    if a.ndim != 2 or a.shape != b.shape or c.shape != a.shape[:1]:
+        raise InputError(
+            f"a is {shape_text(a)}, b is {shape_text(b)} and c is {shape_text(c)}, but they must be "
+            "[n, k], [n, k] and [n]; for a matrix product use the model gemm"
+        )
+    require_format("c", c, "f32", "f16")
+    steps = Gemm(arch=arch, instruction=instruction, accumulator=type_name(c))
+    if scale_a is None and scale_b is None and kind is None:
+        return DotProducts(dense_product(steps, a, b), c)
+    return DotProducts(block_scaled(steps, a, b, scale_a, scale_b, scale_dtype, kind), c)
+
+
+def _float64(*tensors: Array, **arguments: Any) -> Array:
+    plan = _plan(*tensors, **arguments)
     with np.errstate(invalid="ignore"):
-        return np.asarray(widen(c) + (widen(a) * widen(b)).sum(axis=1))
+        a, b = plan.product.steps.real_operands(plan.product.tensors)
+        return np.asarray(widen(plan.c) + (a * b).sum(axis=1))
+
+
+MODEL = Model(
+    "mma",
+    mma,
+    _float64,
+    storage=Storage(
+        {"a": ANY_OPERAND, "b": ANY_OPERAND, **MX_SCALES, "c out": ("f32", "f16")},
+        MATRICES | {"c": 1},
+        MX_SCALINGS,
+    ),
+    family="dot",
+    plan=_plan,
+)

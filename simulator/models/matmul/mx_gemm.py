@@ -1,23 +1,22 @@
 """The matrix product whose block scales the tensor core itself applies."""
 
-from typing import Literal
-
-import numpy as np
+from typing import Literal, Unpack
 
 from zeroulp.simulator.architectures import Kind
 from zeroulp.simulator.formats import Array
 from zeroulp.simulator.models.coverage import Coverage
-from zeroulp.simulator.models.matmul.block_scales import ScaleDtype, scaled_core, scaled_operands
-from zeroulp.simulator.models.matrices import Selection, narrow, new_output, product_shape, select
-from zeroulp.simulator.models.parameters import checked
-from zeroulp.simulator.oracles import Oracle, get_oracle
+from zeroulp.simulator.models.matmul.block_scales import MX_SCALES, MX_SCALINGS, ScaleDtype, block_scaled
+from zeroulp.simulator.models.matmul.family import FP8, Options, product_model, product_storage, runs_product
+from zeroulp.simulator.models.matmul.product import Product
+from zeroulp.simulator.models.matmul.steps import Gemm
+from zeroulp.simulator.models.matrices import product_shape
 
 _ARCHITECTURES = Coverage(
     ("blackwell", "blackwell_rtx"), "from the literature only; no other has block scales"
 )
 
 
-@checked(_ARCHITECTURES)
+@runs_product(_ARCHITECTURES)
 def mx_gemm(
     a: Array,
     b: Array,
@@ -29,42 +28,17 @@ def mx_gemm(
     kind: Kind | None = None,
     scale_dtype: ScaleDtype | None = None,
     arch: str = "blackwell",
-    rows: Selection = None,
-    cols: Selection = None,
-    oracle: str | Oracle = "auto",
-) -> Array:
+    **_: Unpack[Options],
+) -> Product:
     """MXFP8, MXFP4 or NVFP4 GEMM: one chain of block-scaled steps over K, times alpha.
 
     The scales are [M, K/block] and [N, K/block], rounded up. For NVFP4, `alpha` is the product of the two
     tensors' own scales.
     """
-    (m, n, _), form = product_shape(a, b), get_oracle(oracle)
-    x, y = scaled_operands(a, b, scale_a, scale_b, scale_dtype)
-    core = scaled_core(x, y, arch, None, "f32", kind)
-    i, j = select("rows", rows, m), select("cols", cols, n)
-    out = new_output(len(i), len(j), out_dtype)
-
-    def tile(tile_rows: slice, tile_cols: slice) -> Array:
-        total = form.chain(x.operand(i[tile_rows]), y.operand(j[tile_cols]), None, core)
-        return narrow(total if alpha == 1 else form.mul(total, alpha), out_dtype, form.round_to)
-
-    form.fill(out, tile)
-    return out
+    product_shape(a, b)
+    return block_scaled(Gemm(out_dtype, arch, alpha=alpha), a, b, scale_a, scale_b, scale_dtype, kind)
 
 
-def mx_gemm_float64(
-    a: Array,
-    b: Array,
-    scale_a: Array,
-    scale_b: Array,
-    *,
-    alpha: float = 1.0,
-    scale_dtype: ScaleDtype | None = None,
-    rows: Selection = None,
-    cols: Selection = None,
-    **_: object,
-) -> Array:
-    x, y = scaled_operands(a, b, scale_a, scale_b, scale_dtype)
-    with np.errstate(all="ignore"):
-        total = x.float64(select("rows", rows, len(a))) @ y.float64(select("cols", cols, len(b))).T
-        return np.asarray(total * np.float32(alpha))
+MODEL = product_model(
+    "mx_gemm", mx_gemm, product_storage({"a": (*FP8, "e2m1"), "b": (*FP8, "e2m1"), **MX_SCALES}, MX_SCALINGS)
+)

@@ -1,21 +1,33 @@
 """A loop over Triton's `tl.dot`, as measured with Triton 3.6 on H100."""
 
-from typing import Any
+from dataclasses import replace
+from typing import Unpack
 
 import numpy as np
 
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array
 from zeroulp.simulator.models.coverage import HOPPERS_LIBRARY
-from zeroulp.simulator.models.matmul.gemm import OutDtype, gemm
-from zeroulp.simulator.models.matrices import Selection, product_shape, require_format
-from zeroulp.simulator.models.parameters import checked
-from zeroulp.simulator.oracles import Oracle
+from zeroulp.simulator.models.matmul.family import (
+    FP8,
+    Options,
+    product_model,
+    product_storage,
+    runs_product,
+    whole_steps,
+)
+from zeroulp.simulator.models.matmul.gemm import OutDtype
+from zeroulp.simulator.models.matmul.product import Product
+from zeroulp.simulator.models.matmul.scales import dense_product
+from zeroulp.simulator.models.matmul.steps import Gemm
+from zeroulp.simulator.models.matrices import product_shape, require_format
+from zeroulp.simulator.models.model import Problem
+from zeroulp.simulator.models.storage.records import HALVES
 
 _WGMMA_ROWS = 64
 
 
-@checked(HOPPERS_LIBRARY)
+@runs_product(HOPPERS_LIBRARY)
 def triton_dot(
     a: Array,
     b: Array,
@@ -24,34 +36,37 @@ def triton_dot(
     max_num_imprecise_acc: int | None = None,
     block_m: int = _WGMMA_ROWS,
     arch: str = "hopper",
-    rows: Selection = None,
-    cols: Selection = None,
-    oracle: str | Oracle = "auto",
-) -> Array:
+    **_: Unpack[Options],
+) -> Product:
     """`total = tl.dot(x, y, total)` over K, with a float32 total. `block_m` is the height of its tiles."""
-    a, b, interval = as_gemm(a, b, max_num_imprecise_acc, block_m)
-    return gemm(
-        a, b, out_dtype=out_dtype, promote_every=interval, arch=arch, rows=rows, cols=cols, oracle=oracle
-    )
-
-
-def as_gemm(
-    a: Array, b: Array, max_num_imprecise_acc: int | None = None, block_m: int = _WGMMA_ROWS, **_: Any
-) -> tuple[Array, Array, int | None]:
-    """The operands and the `promote_every` with which `gemm` gives these bits."""
     product_shape(a, b)
-    for name, x in (("a", a), ("b", b)):
-        require_format(name, x, "e4m3", "e5m2", "f16", "bf16")
+    require_format("a", a, *FP8, *HALVES)
+    require_format("b", b, *FP8, *HALVES)
     if block_m < 1 or (max_num_imprecise_acc or 0) % 32:
         raise InputError("block_m must be positive, and max_num_imprecise_acc a multiple of 32")
-    if a.itemsize > 1 or b.itemsize > 1:
-        return a, b, None
+    product = dense_product(Gemm(out_dtype, arch), a, b)
+    if a.itemsize > 1:
+        return product
     if block_m < _WGMMA_ROWS:
-        return _widened(a), _widened(b), None
-    return a, b, max_num_imprecise_acc or None
+        return replace(product, as_operand=_widened)
+    return replace(product, steps=replace(product.steps, promote_every=max_num_imprecise_acc or None))
 
 
 def _widened(x: Array) -> Array:
     """FP8 as f16 for `mma.sync`. Of each 32 values, one step takes the even pairs, and the next the odd."""
     padded = np.pad(x.astype(np.float16), ((0, 0), (0, -x.shape[1] % 32)))
     return padded.reshape(len(x), padded.shape[1] // 32, 8, 2, 2).swapaxes(2, 3).reshape(padded.shape)
+
+
+def _intervals(problem: Problem) -> list[int | None]:
+    product: Product = problem.plan
+    return whole_steps(problem) if product.operands["a"].itemsize == 1 else [None]
+
+
+MODEL = product_model(
+    "triton.dot",
+    triton_dot,
+    product_storage({"a": (*FP8, *HALVES), "b": (*FP8, *HALVES)}, library_takes_kn=True),
+    searched={"block_m": (_WGMMA_ROWS, 16), "max_num_imprecise_acc": _intervals},
+    other_names=("tl.dot", "triton.language.dot"),
+)

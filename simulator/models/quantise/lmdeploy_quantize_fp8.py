@@ -10,7 +10,9 @@ from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import E4M3, Array, round_to, type_name, widen
 from zeroulp.simulator.models.coverage import HOPPERS_SFU
 from zeroulp.simulator.models.matrices import SCALE_BLOCK, ceil_div, require_format, shape_text
+from zeroulp.simulator.models.model import Model
 from zeroulp.simulator.models.parameters import checked
+from zeroulp.simulator.models.storage.records import HALVES, Storage
 from zeroulp.simulator.oracles import Oracle, get_oracle
 
 
@@ -79,3 +81,14 @@ def lmdeploy_quantize_fp8_float64(x: Array, *, block: tuple[int, int] = (1, 128)
     values, steps = widen(x), Fp8Steps(block[0], "f32", get_oracle("numpy"))
     with np.errstate(invalid="ignore"):
         return np.asarray(values * 448 / steps.spread(steps.extremes(values), x.shape))
+
+
+MODEL = Model(
+    "lmdeploy.quantize_fp8",
+    lmdeploy_quantize_fp8,
+    lmdeploy_quantize_fp8_float64,
+    ("out", "out_scale"),
+    storage=Storage({"x": HALVES}, {"x": 2}),
+    family="quantise",
+    searched={"block": ((1, 128), (128, 128))},
+)

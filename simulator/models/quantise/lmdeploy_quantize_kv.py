@@ -5,16 +5,18 @@ the same, but with the zero at the middle of the row's range, since their codes 
 """
 
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 
 from zeroulp.simulator.errors import InputError
-from zeroulp.simulator.formats import FORMATS, Array, Format, bits, get_format, round_to, widen
+from zeroulp.simulator.formats import FORMATS, Array, Format, bits, get_format, round_to, type_name, widen
 from zeroulp.simulator.models.coverage import HOPPERS_SFU
 from zeroulp.simulator.models.matrices import require_format, require_shape, shape_text
+from zeroulp.simulator.models.model import Model
 from zeroulp.simulator.models.parameters import checked
 from zeroulp.simulator.models.storage.codes import as_format
+from zeroulp.simulator.models.storage.records import HALVES, Storage
 from zeroulp.simulator.oracles import Oracle, get_oracle
 
 CodeFormat = Literal["u8", "u4", "e4m3", "e2m1"]
@@ -123,3 +125,32 @@ def lmdeploy_quantize_kv_float64(x: Array, *, kv_format: CodeFormat, **_: Any) -
     with np.errstate(all="ignore"):
         zero = (low + high) / 2 if FORMATS[kv_format].signed else low
         return np.asarray((values - zero) * _SPAN[kv_format] / (high - low))
+
+
+def _hazards(x: Array, *, kv_format: Any, **_: Any) -> list[str]:
+    if type_name(x) != "f16":
+        return []
+    codes, scale, _zero = lmdeploy_quantize_kv(x, kv_format=kv_format)
+    return collapse_warnings("x", codes, scale)
+
+
+def collapse_warnings(name: str, codes: Array, scale: Array) -> list[str]:
+    """A constant row has a scale of 0 too, but all its codes are 0 and it comes back exactly."""
+    if count := np.count_nonzero(bits(codes)[np.abs(scale) <= 2.0**-16].any(axis=-1)):
+        return [
+            f"warning: {count} rows of {name} are too narrow for an f16 scale, "
+            "and collapse to the extreme codes; use bf16"
+        ]
+    return []
+
+
+MODEL = Model(
+    "lmdeploy.quantize_kv",
+    lmdeploy_quantize_kv,
+    lmdeploy_quantize_kv_float64,
+    ("out", "out_scale", "out_zero"),
+    hazards=_hazards,
+    storage=Storage({"x": HALVES}, {"x": 3}),
+    family="quantise",
+    searched={"kv_format": get_args(CodeFormat)},
+)

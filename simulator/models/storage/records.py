@@ -10,7 +10,7 @@ from zeroulp.simulator.models.matrices import SCALE_BLOCK, ceil_div
 HALVES = ("f16", "bf16")
 
 
-class Cover(NamedTuple):
+class Granularity(NamedTuple):
     """How many rows of a, rows of b and elements of K share one scale. None is all of them."""
 
     a_rows: int | None
@@ -25,11 +25,11 @@ class Cover(NamedTuple):
 
 
 SCALINGS = {
-    "tensor": Cover(None, None, None),
-    "row": Cover(1, 1, None),
-    "block": Cover(1, SCALE_BLOCK, SCALE_BLOCK),
-    "row_block": Cover(1, 1, SCALE_BLOCK),
-    "block_row": Cover(SCALE_BLOCK, 1, SCALE_BLOCK),
+    "tensor": Granularity(None, None, None),
+    "row": Granularity(1, 1, None),
+    "block": Granularity(1, SCALE_BLOCK, SCALE_BLOCK),
+    "row_block": Granularity(1, 1, SCALE_BLOCK),
+    "block_row": Granularity(SCALE_BLOCK, 1, SCALE_BLOCK),
 }
 
 
@@ -41,12 +41,14 @@ class Storage:
     """The formats that tensors may have. The tensors and parameters that one key names share theirs."""
     axes: Mapping[str, int] = field(default_factory=dict)
     """How many axes a tensor has. With `offsets`, `b` and `scale_b` have one more."""
-    scalings: Mapping[str, Cover] = field(default_factory=dict)
+    scalings: Mapping[str, Granularity] = field(default_factory=dict)
     """The forms of `scale_a` and `scale_b`, by the names that a parameter `scaling` has for them."""
     has_heads: bool = False
     """`q`, `k`, `v` and `out` are [B, H, S, D]."""
     library_takes_kn: bool = False
     """The call that is modelled takes `b` as [K, N], so a square one is as likely that as [N, K]."""
+    not_for_both: tuple[str, ...] = ()
+    """Formats that the call takes for `a` or for `b`, but not for both at once."""
 
 
 @dataclass(frozen=True)

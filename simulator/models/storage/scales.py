@@ -7,7 +7,7 @@ import numpy as np
 
 from zeroulp.simulator.formats import Array, bits, type_name, widen
 from zeroulp.simulator.models.matrices import ceil_div, shape_text
-from zeroulp.simulator.models.storage.records import SCALINGS, Cover, Doubt, Restored
+from zeroulp.simulator.models.storage.records import SCALINGS, Doubt, Granularity, Restored
 
 LAYOUTS = {"scale_a": ("mk", "km"), "scale_b": ("nk", "kn")}
 """The values of `scale_a_layout` and `scale_b_layout`: as the models take them, and transposed."""
@@ -44,7 +44,7 @@ def _is_padding(stored: int, size: int) -> bool:
     return stored == size or any(stored == ceil_div(size, unit) * unit for unit in _ALIGNMENTS)
 
 
-def restore_scales(state: Restored, scalings: Mapping[str, Cover], b_transposed: bool) -> None:
+def restore_scales(state: Restored, scalings: Mapping[str, Granularity], b_transposed: bool) -> None:
     """Scales that fit no reading are left for the model to refuse.
 
     A model that does not describe its scales may have blocks of any size, so they are only ever transposed.
@@ -83,7 +83,9 @@ def restore_scales(state: Restored, scalings: Mapping[str, Cover], b_transposed:
             )
 
 
-def _readings(state: Restored, name: str, cover: Cover, described: bool, b_transposed: bool) -> list[Fit]:
+def _readings(
+    state: Restored, name: str, cover: Granularity, described: bool, b_transposed: bool
+) -> list[Fit]:
     """The cheapest first."""
     x, operand = state.tensors[name], state.tensors[name[-1]]
     lead, shape = operand.shape[:-2], cover.shape(name, *operand.shape[-2:])
@@ -110,7 +112,9 @@ def _readings(state: Restored, name: str, cover: Cover, described: bool, b_trans
 def _is_finer(name: str, x: Array, operand: Array) -> bool:
     """Whether these are all real scales, for blocks of some other size, which only look like padding."""
     sizes = (1, 16, 32, 64, 128, None)
-    shapes = {Cover(rows, rows, depth).shape(name, *operand.shape[-2:]) for rows in sizes for depth in sizes}
+    shapes = {
+        Granularity(rows, rows, depth).shape(name, *operand.shape[-2:]) for rows in sizes for depth in sizes
+    }
     if not shapes & {x.shape[-2:], x.shape[:-3:-1]} or not x.size:
         return False
     values = widen(x)

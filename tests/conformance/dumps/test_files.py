@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import zeroulp
-from zeroulp.conformance.dumps.capture_files import assemble, load_capture, typed_outputs
+from zeroulp.conformance.dumps.capture import assemble, typed_outputs
+from zeroulp.conformance.dumps.capture_files import load_capture
 from zeroulp.conformance.suites.gemm_fp8 import ordinary
 from zeroulp.conformance.tensor_files import serialise
 from zeroulp.simulator import Model, pack_nibbles, round_to

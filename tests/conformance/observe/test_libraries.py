@@ -17,7 +17,6 @@ from zeroulp.conformance.observe.libraries.shapes import SWEEPS
 from zeroulp.conformance.suites import libraries
 from zeroulp.conformance.suites.runner import Runner, run_case
 from zeroulp.simulator import InputError, gemm, torch_scaled_mm
-from zeroulp.simulator.models.matmul.torch_scaled_mm import recipe
 from zeroulp.simulator.models.registry import get_model
 from zeroulp.simulator.oracles import get_oracle
 
@@ -51,8 +50,9 @@ def recorded(name):
 )
 def test_a_recording_tells_the_recipe_from_its_neighbour(name, wrong, same_bits):
     (x, seen), params = recorded(f"scaled_mm_{name}"), CASES[f"scaled_mm_{name}"].params
-    right = recipe(params["scaling"], params["fast_accum"], bool(seen.params)) | seen.params
-    product = partial(gemm, **x, out_dtype=params["out_dtype"])
+    steps = get_model("torch.scaled_mm").bind(x, params | seen.params).plan.steps
+    right = {name: getattr(steps, name) for name in get_model("gemm").searched}
+    product = partial(gemm, **x, scaling=params["scaling"], out_dtype=params["out_dtype"])
     same_bits(product(**right), seen.outputs["out"])
     assert product(**right | wrong).tobytes() != seen.outputs["out"].tobytes()
 
@@ -123,7 +123,8 @@ def test_scales_that_pytorch_leaves_unpadded_are_a_hazard(k, warned):
 def test_scales_that_fit_several_modes_take_the_coarsest(m, k, coarsest, same_bits):
     x = libraries.ordinary(trials.scaled_mm(m, 32, k, "row_block"))
     same_bits(
-        torch_scaled_mm(**x, scaling="row_block", out_dtype="f32"), gemm(**x, **recipe(coarsest, False))
+        torch_scaled_mm(**x, scaling="row_block", out_dtype="f32"),
+        torch_scaled_mm(**x, scaling=coarsest, out_dtype="f32"),
     )
 
 

@@ -67,7 +67,7 @@ def checkout(tmp_path):
     shutil.copytree(Path(__file__).parents[3] / "zeroulp", root, ignore=shutil.ignore_patterns("__pycache__"))
     script = """
 import sys
-from zeroulp.conformance.devices import NoObservation, Recordings
+from zeroulp.conformance.observe.devices import NoObservation, Recordings
 from zeroulp.conformance.suites import all_cases
 for case in all_cases():
     try:
@@ -127,7 +127,6 @@ def test_remarks_imports_and_the_places_of_files_make_nothing_stale(checkout):
         path.rename(path.with_stem("elsewhere"))
         edit(root, f"zeroulp.{module} import", f"zeroulp.{module.rpartition('.')[0]}.elsewhere import")
     edit(root, "import formats\n", "import elsewhere as formats\n")
-    edit(root, " formats, half,", " elsewhere as formats, half,")
     assert stale_suites() == set()
 
 

@@ -21,7 +21,7 @@ from zeroulp.conformance.suites.shipped_captures import DATA
 from zeroulp.simulator import InputError, chain, lmdeploy_epilogue, lmdeploy_gemm, sglang_gemm_int8
 from zeroulp.simulator.arithmetic.special_functions import TABLES, pack_tables, table
 from zeroulp.simulator.formats import bits, widen
-from zeroulp.simulator.models.matmul.lmdeploy_gemm import cut_k
+from zeroulp.simulator.models.matmul.steps import Gemm
 from zeroulp.simulator.oracles import get_oracle
 
 
@@ -63,9 +63,9 @@ def test_one_bad_part_of_an_exhaustive_case_makes_it_differ():
 
 
 def test_the_cut_of_k():
-    assert [len(groups[0]) // 64 for groups in cut_k(13 * 64, 64, 1, 5)] == [2, 2, 3, 3, 3]
-    assert [len(groups[0]) for groups in cut_k(130, 64, 1, 9)] == [64, 64, 2]
-    first, second = cut_k(100, 64, 2, 1)[0]
+    assert [(ks.stop - ks.start) // 64 for (ks,) in Gemm(splits=5).chains(13 * 64)] == [2, 2, 3, 3, 3]
+    assert [ks.stop - ks.start for (ks,) in Gemm(splits=9).chains(130)] == [64, 64, 2]
+    first, second = Gemm(k_groups=2).chains(100)[0]
     assert (first.tolist(), second.tolist()) == (
         [*range(32), *range(64, 96)],
         [*range(32, 64), *range(96, 100)],

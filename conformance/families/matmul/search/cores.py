@@ -1,43 +1,46 @@
 """The tensor cores that a model can use for its operands, grouped by their arithmetic."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from zeroulp.conformance.identify.space import Params, choices, grid
-from zeroulp.simulator.architectures import ARCHITECTURES, NO_FLOOR, TensorCore, tensor_core
+from zeroulp.simulator.architectures import ARCHITECTURES, NO_FLOOR, TensorCore
 from zeroulp.simulator.errors import InputError
-from zeroulp.simulator.formats import Array, get_format, type_name
-from zeroulp.simulator.models.registry import MODELS
+from zeroulp.simulator.formats import get_format, type_name
+from zeroulp.simulator.models.matmul.product import Product
+from zeroulp.simulator.models.model import Problem
 
 CORE_PARAMETERS = ("accumulator", "arch", "instruction", "kind")
 
-Cores = Mapping[TensorCore, list[dict[str, Any]]]
+Cores = dict[Any, list[Params]]
 """For each distinct step, the parameters that choose it, once for each architecture that has it."""
 
 
-def cores_for(
-    model: str, a: Array, b: Array, pins: Params, lookup: Callable[..., TensorCore] | None = None
-) -> Cores:
-    """`lookup` takes those of the model's parameters that choose a step."""
-    rules, lookup = MODELS[model].parameters, lookup or partial(tensor_core, a, b)
-    axes = {name: choices(model, name) for name in CORE_PARAMETERS if name in rules}
-    axes["arch"] += [arch for arch in MODELS[model].architectures.archs if arch not in axes["arch"]]
-    found: dict[TensorCore, dict[str, dict[str, Any]]] = {}
+def cores_for(problem: Problem, pins: Params, product_of: Callable[[Problem], Product]) -> Cores:
+    """Empty for a product that has exact sums, or is given them."""
+    model = problem.model
+    axes = {name: choices(model, name) for name in CORE_PARAMETERS if name in model.parameters}
+    axes["arch"] += [arch for arch in model.architectures.archs if arch not in axes["arch"]]
+    found: dict[TensorCore | None, dict[str, Params]] = {}
     refusals = []
     for params in grid(axes, pins):
         try:
-            found.setdefault(_arithmetic(lookup(**params), a, b), {}).setdefault(params["arch"], params)
+            core = arithmetic(product_of(problem.with_params(**params)))
         except InputError as error:  # this architecture has no such step
             refusals.append(error)
+        else:
+            found.setdefault(core, {}).setdefault(params["arch"], params)
     if not found:
         raise refusals[0]
-    return {core: list(by_arch.values()) for core, by_arch in found.items()}
+    return {core: list(by_arch.values()) for core, by_arch in found.items() if core}
 
 
-def _arithmetic(core: TensorCore, a: Array, b: Array) -> TensorCore:
-    """Without what cannot change a bit: names, evidence, and a floor that these operands never reach."""
+def arithmetic(product: Product) -> TensorCore | None:
+    """Its tensor core without what changes no bit: names, evidence, and a floor that is never reached."""
+    if (core := product.core) is None:
+        return None
+    a, b = product.operands["a"], product.operands["b"]
     narrow = not core.kind and max(get_format(x.dtype).exponent_bits for x in (a, b)) <= 5
     floor = max(core.floor_exponent, NO_FLOOR) if narrow else core.floor_exponent
     operands = type_name(a), type_name(b)

@@ -7,14 +7,15 @@ from typing import Any, Literal
 
 import numpy as np
 
-from zeroulp.conformance.dumps.capture_files import Capture
+from zeroulp.conformance.dumps.capture import Capture
 from zeroulp.conformance.families.matmul.search.probes import Tensors, scale_shapes
 from zeroulp.conformance.observe.host import from_numpy, to_numpy
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, bits, type_name
-from zeroulp.simulator.models.matmul.gemm import Scaling
+from zeroulp.simulator.models.matmul.scales import Scaling
 from zeroulp.simulator.models.matrices import shape_text
-from zeroulp.simulator.models.registry import MODELS, Problem
+from zeroulp.simulator.models.model import Problem
+from zeroulp.simulator.models.registry import MODELS
 
 Arrays = Literal["numpy", "cupy", "torch"]
 

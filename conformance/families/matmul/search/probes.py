@@ -7,7 +7,8 @@ import numpy as np
 
 from zeroulp.conformance.inputs import Draws
 from zeroulp.simulator.formats import Array, Format, bits, round_to
-from zeroulp.simulator.models.matmul.gemm import Scaling, scaled_factors
+from zeroulp.simulator.models.matmul.scales import Scaling
+from zeroulp.simulator.models.matmul.steps import Gemm
 from zeroulp.simulator.models.registry import MODELS
 from zeroulp.simulator.models.storage.records import SCALINGS
 from zeroulp.simulator.oracles import Oracle
@@ -74,7 +75,9 @@ class Probes:
         tie = 1 + (self.draws.integers(count, 0, 2**out.fraction_bits - 1) + 0.5) / 2**out.fraction_bits
         u = self.draws.floats(count, -1, 0, signed=False)
         v = (tie / x / u).astype(np.float32)
-        results = [form.mul(*scaled_factors(np.full(count, x), u, v, order, False, form)) for order in orders]
+        results = [
+            form.mul(*Gemm(scale_order=order).factors(np.full(count, x), (u, v), form)) for order in orders
+        ]
         codes = bits(round_to(results, out))
         for own in codes:
             for i in np.flatnonzero((codes == own).sum(axis=0) == 1)[:1]:

@@ -1,54 +1,70 @@
-"""The arithmetic of `gemm` as a value, so that parameters which mean the same are equal."""
+"""The arithmetic of a product as a value, so that models and parameters which mean the same are equal."""
 
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
+from zeroulp.conformance.families.matmul.switches import Switches
 from zeroulp.conformance.identify.space import Params
 from zeroulp.simulator.architectures import TensorCore
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import F32, Array, bits, exponents, find_format, widen
+from zeroulp.simulator.models.matmul.cuts import Cut
+from zeroulp.simulator.models.matmul.steps import Gemm
 from zeroulp.simulator.models.matrices import SCALE_BLOCK
 
 _LONGEST_K = 1 << 16
 _INNER_INTERVALS = (1024, 512, 256, 128, 64, 32)
 
 
-class Switches(NamedTuple):
-    scale_order: str = "product"
-    fused: bool = True
-    fused_bias: bool = False
-    plus_zero: bool = False
-    ftz: bool = False
-
-
 class Recipe(NamedTuple):
     core: TensorCore
-    chain: int
-    """The length of a chain, at most K."""
-    split: int
-    """The length of a split, which is K unless the splits group the chains."""
+    cut: Cut
     switches: Switches
+    tile_k: int = 0
+    k_groups: int = 1
 
 
-def recipe_of(
-    core: TensorCore, k: int, cut: tuple[int | None, int | None], switches: Switches, blocks: bool, bare: bool
-) -> Recipe:
-    """For a `cut` of promote_every and split_length. A `bare` product has neither scales nor a bias."""
-    split = min(cut[1] or k, k)
-    chain = min(cut[0] or (SCALE_BLOCK if blocks else k), split)
-    # A widened step ends in a float32 addition, so a chain of one such step is no break at all.
-    no_break = core.products if core.widened and core.accumulator == F32 and not blocks else 0
-    if chain == no_break or split - chain <= no_break:
-        chain = split
-    if split == chain or (k - split <= chain and split % chain == 0):
-        split = split if blocks and switches.fused else k
-    if split == k and (chain == no_break or k - chain <= no_break):
-        chain = k
-    if bare and chain == k and switches.ftz:  # there is no float32 operation to flush
-        switches = switches._replace(ftz=False)
-    return Recipe(core, chain, split, switches)
+class Canon(NamedTuple):
+    """Gives each arithmetic one recipe, for products that differ in nothing else."""
+
+    k: int
+    scales_chains: bool
+    is_bare: bool
+    """Nothing is done to the sums."""
+
+    def of_steps(self, core: TensorCore, steps: Gemm, switches: Switches) -> Recipe:
+        k, cut = self.k, steps.cut(self.k)
+        if steps.k_groups > 1:
+            depth = steps.tile_k // steps.k_groups
+            if k > steps.tile_k or (k <= depth and switches.ftz):
+                return Recipe(core, cut, switches, steps.tile_k, steps.k_groups)
+            return self.of_lengths(core, None, depth, switches)  # the groups of a lone tile are splits
+        if not cut.longer_by or cut.longer_from >= k:
+            return self.of_lengths(core, cut.chain_length, cut.split_length, switches)
+        if cut.split_end(cut.longer_from) == k:  # how much longer the last one may be does not matter
+            cut = cut._replace(longer_by=k)
+        return Recipe(core, cut, switches)
+
+    def of_lengths(
+        self, core: TensorCore, promote_every: int | None, split_length: int | None, switches: Switches
+    ) -> Recipe:
+        """In it a chain is at most K long, and a split is K long unless the splits group the chains."""
+        k, blocks = self.k, self.scales_chains
+        split = min(split_length or k, k)
+        chain = min(promote_every or (SCALE_BLOCK if blocks else k), split)
+        # A widened step ends in a float32 addition, so a chain of one such step is no break at all.
+        no_break = core.products if core.widened and core.accumulator == F32 and not blocks else 0
+        if chain == no_break or split - chain <= no_break:
+            chain = split
+        if split == chain or (k - split <= chain and split % chain == 0):
+            split = split if blocks and switches.fused else k
+        if split == k and (chain == no_break or k - chain <= no_break):
+            chain = k
+        if self.is_bare and chain == k and switches.ftz:  # there is no float32 operation to flush
+            switches = switches._replace(ftz=False)
+        return Recipe(core, Cut(k, chain, split), switches)
 
 
 def check_length(k: int, pins: Params) -> None:
@@ -75,7 +91,7 @@ def cuts(k: int, step: int, blocks: bool, pins: Params) -> Iterator[tuple[int | 
                 yield interval, split
 
 
-def may_flush(inputs: Mapping[str, Array]) -> bool:
+def _may_flush(inputs: Mapping[str, Array]) -> bool:
     """Every value on the way is a multiple of the bias's last place, or of the product of the others'."""
     places = {name: min(_last_place(x), 0) for name, x in inputs.items()}
     return min(places.pop("bias", 0), sum(places.values())) < F32.min_exponent
@@ -92,7 +108,7 @@ def _last_place(x: Array) -> int:
 def idle_switches(inputs: Mapping[str, Array], out: Array) -> set[str]:
     """Those that cannot change a bit of this output."""
     zeros = (widen(out) == 0).any()
-    if may_flush(inputs):
+    if _may_flush(inputs):
         return set() if zeros else {"plus_zero"}
     scales = [np.frexp(widen(inputs[name])) for name in ("scale_a", "scale_b") if name in inputs]
     idle = {"ftz"} if zeros and any((x <= 0).any() for x, _ in scales) else {"ftz", "plus_zero"}

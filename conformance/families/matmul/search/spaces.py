@@ -1,182 +1,203 @@
-"""The recipes of `gemm` and its presets: tensor core, cut of K, order of scales, fusion and flushing."""
+"""The recipes of a matrix product: tensor core, cut of K, order of scales, fusion and flushing."""
 
-from collections.abc import Collection, Sequence
-from itertools import product
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import product as combinations
+from math import prod
 from typing import Any
 
-import numpy as np
-
-from zeroulp.conformance.diagnosis.replay import Window
-from zeroulp.conformance.dumps.capture_files import Capture
-from zeroulp.conformance.families.matmul.search.chains import added, agree, walk, window_on
-from zeroulp.conformance.families.matmul.search.cores import cores_for, describe, proof_cost
-from zeroulp.conformance.families.matmul.search.presets import presets
+from zeroulp.conformance.dumps.capture import Capture
+from zeroulp.conformance.families.matmul.search.chains import screen
+from zeroulp.conformance.families.matmul.search.cores import (
+    Cores,
+    arithmetic,
+    cores_for,
+    describe,
+    proof_cost,
+)
 from zeroulp.conformance.families.matmul.search.recipes import (
+    Canon,
     Recipe,
-    Switches,
+    check_length,
     cuts,
     idle_switches,
-    recipe_of,
 )
+from zeroulp.conformance.families.matmul.switches import SWITCH_WORDS, Switches, has_epilogue, open_switches
 from zeroulp.conformance.identify.space import (
-    Family,
     Params,
+    SearchSpace,
     Spelling,
-    checked_with,
-    choices,
     complexity,
     grid,
-    respelled,
+    with_typed_outputs,
 )
-from zeroulp.simulator.architectures import TensorCore
+from zeroulp.conformance.identify.variants import listed_space, variants
 from zeroulp.simulator.errors import InputError
-from zeroulp.simulator.formats import Array, type_name
-from zeroulp.simulator.models.matmul.gemm import BY_BLOCK, Scaling, finish, scaled_factors, scales_for
-from zeroulp.simulator.models.matrices import SCALE_BLOCK, as_float32, ceil_div, product_shape
-from zeroulp.simulator.models.registry import MODELS
+from zeroulp.simulator.formats import Array
+from zeroulp.simulator.models.matmul import gemm
+from zeroulp.simulator.models.matmul.product import Product
+from zeroulp.simulator.models.matrices import ceil_div
+from zeroulp.simulator.models.model import Problem
 from zeroulp.simulator.oracles import Oracle
 
+_PROBING = "zeroulp.identify(function, ...) builds inputs that do."
+_SEARCHED_FIELDS = (
+    *("arch", "instruction", "accumulator", "promote_every", "split_length", "splits", "tile_k", "k_groups"),
+    *Switches._fields,
+)
 
-def gemm_family(
-    capture: Capture, pins: Params, models: Collection[str], oracle: Oracle, *, any_input: bool = False
-) -> Family:
-    """Spelled with those of `gemm` and its presets that are among `models`.
 
-    Switches that cannot change this capture's bits keep their defaults, unless `any_input` may follow.
-    """
-    capture = respelled(capture, ("gemm", {}))
-    inputs, (scaling, _, _) = capture.problem.inputs, _scales_of(capture)
-    a, b, blocks, bare = inputs["a"], inputs["b"], scaling in BY_BLOCK, len(inputs) == 2
-    (m, n, k), cores = product_shape(a, b), cores_for("gemm", a, b, pins)
-    capture = checked_with(capture, (names[0] for names in cores.values()), oracle)
-    at_the_end = scaling is not None and not blocks
-    relevant = {
-        "scale_order": scaling is not None,
-        "fused": blocks,
-        "fused_bias": at_the_end and "bias" in inputs,
-        "plus_zero": at_the_end,
-        "ftz": not bare or type_name(a) in ("bf16", "f32"),
-    }
-    idle = set() if any_input else idle_switches(inputs, capture.outputs["out"]) - pins.keys()
-    no_underflow = any_input or "ftz" in idle
-    varied = [name for name in relevant if relevant[name] and name not in idle]
-    options = grid({name: choices("gemm", name)[: None if name in varied else 1] for name in relevant}, pins)
+def _product_of(problem: Problem) -> Product:
+    plan: Product = problem.plan
+    return plan
 
-    own: dict[Recipe, list[tuple[int | None, int | None]]] = {}
-    for core, switches in product(cores, [Switches(**params) for params in options]):
-        for cut in cuts(k, core.products, blocks, pins):
-            recipe = recipe_of(core, k, cut, switches, blocks, bare)
-            if recipe.chain == k and not switches.fused and "fused" not in pins and no_underflow:
-                continue  # a lone chain is added to zero, where fusion changes only the sign of an underflow
-            known = own.setdefault(recipe, [])
-            # Splits of one chain each are promotion by another name. Other spellings add idle parameters.
-            if not known or (cut[1] and known == [(cut[1], None)] and not cut[0]):
-                known.insert(0 if a.itemsize > 1 else len(known), cut)
 
-    others: dict[Recipe, list[Spelling]] = {}
-    core, (first, *_) = next(iter(cores.items()))  # presets were measured on the default, if it is not pinned
-    for model, params, as_gemm in presets(core, k, scaling, pins):
-        if model in models and inputs.keys() <= MODELS[model].inputs.keys():
-            switches = Switches(**{name: as_gemm[name] for name in varied if name in as_gemm})
-            cut = as_gemm.get("promote_every"), as_gemm.get("split_length")
-            spellings = others.setdefault(recipe_of(core, k, cut, switches, blocks, bare), [])
-            if all(model != name for name, _ in spellings):
-                spellings.append((model, {**params, "arch": first["arch"]}))
+def dot_spaces(capture: Capture, pins: Params, oracle: Oracle) -> Iterator[SearchSpace]:
+    cores = cores_for(capture.problem, pins, lambda problem: problem.plan.product)
+    yield _with_cores(listed_space(capture, pins, oracle, cores), cores)
 
-    def spell(recipe: Recipe) -> list[Spelling]:
-        general = product(cores[recipe.core], own.get(recipe, ()) if "gemm" in models else ())
-        switches = recipe.switches._asdict()
-        return [
-            *(("gemm", {**x, "promote_every": p, "split_length": s, **switches}) for x, (p, s) in general),
-            *others.get(recipe, ()),
-        ]
 
-    ranks: dict[object, int] = {core: complexity(("gemm", names[0])) for core, names in cores.items()}
-    ranks |= {Switches(**params): complexity(("gemm", params)) for params in options}
-    recipes = list(others)
-    if "gemm" in models:
-        recipes = sorted(own, key=lambda x: ranks[x.core] + ranks[x.switches] + (x.chain < k) + (x.split < k))
-    if not recipes:
-        raise InputError(f"{' and '.join(models)} cannot take these tensors with these parameters")
-    lengths = [name for name in ("promote_every", "split_length") if name not in pins]
-    searched = [
-        describe(cores),
-        *(f"every {name}" for name in lengths),
-        *(x for x in varied if x not in pins),
+def _with_cores(space: SearchSpace, cores: Cores) -> SearchSpace:
+    return replace(space, searched=[describe(cores), *space.searched]) if cores else space
+
+
+def product_spaces(
+    capture: Capture, pins: Params, oracle: Oracle, *, any_input: bool = False
+) -> list[SearchSpace]:
+    """Switches that cannot change this capture's bits keep their defaults, unless `any_input` may follow."""
+    problem, cores = capture.problem, cores_for(capture.problem, pins, _product_of)
+    if not cores or any(core.kind for core in cores):  # it has no chains to cut
+        return [_with_cores(listed_space(capture, pins, oracle, cores), cores)]
+    first = next(iter(cores.values()))[0]
+    if not (k := _product_of(problem.with_params(**first)).k):
+        raise InputError("its tensors are empty, so there is nothing to reproduce")
+    if problem.model is gemm.MODEL:
+        check_length(k, pins)
+        return [_Kin(capture, first, pins, oracle, any_input).general_space(cores)]
+    return _listed_spaces(capture, cores, pins, oracle, any_input)
+
+
+def _listed_spaces(
+    capture: Capture, cores: Cores, pins: Params, oracle: Oracle, any_input: bool
+) -> list[SearchSpace]:
+    """Of the variants that the model lists, each read off its plan. Those of one kin share a space."""
+    kins: dict[Hashable, tuple[_Kin, dict[Recipe, list[Spelling]]]] = {}
+    refusals, name = [], capture.problem.model.name
+    for choosing in cores.values():
+        for params in variants(capture.problem.with_params(**choosing[0]), pins):
+            try:
+                product = _product_of(capture.problem.with_params(**choosing[0], **params))
+                if (kin := _kin(product)) not in kins:
+                    kins[kin] = _Kin(capture, {**choosing[0], **params}, pins, oracle, any_input), {}
+            except InputError as error:
+                refusals.append(error)
+                continue
+            shared, spellings = kins[kin]
+            spellings.setdefault(shared.recipe(product), [(name, {**x, **params}) for x in choosing])
+    if not kins:
+        raise refusals[0]
+    searched = [describe(cores), *(name for name in capture.problem.model.searched if name not in pins)]
+    return [
+        shared.space(sorted(found, key=lambda x: complexity(found[x][0])), partial(_listed, found), searched)
+        for shared, found in kins.values()
     ]
-    unseen = [name for name in relevant if relevant[name] and name in idle and name != "plus_zero"]
-    return Family(
-        capture,
-        recipes,
-        spell,
-        f"gemm and its presets: {'; '.join(searched)}" if "gemm" in models else " and ".join(models),
-        lambda recipes, capture, wrong: _screen(recipes, capture, window_on(wrong, len(recipes)), oracle),
-        lambda x: proof_cost(x.core, m, n, k, ceil_div(k, x.split) * ceil_div(x.split, x.chain)),
-        [f"These inputs cannot show {', '.join(unseen)}: every value gives the same bits."] if unseen else [],
-    )
 
 
-def _scales_of(capture: Capture) -> tuple[Scaling | None, Array, Array]:
-    inputs, asked = capture.problem.inputs, capture.problem.params.get("scaling")
-    return scales_for(
-        inputs.get("scale_a"), inputs.get("scale_b"), *product_shape(inputs["a"], inputs["b"]), asked
-    )
+def _listed(spellings: dict[Recipe, list[Spelling]], recipe: Recipe) -> list[Spelling]:
+    return spellings.get(recipe, [])
 
 
-def _screen(recipes: Sequence[Recipe], capture: Capture, window: Window, form: Oracle) -> list[Recipe]:
-    inputs, (scaling, u, v) = capture.problem.inputs, _scales_of(capture)
-    a, b, u, v = inputs["a"][window.rows], inputs["b"][window.cols], u[window.rows], v[window.cols]
-    bias = as_float32("bias", inputs["bias"]).ravel()[window.cols] if "bias" in inputs else None
-    blocks, kept = scaling in BY_BLOCK, set[Recipe]()
-    groups: dict[tuple[TensorCore, Switches], list[Recipe]] = {}
-    for recipe in recipes:  # those that differ only in the epilogue share their sums
-        shared = recipe.switches if blocks else Switches(ftz=recipe.switches.ftz)
-        groups.setdefault((recipe.core, shared), []).append(recipe)
-    for (core, shared), group in groups.items():
-        lengths, which = np.unique([(x.chain, x.split) for x in group], axis=0, return_inverse=True)
-        sums = _sums(a, b, (u, v) if blocks else None, core, lengths, shared, form)
-        for x in {recipe.switches for recipe in group}:
-            alike = np.flatnonzero([recipe.switches == x for recipe in group])
-            total = sums[which[alike]]
-            factors = (
-                scaled_factors(total, u, v.T, x.scale_order, x.ftz, form) if scaling and not blocks else None
-            )
-            values = finish(total, factors, bias, x.fused_bias, x.plus_zero, x.ftz, form)
-            kept.update(group[i] for i in alike[agree(values, capture.outputs["out"], window)])
-    return [recipe for recipe in recipes if recipe in kept]
+def _kin(product: Product) -> Hashable:
+    """All of a product that its recipe leaves open."""
+    choices = [value for name, value in vars(product.steps).items() if name not in _SEARCHED_FIELDS]
+    return *choices, product.as_operand, *((name, x.dtype, x.shape) for name, x in product.tensors.items())
 
 
-def _sums(
-    a: Array,
-    b: Array,
-    block_scales: tuple[Array, Array] | None,
-    core: TensorCore,
-    lengths: Array,
-    switches: Switches,
-    form: Oracle,
-) -> Array:
-    """What `gemm` holds before its epilogue, for each pair of lengths of a chain and of a split."""
-    (chain, split), ftz = lengths.T, switches.ftz
+class _Kin:
+    """The products on one capture that differ from that with `params` only in their recipe."""
 
-    def next_break(ways: Array, place: int) -> Any:
-        return place + np.minimum(chain[ways], split[ways] - place % split[ways])
+    def __init__(
+        self, capture: Capture, params: Params, pins: Params, oracle: Oracle, any_input: bool
+    ) -> None:
+        self.capture, self.pins, self.oracle = with_typed_outputs(capture, [params], oracle), pins, oracle
+        self.product = _product_of(capture.problem.with_params(**params))
+        steps, x = self.product.steps, self.product.operands
+        self.canon = Canon(self.product.k, steps.scales_chains, not (steps.scaling or has_epilogue(steps, x)))
+        has_stages = steps.alpha != 1 or steps.gated_silu or x.keys() & {"c", "scale_bias"}
+        factors = {name: x[name] for name in x.keys() - {"indices"}}
+        idle = set() if any_input or has_stages else idle_switches(factors, self.capture.outputs["out"])
+        self.idle = [name for name in open_switches(steps, x) if name in idle - pins.keys()]
+        self.varied = [name for name in open_switches(steps, x) if name not in self.idle]
+        self.may_underflow = not any_input and "ftz" not in self.idle
 
-    def promoted(total: Array, chains: Array, block: int) -> Array:
-        if not block_scales:
-            return added(total, chains, ftz, form)
-        u, v = block_scales
-        x, y = scaled_factors(chains, u[:, block, None], v[:, block], switches.scale_order, ftz, form)
-        return (
-            form.fma(x, y, total, ftz=ftz)
-            if switches.fused
-            else added(form.mul(x, y, ftz=ftz), total, ftz, form)
+    def recipe(self, product: Product) -> Recipe:
+        core, switches = arithmetic(product), {name: getattr(product.steps, name) for name in self.varied}
+        assert core
+        return self.canon.of_steps(core, product.steps, Switches(**switches))
+
+    def space(
+        self, recipes: Sequence[Recipe], spell: Callable[[Recipe], list[Spelling]], searched: list[str]
+    ) -> SearchSpace:
+        unseen = ", ".join(name for name in self.idle if name != "plus_zero")
+        wider = "" if self.product.steps.out_dtype == "f32" else "A float32 output may, and "
+        return SearchSpace(
+            self.capture,
+            recipes,
+            spell,
+            [self.capture.problem.model.name],
+            searched,
+            self._screen,
+            self._cost,
+            [f"These inputs cannot show {unseen}: every value gives the same bits."] if unseen else [],
+            f"This dump cannot tell them apart. {wider}{_PROBING}",
+            _kin(self.product),
         )
 
-    zero = np.float32(0.0 if block_scales else -0.0)  # adding to -0 changes nothing
-    parts = np.full((len(lengths), len(a), len(b)), zero)
-    totals = np.full_like(parts, -0.0)
-    for ways, place, chains in walk(a, b, core, len(lengths), next_break, form):
-        parts[ways] = promoted(parts[ways], chains, (place - 1) // SCALE_BLOCK)
-        if len(ended := ways[(place % split[ways] == 0) | (place == a.shape[1])]):
-            totals[ended], parts[ended] = added(totals[ended], parts[ended], ftz, form), zero
-    return totals
+    def _screen(self, recipes: Sequence[Recipe], capture: Capture, wrong: Array) -> list[Recipe]:
+        is_own = capture.problem.inputs is self.capture.problem.inputs
+        product = self.product if is_own else replace(self.product, tensors=capture.problem.plan.tensors)
+        return screen(product, recipes, capture.outputs["out"], wrong, self.oracle)
+
+    def _cost(self, recipe: Recipe) -> float:
+        (*rows, n), cut = self.product.shape, recipe.cut
+        chains = ceil_div(cut.k, cut.split_length) * ceil_div(cut.split_length, cut.chain_length)
+        return proof_cost(recipe.core, prod(rows), n, cut.k, chains * recipe.k_groups)
+
+    def general_space(self, cores: Cores) -> SearchSpace:
+        """The general model has too many variants to plan each, so its recipes are built from their parts."""
+        k, pins, name = self.canon.k, self.pins, gemm.MODEL.name
+        axes = {x: list(SWITCH_WORDS[x])[: None if x in self.varied else 1] for x in Switches._fields}
+        options = [Switches(**params) for params in grid(axes, pins)]
+        lengths: dict[Recipe, list[tuple[int | None, int | None]]] = {}
+        for core, switches in combinations(cores, options):
+            # A lone chain is added to zero, where fusion changes only the sign of an underflow.
+            needs_two_chains = not (switches.fused or "fused" in pins or self.may_underflow)
+            for interval, split in cuts(k, core.products, self.canon.scales_chains, pins):
+                recipe = self.canon.of_lengths(core, interval, split, switches)
+                if needs_two_chains and recipe.cut.chain_length == k:
+                    continue
+                known = lengths.setdefault(recipe, [])
+                # Splits of one chain each are promotion by another name. Other spellings add idle parameters.
+                if not known or (split and known == [(split, None)] and not interval):
+                    known.insert(
+                        0 if self.product.tensors["a"].itemsize > 1 else len(known), (interval, split)
+                    )
+
+        def spell(recipe: Recipe) -> list[Spelling]:
+            return [
+                (name, {**x, "promote_every": interval, "split_length": split, **recipe.switches._asdict()})
+                for x, (interval, split) in combinations(cores.get(recipe.core, ()), lengths.get(recipe, ()))
+            ]
+
+        ranks: dict[Any, int] = {core: complexity((name, choosing[0])) for core, choosing in cores.items()}
+        ranks |= {switches: complexity((name, switches._asdict())) for switches in options}
+
+        def rank(x: Recipe) -> int:
+            return int(
+                ranks[x.core] + ranks[x.switches] + (x.cut.chain_length < k) + (x.cut.split_length < k)
+            )
+
+        every = [f"every {x}" for x in ("promote_every", "split_length") if x not in pins]
+        searched = [describe(cores), *every, *(x for x in self.varied if x not in pins)]
+        return self.space(sorted(lengths, key=rank), spell, searched)

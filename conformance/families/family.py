@@ -1,0 +1,35 @@
+"""What the models of one kind of operator share. The engines take it as an argument, and name no model."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from zeroulp.conformance.diagnosis.replay import Hypothesis, Subject, Tensors
+from zeroulp.conformance.dumps.capture import Capture
+from zeroulp.conformance.identify.space import Params, SearchSpace
+from zeroulp.conformance.identify.variants import listed_space
+from zeroulp.simulator.formats import Array
+from zeroulp.simulator.models.model import Model, Problem
+from zeroulp.simulator.oracles import Oracle
+
+
+def _listed_spaces(capture: Capture, pins: Params, oracle: Oracle) -> list[SearchSpace]:
+    return [listed_space(capture, pins, oracle)]
+
+
+@dataclass(frozen=True)
+class Family:
+    """The defaults are what a model gets that has no family."""
+
+    subject: Callable[[Problem, Tensors, Tensors, Oracle], Subject] | None = None
+    """Makes a failed comparison ready for replays, from the problem and the outputs got and wanted."""
+    hypotheses: Callable[[Any], Iterable[Hypothesis]] = lambda subject: ()
+    """The legal variants and the faults to try on such a subject."""
+    search_spaces: Callable[[Capture, Params, Oracle], Iterable[SearchSpace]] = _listed_spaces
+    """The recipes that a capture's model could have used, given the parameters that the user pinned."""
+    core_parameters: tuple[str, ...] = ()
+    """Those that choose a tensor core. They are searched in every model that has them."""
+    readings: Callable[[Mapping[str, Array], Params], Iterable[Params]] = lambda tensors, known: [{}]
+    """The parameters under which `identify` reads a dump's tensors, once for each."""
+    general_model: Model | None = None
+    """The one of which the others are presets."""

@@ -1,0 +1,86 @@
+"""What makes a model of this family out of a function that checks its arguments and gives a `Product`."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, ParamSpec, TypedDict
+
+from zeroulp.simulator.float_mode import in_default_mode
+from zeroulp.simulator.formats import Array
+from zeroulp.simulator.models.coverage import Coverage
+from zeroulp.simulator.models.matmul.product import Product
+from zeroulp.simulator.models.matrices import Selection
+from zeroulp.simulator.models.model import Model, Problem
+from zeroulp.simulator.models.parameters import OPTIONS, checked
+from zeroulp.simulator.models.storage.records import HALVES, Granularity, Storage
+from zeroulp.simulator.oracles import Oracle
+
+_P = ParamSpec("_P")
+
+FP8 = ("e4m3", "e5m2")
+FLOATS = ("f32", *HALVES)
+ANY_OPERAND = (*FP8, "e2m1", *HALVES, "f32")
+F32_SCALES = dict.fromkeys(("scale_a", "scale_b"), ("f32", "e8m0"))
+LISTS = dict.fromkeys(("bias", "offsets", "indices"), 1)
+MATRICES = dict.fromkeys(("a", "b", "c", "scale_a", "scale_b", "scale_bias"), 2)
+
+
+class Options(TypedDict, total=False):
+    """The arguments of `Product.run`, which every model of this family takes."""
+
+    rows: Selection
+    cols: Selection
+    oracle: str | Oracle
+
+
+def runs_product(architectures: Coverage) -> Callable[[Callable[_P, Product]], Callable[_P, Array]]:
+    """Make the function compute the product that it describes. It must end in `**_: Unpack[Options]`."""
+
+    def decorate(describe: Callable[_P, Product]) -> Callable[_P, Array]:
+        *own, _ = inspect.signature(describe).parameters.values()
+        _, *options = inspect.signature(Product.run).parameters.values()
+        options = [option.replace(kind=option.KEYWORD_ONLY) for option in options]
+        signature = inspect.Signature([*own, *options], return_annotation=Array)
+
+        @checked(architectures)
+        @functools.wraps(describe)
+        def plan(*args: _P.args, **kwargs: _P.kwargs) -> Product:
+            if unknown := kwargs.keys() - signature.parameters.keys():
+                raise TypeError(f"{describe.__name__}() got an unexpected keyword argument {min(unknown)!r}")
+            return describe(*args, **kwargs).checked()
+
+        @in_default_mode
+        @functools.wraps(plan)
+        def run(*args: _P.args, **kwargs: _P.kwargs) -> Array:
+            chosen: Any = {name: kwargs[name] for name in OPTIONS if name in kwargs}
+            return plan(*args, **kwargs).run(**chosen)
+
+        vars(run).update(__signature__=signature, plan=plan)
+        return run
+
+    return decorate
+
+
+def product_model(name: str, function: Callable[..., Array], storage: Storage, **fields: Any) -> Model:
+    """The model of a function that `runs_product`. `fields` are further ones of `Model`."""
+    plan = vars(function)["plan"]
+
+    def float64(*tensors: Array, rows: Selection = None, cols: Selection = None, **arguments: Any) -> Array:
+        product: Product = plan(*tensors, **arguments)
+        return product.float64(rows, cols)
+
+    fields = {"float64": float64, "storage": storage, "family": "matmul", "plan": plan} | fields
+    return Model(name, function, **fields)
+
+
+def product_storage(
+    formats: Mapping[str, tuple[str, ...]], scalings: Mapping[str, Granularity] | None = None, **fields: Any
+) -> Storage:
+    return Storage(formats, MATRICES | LISTS, scalings or {}, **fields)
+
+
+def whole_steps(problem: Problem) -> list[int | None]:
+    """None, then every whole number of the tensor core's steps below K, the longest first."""
+    product: Product = problem.plan
+    step = product.core.products if product.core else product.k
+    return [None, *reversed(range(step, product.k, step))]

@@ -1,0 +1,76 @@
+"""Float32 scales and a bias, checked against a product's shape."""
+
+from dataclasses import replace
+from typing import Literal
+
+from numpy.typing import ArrayLike
+
+from zeroulp.simulator.architectures import tensor_core
+from zeroulp.simulator.errors import InputError
+from zeroulp.simulator.formats import Array
+from zeroulp.simulator.models.matmul.product import Product
+from zeroulp.simulator.models.matmul.steps import Gemm
+from zeroulp.simulator.models.matrices import SCALE_BLOCK, as_float32, ceil_div, product_shape, shape_text
+from zeroulp.simulator.models.storage.records import SCALINGS
+
+Scaling = Literal["tensor", "row", "block", "row_block", "block_row"]
+
+
+def dense_product(
+    steps: Gemm,
+    a: Array,
+    b: Array,
+    scale_a: ArrayLike | None = None,
+    scale_b: ArrayLike | None = None,
+    bias: Array | None = None,
+    scaling: Scaling | None = None,
+) -> Product:
+    """Of two matrices of floats. Without `scaling`, the shapes of the scales tell it."""
+    (m, n, k), tensors = product_shape(a, b), {"a": a, "b": b}
+    tensor_core(a, b, steps.arch, steps.instruction, steps.accumulator)
+    if scale_a is not None or scale_b is not None or scaling:
+        if scale_a is None or scale_b is None:
+            raise InputError("scaling needs both scale_a and scale_b; give ones for a side that has none")
+        u, v = as_float32("scale_a", scale_a), as_float32("scale_b", scale_b)
+        steps = replace(steps, scaling=SCALINGS[scaling_mode(u, v, m, n, k, scaling)])
+        if steps.scales_total:
+            u, v = u.reshape(-1, 1), v.reshape(-1, 1)
+        tensors |= {"scale_a": u, "scale_b": v}
+    if bias is not None:
+        added = as_float32("bias", bias)
+        if added.shape not in ((n,), (1, n)):
+            raise InputError(f"bias is {shape_text(added)}, but must be [{n}]: a value for each row of b")
+        tensors["bias"] = added.ravel()
+    return Product(steps, tensors)
+
+
+def scaling_mode(scale_a: Array, scale_b: Array, m: int, n: int, k: int, asked: Scaling | None) -> Scaling:
+    """What the shapes of the scales mean. Where they could mean two things, the caller must say."""
+    blocks = ceil_div(k, SCALE_BLOCK)
+    of_a, of_b = scale_a.shape, scale_b.shape
+    fits: dict[Scaling, bool] = {
+        "tensor": scale_a.size == scale_b.size == 1,
+        "row": of_a in ((m, 1), (m,)) and of_b in ((n, 1), (n,)),
+        "block": of_a == (m, blocks) and of_b == (ceil_div(n, SCALE_BLOCK), blocks),
+        # With one block of K or one column, these shapes mean row or block scales.
+        "row_block": (of_a, of_b) == ((m, blocks), (n, blocks)) and (asked is not None or min(blocks, n) > 1),
+        "block_row": (of_a, of_b) == ((ceil_div(m, SCALE_BLOCK), blocks), (n, blocks))
+        and (asked is not None or min(m, n) > 1),
+    }
+    modes = [mode for mode, fit in fits.items() if fit and asked in (None, mode)]
+    if len(modes) > 1 and "tensor" in modes:  # single values: a scale for a tensor has no second axis
+        modes = modes[:1] if scale_a.ndim < 2 else modes[1:]
+    if len(modes) == 1:
+        return modes[0]
+    given = f"scale_a is {shape_text(scale_a)} and scale_b is {shape_text(scale_b)}"
+    if modes:
+        raise InputError(f"{given}, which could be {' or '.join(modes)} scales; set scaling to say which")
+    wanted = {
+        "tensor": "[1] and [1]",
+        "row": f"[{m}, 1] and [{n}, 1]",
+        "block": f"[{m}, {blocks}] and [{ceil_div(n, SCALE_BLOCK)}, {blocks}]",
+        "row_block": f"[{m}, {blocks}] and [{n}, {blocks}]",
+        "block_row": f"[{ceil_div(m, SCALE_BLOCK)}, {blocks}] and [{n}, {blocks}]",
+    }
+    choices = ", or ".join(f"{shapes} ({mode})" for mode, shapes in wanted.items() if asked in (None, mode))
+    raise InputError(f"{given}, but for M, N, K = {m}, {n}, {k} they must be {choices}")

@@ -1,0 +1,200 @@
+"""What a model states about itself, and a model with its inputs."""
+
+import difflib
+import inspect
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Protocol
+
+import numpy as np
+
+from zeroulp.simulator.errors import InputError
+from zeroulp.simulator.float_mode import in_default_mode
+from zeroulp.simulator.formats import Array
+from zeroulp.simulator.models.coverage import USERS_OWN, Coverage
+from zeroulp.simulator.models.matrices import Selection
+from zeroulp.simulator.models.parameters import Parameter, parameters_of
+from zeroulp.simulator.models.storage.logical import restore, storage_settings
+from zeroulp.simulator.models.storage.records import Restored, Storage
+from zeroulp.simulator.oracles import Oracle
+from zeroulp.simulator.trace import Element, Index, Log, Trace
+
+Outline = dict[str, tuple[tuple[int, ...], np.dtype[Any]]]
+"""Each output's shape and type."""
+
+
+def outline_of(outputs: Mapping[str, Array]) -> Outline:
+    return {name: (x.shape, x.dtype) for name, x in outputs.items()}
+
+
+class Plan(Protocol):
+    """A model's checked arguments and its steps, as one frozen object. Each family has its own kind."""
+
+    def outline(self) -> Outline: ...
+
+    def trace(self, index: Index) -> Trace:
+        """Run the steps on the least problem that gives this element of `out`, and log them."""
+
+
+Candidates = Sequence[Any] | Callable[["Problem"], Sequence[Any]]
+"""Values to try for a parameter, the likeliest first."""
+
+
+@dataclass(frozen=True)
+class Model:
+    """A function whose positional arguments are tensors, and whose keyword-only ones are parameters."""
+
+    name: str
+    function: Callable[..., Any]
+    float64: Callable[..., Array] | None = None
+    """The first output without its roundings, from the same arguments."""
+    outputs: tuple[str, ...] = ("out",)
+    on_request: tuple[str, ...] = ()
+    """Further outputs, which the parameter `partials` asks for."""
+    hazards: Callable[..., list[str]] = lambda **_: []
+    """Warnings about inputs that meet a known weakness of the kernel, from the same arguments."""
+    storage: Storage = field(default_factory=Storage)
+    """What lets its tensors be read when they are not in logical form."""
+    read_only_with: Mapping[str, str] = field(default_factory=dict)
+    """Optional inputs that go unread unless a parameter is given, each with that parameter."""
+    family: str | None = None
+    """The operator family that gives it hard cases, diagnosis and identify. A user's model has none."""
+    plan: Callable[..., Plan] | None = None
+    """Checks the same arguments, and computes nothing."""
+    searched: Mapping[str, Candidates] = field(default_factory=dict)
+    """The parameters that `identify` searches, besides those that choose a tensor core."""
+    other_names: tuple[str, ...] = ()
+
+    @property
+    def summary(self) -> str:
+        return (self.function.__doc__ or "").partition("\n")[0]
+
+    @property
+    def architectures(self) -> Coverage:
+        """Those that its function was `checked` for."""
+        return getattr(self.function, "architectures", USERS_OWN)
+
+    @cached_property
+    def inputs(self) -> dict[str, bool]:
+        """Each input tensor's name, and whether it is required."""
+        arguments = inspect.signature(self.function).parameters.values()
+        return {p.name: p.default is p.empty for p in arguments if p.kind is p.POSITIONAL_OR_KEYWORD}
+
+    @cached_property
+    def parameters(self) -> dict[str, Parameter]:
+        """Its own, and the settings that are needed most."""
+        usual = {name: x for name, x in self.settings.items() if name in ("a_dtype", "b_dtype", "b_layout")}
+        return {**parameters_of(self.function), **usual}
+
+    @cached_property
+    def settings(self) -> dict[str, Parameter]:
+        """The parameters that say how tensors are stored and not what is computed."""
+        found = storage_settings([*self.inputs, *self.all_outputs], self.storage)
+        return {name: setting for name, setting in found.items() if name not in parameters_of(self.function)}
+
+    @property
+    def all_outputs(self) -> tuple[str, ...]:
+        return self.outputs + self.on_request
+
+    def takes(self, option: str) -> bool:
+        return option in inspect.signature(self.function).parameters
+
+    def require_inputs(self, names: Collection[str]) -> None:
+        if missing := [name for name, required in self.inputs.items() if required and name not in names]:
+            given = ", ".join(list(names)[:8]) or "none"
+            raise InputError(
+                f"model {self.name} needs the tensor {' and '.join(missing)}; it got {given:.200}"
+            )
+
+    def bind(self, tensors: Mapping[str, Any], params: Mapping[str, Any]) -> "Problem":
+        state = self.restore({name: x for name, x in tensors.items() if name not in self.all_outputs}, params)
+        return Problem(self, state.tensors, state.params)
+
+    @in_default_mode
+    def restore(self, tensors: Mapping[str, Any], params: Mapping[str, Any]) -> Restored:
+        """Check the names and the parameters, and bring the tensors into logical form.
+
+        The type of `out` stands in for a missing `out_dtype`.
+        """
+        rules = self.parameters | self.settings
+        for name in params:
+            if name not in rules:
+                known = suggest(name, [*rules, *self.inputs], self.parameters)
+                raise InputError(f"model {self.name} has no parameter {name!r:.60}; {known}")
+        values, settings = (
+            {
+                name: kind[name].check(value)
+                for name, value in params.items()
+                if name in kind and value is not None
+            }
+            for kind in (parameters_of(self.function), self.settings)
+        )
+        self.require_inputs(tensors)
+        used = {
+            name: np.asarray(tensors[name]) for name in (*self.inputs, *self.all_outputs) if name in tensors
+        }
+        state = restore(Restored(used, values, settings), self.storage, self.parameters.get("out_dtype"))
+        for name, parameter in self.parameters.items():
+            if parameter.default is inspect.Parameter.empty and name not in values:
+                raise InputError(f"model {self.name} needs the parameter {name}: {parameter.rule}")
+        return state
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A model with its inputs and parameters."""
+
+    model: Model
+    inputs: Mapping[str, Array]
+    params: Mapping[str, Any]
+
+    @cached_property
+    def plan(self) -> Any:
+        """Of the kind that the model's family has, or None."""
+        return self.model.plan(**self.inputs, **self.params) if self.model.plan else None
+
+    def with_params(self, **params: Any) -> "Problem":
+        return replace(self, params={**self.params, **params})
+
+    @in_default_mode
+    def predict(self, oracle: Oracle, rows: Selection = None, cols: Selection = None) -> dict[str, Array]:
+        if self.model.family is None:  # there each `chain` would report the whole work as done
+            oracle = replace(oracle, on_progress=lambda fraction: None)
+        options: dict[str, Any] = {"oracle": oracle} if self.model.takes("oracle") else {}
+        if rows is not None or cols is not None:
+            if not self.model.takes("rows"):
+                raise InputError(f"model {self.model.name} has no rows or columns to choose; leave them out")
+            options |= {name: x for name, x in (("rows", rows), ("cols", cols)) if x is not None}
+        result = self.model.function(**self.inputs, **self.params, **options)
+        values = result if isinstance(result, tuple) else (result,)
+        names = getattr(result, "_fields", self.model.outputs)
+        if len(values) != len(names) or not all(isinstance(x, np.ndarray) for x in values):
+            raise InputError(f"model {self.model.name} must return a NumPy array for {' and '.join(names)}")
+        return dict(zip(names, values, strict=True))
+
+    def outline(self, oracle: Oracle) -> Outline:
+        """It checks all the inputs, and computes as little as it can."""
+        if self.plan:
+            return dict(self.plan.outline())
+        if not self.model.takes("rows"):
+            return outline_of(self.predict(oracle))
+        no_rows, no_cols = self.predict(oracle, rows=[])["out"], self.predict(oracle, cols=[])["out"]
+        return {"out": ((*no_cols.shape[:-1], no_rows.shape[-1]), no_rows.dtype)}
+
+    @in_default_mode
+    def trace(self, index: Index) -> Trace:
+        """The history of one element of `out`."""
+        if self.plan:
+            return Trace(*self.plan.trace(index)).with_store()
+        if not (self.model.takes("rows") and self.model.takes("oracle")):
+            raise InputError(f"model {self.model.name} cannot be traced; it must take rows, cols and oracle")
+        *batch, row, col = index
+        log = Log.of_product(self.inputs)
+        out = self.predict(log.oracle(), [row], [col])["out"]
+        return Trace(log.steps, [Element("out", index, out[*batch, 0])]).with_store()
+
+
+def suggest(wrong: str, candidates: Iterable[str], listed: Iterable[str]) -> str:
+    close = [name for name in difflib.get_close_matches(wrong, candidates, 1, 0.75) if name != wrong]
+    return f"did you mean {close[0]}?" if close else f"use one of {', '.join(listed)}"
