@@ -5,16 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from zeroulp.conformance.families.quantisation import unquantised
 from zeroulp.conformance.results import ErrorBudget, ErrorProfile
-from zeroulp.conformance.samples import SIDE, Sample, is_attention
+from zeroulp.conformance.samples import SIDE, Sample
 from zeroulp.simulator.formats import Array, exponents, find_format, type_name, widen
-from zeroulp.simulator.models.storage.codes import as_format
 from zeroulp.simulator.oracles import Oracle
 
 _ERROR_BINS = (-8, 24)
 _CHUNK_ELEMENTS = 1 << 18
-_STORED_LIKE_THE_OUTPUT = ("c", "bias")
 
 
 def error_profile(name: str, got: Array, exact: Array) -> ErrorProfile | None:
@@ -44,11 +41,15 @@ def relative_rms(error: Array, reference: Array) -> float | None:
 
 def error_budget(sample: Sample, got: Array, want: Array, oracle: Oracle) -> ErrorBudget | None:
     """For the models that add up in float32. `got` and `want` are whole outputs."""
-    if not (sample.selection or is_attention(sample.problem)):
+    if not sample.operands:
         return None
-    sample, narrow = _with_float32_output(sample, type_name(want)), widen(want[sample.index])
+    sample, narrow = sample.with_float32_output(type_name(want)), widen(want[sample.index])
+    codes = [
+        name for name, x in sample.problem.inputs.items() if name in {*sample.operands} and x.itemsize == 1
+    ]
+    guessed = [name for name in codes if name not in sample.originals]
     with np.errstate(all="ignore"):
-        exact, (ideal, estimated) = sample.float64(), unquantised(sample)
+        exact, ideal = sample.float64(), sample.unquantised(guessed) if guessed or sample.originals else None
     if want.dtype == np.float32:
         wide = narrow
     else:
@@ -64,18 +65,9 @@ def error_budget(sample: Sample, got: Array, want: Array, oracle: Oracle) -> Err
     if accumulation is None or rounding is None:  # nothing but zeros, infinities and NaN
         return None
     quantisation = None if ideal is None else between(exact, ideal)
-    return ErrorBudget(int(finite.sum()), quantisation, estimated, accumulation, rounding, _excess(got, want))
-
-
-def _with_float32_output(sample: Sample, out_format: str) -> Sample:
-    problem = sample.problem
-    inputs = dict(problem.inputs)
-    for name in _STORED_LIKE_THE_OUTPUT:
-        if name in inputs and (name != "c" or problem.params.get("beta")):  # or else c is not read
-            x = inputs[name]
-            inputs[name] = (as_format(name, x, out_format) if x.dtype.kind in "iu" else x).astype(np.float32)
-    params = {**problem.params, "out_dtype": "f32"}
-    return replace(sample, problem=replace(problem, inputs=inputs, params=params))
+    return ErrorBudget(
+        int(finite.sum()), quantisation, bool(guessed), accumulation, rounding, _excess(got, want)
+    )
 
 
 def _excess(got: Array, want: Array) -> float | None:

@@ -2,6 +2,7 @@
 
 import hashlib
 from math import prod
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -9,6 +10,8 @@ from numpy.typing import ArrayLike
 from zeroulp.simulator.formats import F32, Array, Format
 
 Shape = tuple[int, ...]
+
+DATA = Path(__file__).parent / "data"
 
 
 class Draws:

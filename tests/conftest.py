@@ -9,9 +9,9 @@ import pytest
 from typer.testing import CliRunner
 
 from zeroulp.cli import app
+from zeroulp.conformance.families.matmul.inputs.fp8 import ordinary
 from zeroulp.conformance.observe.devices import LiveGpu
 from zeroulp.conformance.observe.host import all_to_cupy
-from zeroulp.conformance.suites.gemm_fp8 import ordinary
 from zeroulp.conformance.suites.runner import run_case
 from zeroulp.device import DeviceUnavailable
 from zeroulp.device.machine import find_gpu, require_hopper

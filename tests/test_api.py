@@ -5,7 +5,7 @@ import pytest
 
 import zeroulp
 from zeroulp.conformance.dumps.capture_files import load_capture
-from zeroulp.conformance.suites.gemm_fp8 import ordinary
+from zeroulp.conformance.families.matmul.inputs.fp8 import ordinary
 from zeroulp.simulator.formats import bits
 
 MODEL = "torch.scaled_mm"

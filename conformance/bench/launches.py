@@ -15,10 +15,10 @@ from zeroulp.conformance.bench.timing import (
     cuda_torch,
     predicted,
 )
+from zeroulp.conformance.families.matmul.inputs import halves, int8
 from zeroulp.conformance.observe.cases import Tensors
 from zeroulp.conformance.observe.host import all_to_cupy, to_numpy
-from zeroulp.conformance.suites import attention, split_k
-from zeroulp.conformance.suites import gemm_int8 as int8
+from zeroulp.conformance.suites import attention
 from zeroulp.device import PagedCache, decode_attention, gemm_fp8, gemm_int8, gemm_split_k
 from zeroulp.device.machine import find_gpu, import_cupy, require_hopper
 
@@ -34,7 +34,7 @@ def _fp8() -> Call:
 
 
 def _split_k() -> Call:
-    x = split_k.ordinary("f16", 16, 128, 512)
+    x = halves.ordinary("f16", 16, 128, 512)
     return partial(gemm_split_k, **all_to_cupy(x), splits=2), "lmdeploy.gemm", x, {"splits": 2}
 
 

@@ -17,7 +17,6 @@ from zeroulp.conformance.dumps.sources import Opener
 from zeroulp.conformance.families.registry import family_of
 from zeroulp.conformance.gpu_oracle import predict_with
 from zeroulp.conformance.results import Result
-from zeroulp.conformance.samples import sample_of
 from zeroulp.conformance.tensor_files import serialise, write_tensors
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, type_name
@@ -93,7 +92,7 @@ def check_capture(name: str, capture: Capture, oracle: Oracle, *, measure_exact:
     result = diagnose(result, got, want, problem, family_of(problem.model), oracle)
     if problem.model.float64 is None or (result.status == "exact" and not measure_exact):
         return result
-    sample = sample_of(problem, capture.originals, want["out"].shape)
+    sample = family_of(problem.model).sample(problem, capture.originals, want["out"].shape)
     return replace(
         result,
         float64_error=error_profile("out", got["out"][sample.index], sample.float64()),

@@ -2,15 +2,23 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from zeroulp.conformance.diagnosis.replay import Hypothesis, Subject, Tensors
 from zeroulp.conformance.dumps.capture import Capture
 from zeroulp.conformance.identify.space import Params, SearchSpace
 from zeroulp.conformance.identify.variants import listed_space
+from zeroulp.conformance.samples import Sample, sample_of
 from zeroulp.simulator.formats import Array
 from zeroulp.simulator.models.model import Model, Problem
 from zeroulp.simulator.oracles import Oracle
+
+
+class HardCase(NamedTuple):
+    name: str
+    format: str
+    arguments: Callable[[], dict[str, Any]]
+    """A model's tensors, and those of its parameters that say what the tensors mean."""
 
 
 def _listed_spaces(capture: Capture, pins: Params, oracle: Oracle) -> list[SearchSpace]:
@@ -31,5 +39,9 @@ class Family:
     """Those that choose a tensor core. They are searched in every model that has them."""
     readings: Callable[[Mapping[str, Array], Params], Iterable[Params]] = lambda tensors, known: [{}]
     """The parameters under which `identify` reads a dump's tensors, once for each."""
+    sample: Callable[[Problem, Tensors, tuple[int, ...]], Sample] = sample_of
+    """The part of an output of this shape whose error is measured, given the operands' originals."""
+    hard_cases: Callable[[Model, str | None, Mapping[str, int]], Iterable[HardCase]] | None = None
+    """For a scaling, and multiples of the sizes. Without any, a model gets the inputs of our own cases."""
     general_model: Model | None = None
     """The one of which the others are presets."""

@@ -6,6 +6,7 @@ from zeroulp.conformance.diagnosis.replay import Hypothesis
 from zeroulp.conformance.families.attention.cache_faults import cache_faults
 from zeroulp.conformance.families.attention.decode import Decoding
 from zeroulp.conformance.families.attention.flash import Flashing, flash_faults
+from zeroulp.conformance.families.attention.sample import cache_sample
 from zeroulp.conformance.families.attention.search import cache_readings, decode_spaces, flash_spaces
 from zeroulp.conformance.families.attention.softmax_faults import legal_softmaxes, softmax_faults
 from zeroulp.conformance.families.family import Family
@@ -21,7 +22,7 @@ def _decode_faults(subject: Decoding) -> Iterator[Hypothesis]:
 _FAMILIES = {
     "matmul": MATMUL,
     "dot": DOT,
-    "decode": Family(Decoding, _decode_faults, decode_spaces, ("arch",), cache_readings),
+    "decode": Family(Decoding, _decode_faults, decode_spaces, ("arch",), cache_readings, cache_sample),
     "attention": Family(Flashing, flash_faults, flash_spaces),
     "quantise": Family(Quantising, quantiser_faults, core_parameters=("arch",)),
     "conversion": Family(Conversion, core_parameters=("arch",)),

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from zeroulp.conformance.inputs import Draws, special_values
+from zeroulp.conformance.inputs import DATA, Draws, special_values
 from zeroulp.conformance.observe.cases import Case, Tensors, from_model
 from zeroulp.conformance.observe.harness import Harness
-from zeroulp.conformance.suites.shipped_captures import DATA, Stored, stored_captures
+from zeroulp.conformance.suites.shipped_captures import Stored, stored_captures
 from zeroulp.device.kernels.attention import (
     Method,
     PagedCache,

@@ -1,23 +1,19 @@
 """Our int8 GEMM, with each of its visitors, against the model `sglang.gemm_int8`."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import astuple
 from functools import partial
 from itertools import product
 from typing import Any, Literal
 
-import numpy as np
-
-from zeroulp.conformance.inputs import Draws, special_values
+from zeroulp.conformance.families.matmul.inputs.int8 import TENSORS, large_sums, ordinary, special_scales
 from zeroulp.conformance.observe.cases import Case, Tensors, from_model
 from zeroulp.conformance.observe.harness import DENSE, Harness, Placement
 from zeroulp.conformance.suites.shipped_captures import stored_captures
 from zeroulp.device.kernels.gemm_int8 import LARGE, MEDIUM, SMALL, gemm_int8, kernel_for
 from zeroulp.device.kernels.tiling import Tiling
-from zeroulp.simulator.formats import F32, FORMATS, Array
+from zeroulp.simulator.formats import FORMATS
 from zeroulp.simulator.layouts.tiles import mma_tile, wgmma_tile
-
-TENSORS = ("a", "b", "scale_a", "scale_b", "bias")
 
 
 def _launch(
@@ -47,41 +43,6 @@ def case(
         tile=mma_tile(*astuple(tiling)[:4]) if isinstance(tiling, Tiling) else wgmma_tile(128, 256),
         **from_model("sglang.gemm_int8", out_dtype=out_dtype, variant=variant),
     )
-
-
-def ordinary(
-    m: int, n: int, k: int, bias: str = "", batched: Collection[str] = (), batches: int = 3
-) -> dict[str, Array]:
-    """`bias` names its format, and `batched` the tensors that lead with a batch axis."""
-    draws = Draws((m, n, k))
-    lead = {name: (batches,) if name in batched else () for name in TENSORS}
-    x = {
-        name: draws.integers((*lead[name], rows, k), -128, 127).astype(np.int8)
-        for name, rows in (("a", m), ("b", n))
-    }
-    x |= {
-        name: draws.floats((*lead[name], rows, 1), -9, -7) for name, rows in (("scale_a", m), ("scale_b", n))
-    }
-    return x | ({"bias": draws.floats((*lead["bias"], n), -1, 2, FORMATS[bias])} if bias else {})
-
-
-def large_sums() -> Tensors:
-    """Codes near -128 and 127 over a long K, so that the sums pass 2^24 and round on the way to float32."""
-    x, draws = ordinary(9, 24, 4100), Draws("large")
-    return x | {
-        "a": draws.integers((9, 4100), -128, -120).astype(np.int8),
-        "b": draws.integers((24, 4100), 120, 127).astype(np.int8),
-    }
-
-
-def special_scales() -> Tensors:
-    """Zero sums under negative scales, products round 2^-126, and infinite and NaN scales."""
-    x, draws = ordinary(32, 40, 48), Draws("special")
-    x["a"][::5] = 0
-    return x | {
-        name: draws.sprinkle(draws.floats(x[name].shape, -72, -60), special_values(F32), 5)
-        for name in ("scale_a", "scale_b")
-    }
 
 
 def cases() -> Iterator[Case]:

@@ -24,7 +24,6 @@ from zeroulp.conformance.observe.devices import (
 from zeroulp.conformance.observe.libraries.trials import Trial
 from zeroulp.conformance.observe.libraries.watching import unmodelled
 from zeroulp.conformance.results import Cause, Result
-from zeroulp.conformance.samples import sample_of
 from zeroulp.device.errors import DeviceUnavailable
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.float_mode import in_default_mode
@@ -136,7 +135,7 @@ def run_case(case: Case, device: Device, oracle: Oracle, keep: Keep | None = Non
     if problem is None:
         return result
     if problem.model.float64:
-        sample = sample_of(problem, {}, want["out"].shape)
+        sample = family_of(problem.model).sample(problem, {}, want["out"].shape)
         result = replace(result, error_budget=error_budget(sample, got["out"], want["out"], oracle))
     outputs = {name: got[name] for name in problem.model.all_outputs if name in got}
     if keep and any(tensor.mismatches for tensor in result.tensors if tensor.tensor in outputs):

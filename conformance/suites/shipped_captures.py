@@ -6,10 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from zeroulp.conformance.dumps.capture_files import load_capture
+from zeroulp.conformance.inputs import DATA
 from zeroulp.conformance.observe.cases import Case, Tensors
 from zeroulp.conformance.tensor_files import open_tensors
-
-DATA = Path(__file__).parents[1] / "data"
 
 
 @dataclass(frozen=True)

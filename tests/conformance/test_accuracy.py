@@ -7,9 +7,10 @@ import zeroulp
 from zeroulp.conformance import samples
 from zeroulp.conformance.accuracy import error_profile
 from zeroulp.conformance.dumps.capture_files import check_capture, load_capture, save_capture
+from zeroulp.conformance.families.matmul.inputs import halves
 from zeroulp.conformance.families.matmul.studies import promotion_error, split_error
 from zeroulp.conformance.inputs import Draws
-from zeroulp.conformance.suites import attention, split_k
+from zeroulp.conformance.suites import attention
 from zeroulp.simulator.formats import bits, round_to, widen
 from zeroulp.simulator.oracles import get_oracle
 
@@ -79,7 +80,7 @@ def test_attention_estimates_come_close_to_the_measurement(budget, kv_format):
 
 
 def test_16_bit_operands_and_a_c_in_the_outputs_format(budget):
-    x = split_k.ordinary("f16", 20, 24, 128, c="f16")
+    x = halves.ordinary("f16", 20, 24, 128, c="f16")
     measured = budget("lmdeploy.gemm", **x, beta=0.5)
     assert measured.quantisation is None
     assert 0 < measured.accumulation < measured.output_rounding / 100

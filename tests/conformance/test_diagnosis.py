@@ -5,9 +5,10 @@ import zeroulp
 from zeroulp.conformance.diagnosis import hypotheses, subject_of
 from zeroulp.conformance.diagnosis.replay import Hypothesis, Window
 from zeroulp.conformance.diagnosis.search import Sample
+from zeroulp.conformance.families.matmul.inputs import fp8, halves, int8
 from zeroulp.conformance.families.registry import family_of
 from zeroulp.conformance.inputs import Draws
-from zeroulp.conformance.suites import all_cases, attention, gemm_fp8, gemm_int8, quantize_fp8, split_k
+from zeroulp.conformance.suites import all_cases, attention, quantize_fp8
 from zeroulp.simulator import round_to
 from zeroulp.simulator.formats import bits
 from zeroulp.simulator.models.registry import get_model
@@ -22,8 +23,8 @@ def flash_inputs():
 
 
 def row_scaled(m, n, k):
-    scales = gemm_int8.ordinary(m, n, 1)
-    return gemm_fp8.ordinary(m, n, k) | {name: scales[name] for name in ("scale_a", "scale_b")}
+    scales = int8.ordinary(m, n, 1)
+    return fp8.ordinary(m, n, k) | {name: scales[name] for name in ("scale_a", "scale_b")}
 
 
 def microscaled(codes, scales, block, m=20, n=24, k=384):
@@ -35,23 +36,23 @@ def microscaled(codes, scales, block, m=20, n=24, k=384):
 
 
 PROBLEMS = {
-    "block": (FP8, lambda: gemm_fp8.ordinary(20, 264, 400), {}),
-    "grouped": (FP8, lambda: gemm_fp8.ordinary((5, 0, 9), 136, 256), {"out_dtype": "f32"}),
+    "block": (FP8, lambda: fp8.ordinary(20, 264, 400), {}),
+    "grouped": (FP8, lambda: fp8.ordinary((5, 0, 9), 136, 256), {"out_dtype": "f32"}),
     "rows": ("torch.scaled_mm", lambda: row_scaled(20, 24, 384), {}),
     "tensor": (
         "gemm",
         lambda: row_scaled(9, 24, 384) | {"scale_a": np.float32([0.3]), "scale_b": np.float32(1e-4)},
         {"split_length": 128, "out_dtype": "e4m3"},
     ),
-    "unscaled": ("gemm", lambda: split_k.ordinary("bf16", 9, 24, 200), {}),
+    "unscaled": ("gemm", lambda: halves.ordinary("bf16", 9, 24, 200), {}),
     "split_k": (
         "lmdeploy.gemm",
-        lambda: split_k.ordinary("f16", (9, 3), 24, 300, "f16", indexed=True, scale_bias=True),
+        lambda: halves.ordinary("f16", (9, 3), 24, 300, "f16", indexed=True, scale_bias=True),
         {"splits": 3, "alpha": 0.7, "beta": 2.0, "gated_silu": True},
     ),
-    "epilogue": ("lmdeploy.epilogue", lambda: split_k.hard_partials(3, "f32"), {"beta": 0.5}),
-    "int8": ("sglang.gemm_int8", lambda: gemm_int8.ordinary(9, 24, 1100, "bf16", gemm_int8.TENSORS, 2), {}),
-    "int32": ("torch.int_mm", lambda: {x: gemm_int8.ordinary(9, 24, 1100)[x] for x in "ab"}, {}),
+    "epilogue": ("lmdeploy.epilogue", lambda: halves.hard_partials(3, "f32"), {"beta": 0.5}),
+    "int8": ("sglang.gemm_int8", lambda: int8.ordinary(9, 24, 1100, "bf16", int8.TENSORS, 2), {}),
+    "int32": ("torch.int_mm", lambda: {x: int8.ordinary(9, 24, 1100)[x] for x in "ab"}, {}),
     "mxfp4": ("mx_gemm", lambda: microscaled("e2m1", "e8m0", 32), {}),
     "nvfp4": ("mx_gemm", lambda: microscaled("e2m1", "e4m3", 16), {"alpha": 0.3, "out_dtype": "bf16"}),
     "f16_cache": (ATTENTION, lambda: attention.ordinary("f16", "f16", 64, (0, 150), (4, 2)), {"window": 99}),
@@ -126,7 +127,7 @@ def transposed_scales(x):
 
 
 def test_a_wrong_scale_layout_is_proved_and_placed():
-    x = gemm_fp8.ordinary(40, 300, 512)
+    x = fp8.ordinary(40, 300, 512)
     with pytest.raises(zeroulp.MismatchError, match="exact if B's scales are read transposed") as raised:
         zeroulp.assert_exact(zeroulp.predict(FP8, **transposed_scales(x)), FP8, **x)
     assert raised.value.result["first"][2]["where"] == "tile (0, 0), warp 0, lane 1, register 0"
@@ -165,7 +166,7 @@ def test_a_block_scaled_product_gets_its_familys_proofs(fault, kind, words):
 
 
 def test_a_product_of_whole_numbers_gets_its_familys_proofs():
-    x = {side: gemm_int8.ordinary(20, 24, 300)[side] for side in "ab"}
+    x = {side: int8.ordinary(20, 24, 300)[side] for side in "ab"}
     got = zeroulp.predict("torch.int_mm", **x).astype(np.int8).astype(np.int32)
     assert proofs(failure(got, "torch.int_mm", **x)) == [
         ("integer_width", "exact if the sums wrap at 8 bits")
@@ -173,7 +174,7 @@ def test_a_product_of_whole_numbers_gets_its_familys_proofs():
 
 
 def test_a_cause_that_misses_one_bit_is_only_a_hint():
-    x = gemm_fp8.ordinary(200, 300, 512)
+    x = fp8.ordinary(200, 300, 512)
     got = zeroulp.predict(FP8, **transposed_scales(x))
     bits(got)[101, 77] ^= 1
     result = failure(got, FP8, **x)
@@ -182,7 +183,7 @@ def test_a_cause_that_misses_one_bit_is_only_a_hint():
 
 
 def test_a_fault_in_a_few_rows_and_one_block():
-    x = gemm_fp8.ordinary(128, 256, 2048)
+    x = fp8.ordinary(128, 256, 2048)
     stale = x["scale_a"].copy()
     stale[120:, 9] = stale[120:, 8]
     result = failure(zeroulp.predict(FP8, **x | {"scale_a": stale}), FP8, **x)
@@ -196,7 +197,7 @@ def test_a_fault_in_a_few_rows_and_one_block():
 
 
 def test_a_legal_difference_is_not_called_a_bug():
-    x = split_k.ordinary("f16", 16, 64, 2048)
+    x = halves.ordinary("f16", 16, 64, 2048)
     first = failure(zeroulp.predict("lmdeploy.gemm", **x, splits=5, out_dtype="f32"), "lmdeploy.gemm", **x)[
         "causes"
     ][0]
@@ -215,18 +216,18 @@ def test_the_order_of_pytorchs_row_scales_is_a_legal_difference(ran, assumed, sa
     assert cause["text"].endswith(f"(scale_order={ran})")
     same_bits(zeroulp.predict(model, **x, scale_order=ran, out_dtype="f32"), got)
     with pytest.raises(zeroulp.InputError, match="only for row scales"):
-        zeroulp.predict(model, **gemm_fp8.ordinary(20, 264, 400), scale_order=ran)
+        zeroulp.predict(model, **fp8.ordinary(20, 264, 400), scale_order=ran)
 
 
 def test_a_bug_in_a_kernel_that_also_differs_legally():
-    x = gemm_fp8.ordinary(40, 300, 512)
+    x = fp8.ordinary(40, 300, 512)
     result = failure(zeroulp.predict("gemm", **transposed_scales(x), fused=False), "gemm", **x)
     ((kind, text),) = proofs(result)
     assert (kind, "not fused" in text, result["causes"][0]["legal"]) == ("scale_layout", True, False)
 
 
 def test_right_values_in_wrong_places():
-    x = gemm_fp8.ordinary(64, 128, 128)
+    x = fp8.ordinary(64, 128, 128)
     order = np.random.default_rng(0).permutation(64)
     result = failure(zeroulp.predict(FP8, **x)[order], FP8, **x)
     assert "right values in wrong places" in result["place"]
@@ -234,7 +235,7 @@ def test_right_values_in_wrong_places():
 
 
 def test_one_warp_of_one_tile():
-    x = gemm_fp8.ordinary(256, 288, 128)
+    x = fp8.ordinary(256, 288, 128)
     got = zeroulp.predict(FP8, **x)
     got[160:176, 96:192] = round_to(np.random.default_rng(0).normal(size=(16, 96)), "bf16")
     result = failure(got, FP8, **x)
@@ -260,7 +261,7 @@ def test_attention_is_placed_by_sequence_and_head():
 
 @pytest.mark.parametrize("code", [0, 0x7FFF, 0x7FC0])
 def test_a_patch_of_one_value_proves_only_a_missing_store(code):
-    x = gemm_fp8.ordinary(133, 136, 256)
+    x = fp8.ordinary(133, 136, 256)
     got = zeroulp.predict(FP8, **x)
     bits(got)[128:] = code
     assert [kind for kind, _ in proofs(failure(got, FP8, **x))] == ["ragged_edge"]

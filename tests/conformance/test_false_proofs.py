@@ -7,7 +7,7 @@ import pytest
 
 import zeroulp
 from benchmarks.false_proofs import trial
-from zeroulp.conformance.suites import gemm_fp8, split_k
+from zeroulp.conformance.families.matmul.inputs import fp8, halves
 from zeroulp.conformance.tensor_files import open_tensors
 from zeroulp.simulator import round_to
 from zeroulp.simulator.formats import bits, widen
@@ -69,7 +69,7 @@ def test_ones_with_a_compounded_scale_prove_no_missing_store():
 
 
 def test_faults_that_fit_many_values_equally_are_hints_until_the_inputs_part_them():
-    x = split_k.ordinary("f16", 16, 24, 128)
+    x = halves.ordinary("f16", 16, 24, 128)
     alike = {side: np.tile(x[side][:, :32], 4) for side in "ab"}
 
     def without_a_step(inputs):
@@ -89,7 +89,7 @@ def test_an_output_scale_is_a_gain_and_no_other_format():
 
 
 def test_a_fault_that_explains_an_odd_gain_is_proved():
-    x = gemm_fp8.ordinary(20, 24, 128) | {"scale_a": np.float32([0.3719]), "scale_b": np.float32([0.0123])}
+    x = fp8.ordinary(20, 24, 128) | {"scale_a": np.float32([0.3719]), "scale_b": np.float32([0.0123])}
     got = zeroulp.predict("torch.scaled_mm", **x | {"scale_a": np.float32([1])})
     assert proved(causes(got, "torch.scaled_mm", **x)) == ["exact if A's scales are ignored"]
 

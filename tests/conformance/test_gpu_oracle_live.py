@@ -8,9 +8,10 @@ import pytest
 
 import zeroulp
 from zeroulp.conformance import gpu_oracle
+from zeroulp.conformance.families.matmul.inputs import fp8
 from zeroulp.conformance.gpu_oracle import choose_oracle, predict_with
 from zeroulp.conformance.inputs import Draws
-from zeroulp.conformance.suites import all_cases, gemm_fp8
+from zeroulp.conformance.suites import all_cases
 from zeroulp.conformance.suites import gpu_oracle as suite
 from zeroulp.device import DeviceUnavailable
 from zeroulp.simulator.formats import BF16, E4M3, E5M2
@@ -65,7 +66,7 @@ def test_it_works_in_bands_when_memory_is_short(cupy, agree, monkeypatch):
 
         monkeypatch.setattr(cupy.cuda, "MemoryPool", limited)
 
-    problem = get_model(MODEL).bind(gemm_fp8.ordinary(301, 270, 300), {})
+    problem = get_model(MODEL).bind(fp8.ordinary(301, 270, 300), {})
     monkeypatch.setattr(gpu_oracle, "LARGE_PRODUCT", 1)
     limit_to(301 * 270 * 4)  # room for one of the several matrices of sums
     assert agree(problem, "auto") == "gpu"

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import zeroulp
-from zeroulp.conformance.suites import attention, gemm_fp8, gemm_int8, split_k
+from zeroulp.conformance.families.matmul.inputs import fp8, halves, int8
+from zeroulp.conformance.suites import attention
 from zeroulp.device import LaunchError, PagedCache, decode_attention, epilogue, gemm_split_k
 from zeroulp.simulator import round_to
 
@@ -14,7 +15,7 @@ pytestmark = pytest.mark.usefixtures("cupy")
 
 
 def test_a_repeated_launch_reads_what_is_there_now(cupy, upload):
-    x = gemm_fp8.ordinary(64, 136, 256)
+    x = fp8.ordinary(64, 136, 256)
     arrays = upload(x) | {"scale_a": cupy.asarray(x["scale_a"].T.copy()).T}
     kept = [zeroulp.device.gemm_fp8(**arrays) for _ in range(4)]
     for gain in (2, 4, 8):
@@ -26,7 +27,7 @@ def test_a_repeated_launch_reads_what_is_there_now(cupy, upload):
 
 
 def test_an_operand_that_must_be_copied_is_copied_every_time(cupy, upload):
-    x = gemm_int8.ordinary(9, 24, 77)
+    x = int8.ordinary(9, 24, 77)
     arrays, out = upload(x), cupy.zeros((9, 24), np.float32)
     for step in range(3):
         arrays["a"].fill(step)
@@ -35,7 +36,7 @@ def test_an_operand_that_must_be_copied_is_copied_every_time(cupy, upload):
 
 
 def test_indices_are_checked_every_time(cupy, upload):
-    x = split_k.ordinary("f16", 8, 16, 64, indexed=True)
+    x = halves.ordinary("f16", 8, 16, 64, indexed=True)
     arrays, out = upload(x), cupy.zeros((8, 16), np.float16)
     for _ in range(3):
         gemm_split_k(**arrays, out=out)
@@ -76,7 +77,7 @@ def test_a_repeat_in_a_new_thread_and_in_a_graph(cupy, upload):
 
 
 def test_each_launch_of_a_chain_waits_for_the_one_before(cupy, same_bits):
-    x = split_k.ordinary("f16", 16, 2048, 2048)
+    x = halves.ordinary("f16", 16, 2048, 2048)
     weights, want = round_to(x["b"].astype(np.float32) / 6, "f16"), x["a"]
     b, pair, stream = cupy.asarray(weights), cupy.asarray(np.stack([want, want])), cupy.cuda.Stream()
     options = {"splits": 4, "workspace": zeroulp.device.SplitKWorkspace(), "stream": stream}
@@ -93,7 +94,7 @@ def test_each_launch_of_a_chain_waits_for_the_one_before(cupy, same_bits):
 
 
 def test_a_repeated_launch_uses_the_buffers_that_the_workspace_has_now(cupy, upload):
-    x, workspace = split_k.ordinary("f16", 16, 128, 512), zeroulp.device.SplitKWorkspace()
+    x, workspace = halves.ordinary("f16", 16, 128, 512), zeroulp.device.SplitKWorkspace()
     arrays, out = upload(x), cupy.zeros((16, 128), np.float16)
     for _ in range(3):
         gemm_split_k(**arrays, splits=4, out=out, workspace=workspace)
@@ -108,7 +109,7 @@ def test_a_repeated_launch_uses_the_buffers_that_the_workspace_has_now(cupy, upl
 
 
 def test_each_threads_default_stream_has_its_own_workspace(cupy, upload, monkeypatch):
-    x, locks, real = split_k.ordinary("f16", 16, 128, 4096), set(), zeroulp.device.SplitKWorkspace.addresses
+    x, locks, real = halves.ordinary("f16", 16, 128, 4096), set(), zeroulp.device.SplitKWorkspace.addresses
 
     def addresses(*arguments):
         locks.add((found := real(*arguments))[1])

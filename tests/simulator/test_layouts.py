@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from zeroulp.conformance.suites.gemm_fp8 import ordinary
+from zeroulp.conformance.families.matmul.inputs.fp8 import ordinary
 from zeroulp.conformance.suites.layouts import GMMAS
 from zeroulp.simulator import (
     Descriptor,

@@ -11,7 +11,7 @@ import pytest
 import zeroulp
 from zeroulp.conformance.dumps.capture import assemble, typed_outputs
 from zeroulp.conformance.dumps.capture_files import load_capture
-from zeroulp.conformance.suites.gemm_fp8 import ordinary
+from zeroulp.conformance.families.matmul.inputs.fp8 import ordinary
 from zeroulp.conformance.tensor_files import serialise
 from zeroulp.simulator import Model, pack_nibbles, round_to
 from zeroulp.simulator.formats import BF16, E4M3, bits

@@ -9,8 +9,7 @@ import zeroulp
 from zeroulp import simulator
 from zeroulp.conformance.dumps.capture_files import check_capture, load_capture
 from zeroulp.conformance.families.matmul.studies import attention_error
-from zeroulp.conformance.inputs import Draws
-from zeroulp.conformance.suites.shipped_captures import DATA
+from zeroulp.conformance.inputs import DATA, Draws
 from zeroulp.simulator import (
     InputError,
     dequantize_kv,

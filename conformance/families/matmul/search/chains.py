@@ -87,7 +87,8 @@ def _sums(steps: Gemm, x: Tensors, core: TensorCore, cuts: Array, form: Oracle) 
     """
     groups = steps.k_groups
     operands = list(zip(*(_k_groups(x[side], steps) for side in "ab"), strict=True))
-    cuts[:, 0] = k = operands[0][0].shape[1] * groups
+    k = operands[0][0].shape[1] * groups
+    cuts = np.where(cuts == x["a"].shape[1], k, cuts)  # what ends with K ends with its padding
 
     def next_break(ways: Array, place: int) -> Array:
         return np.asarray(Cut(*cuts[ways].T).chain_end(place * groups) // groups)
