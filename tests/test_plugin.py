@@ -294,8 +294,12 @@ def test_it(zeroulp_check, zeroulp_case):
 @pytest.mark.parametrize(
     ("model", "scaling"),
     [
-        *(("gemm", scaling) for scaling in (None, "tensor", "row", "block")),
-        *((model, None) for model in ("torch.scaled_mm", "lmdeploy.gemm_fp8", "sglang.gemm_int8")),
+        *(("gemm", scaling) for scaling in (None, "tensor", "row", "block", "row_block", "block_row")),
+        *(
+            (model, None)
+            for model in ("torch.scaled_mm", "lmdeploy.gemm_fp8", "sglang.gemm_int8", "torch.int_mm")
+        ),
+        *(("mx_gemm", scaling) for scaling in ("block32", "block16")),
     ],
 )
 def test_the_model_takes_every_product(model, scaling, multiples):

@@ -137,7 +137,9 @@ class _Finder:
         fits = search(joined(spaces), self.oracle, self.on_progress)
         if unread and not fits:
             # Bytes that a model takes as the numbers that they are need no other reading.
-            if not any(x.dtype == np.int8 for space in spaces for x in space.capture.problem.inputs.values()):
+            if not any(
+                x.dtype == np.int8 for x in self.dump.tensors(spaces[0].capture.problem.model).values()
+            ):
                 raise unread
             fits.notes.append(f"Not every reading was searched: {unread}")
         return fits

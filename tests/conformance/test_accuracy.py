@@ -87,7 +87,7 @@ def test_16_bit_operands_and_a_c_in_the_outputs_format(budget):
 
 
 def test_large_problems_are_sampled(budget, monkeypatch):
-    monkeypatch.setattr(samples, "_OPERAND_ELEMENTS", 1 << 12)
+    monkeypatch.setattr(samples, "OPERAND_ELEMENTS", 1 << 12)
     assert budget("torch.scaled_mm", **quantised("e4m3")[0]).sampled == 16 * 16
     x = attention.ordinary("f16", "u8", 64, range(20, 30), (6, 3))
     measured = budget("lmdeploy.decode_attention", **x, kv_format="u8")

@@ -111,7 +111,7 @@ def _scales(x: Tensors, side: str, model: Model, scaling: str) -> Array:
         return scales
     if granularity.only_format:
         return round_to(np.abs(scales), granularity.only_format, saturate=True)
-    return round_to(np.abs(scales) * 512, "e4m3", saturate=True)
+    return round_to(np.abs(scales, dtype=np.float64) * 512, "e4m3", saturate=True)
 
 
 def _rounded_up(shape: Shape, multiples: Shape) -> Shape:

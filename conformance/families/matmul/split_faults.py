@@ -11,7 +11,7 @@ import numpy as np
 from zeroulp.conformance.diagnosis.kinds import LEGAL, Kind
 from zeroulp.conformance.diagnosis.replay import Hypothesis, Replay
 from zeroulp.conformance.diagnosis.stores import through
-from zeroulp.conformance.families.matmul.subject import Multiplying
+from zeroulp.conformance.families.matmul.subject import Multiplying, split_sums
 from zeroulp.conformance.families.matmul.switches import addends, has_epilogue
 from zeroulp.simulator.formats import Array
 from zeroulp.simulator.models.matrices import ceil_div
@@ -24,7 +24,7 @@ def _reduced(cut: Mapping[str, Any], reduction: Reduction, finishes: bool, r: Re
     """With these choices for the cut of K. A reduction that `finishes` takes in the epilogue."""
 
     def compute(now: Replay) -> Array:
-        terms = replace(now.steps, **cut).split_sums(now.tensors, now.oracle)
+        terms = split_sums(now.set(**cut))
         return reduction(replace(now, finish=r.finish), [np.asarray(term, np.float32) for term in terms])
 
     return replace(r, compute=compute, finish=(lambda _, total: total) if finishes else r.finish)

@@ -28,8 +28,18 @@ def gathered(r: Replay, whole: Tensors) -> Replay:
     return r.put(**r.steps.gather(whole, r.rows, r.steps.sources(r.cols)))
 
 
+def split_sums(r: Replay) -> list[Array]:
+    """Two faults together may have made a problem whose tensors disagree about K."""
+    x, depth = r.tensors, r.steps.scale_depth
+    if "a" in x and x["a"].shape[1] != x["b"].shape[1]:
+        raise InputError("a and b differ in K")
+    if depth and any(x[name].shape[1] * depth < x["a"].shape[1] for name in ("scale_a", "scale_b")):
+        raise InputError("the scales do not cover K")
+    return list(r.steps.split_sums(x, r.oracle))
+
+
 def _sums(r: Replay) -> Array:
-    return np.asarray(r.steps.sums(r.tensors, r.oracle))
+    return np.asarray(r.steps.add_splits(split_sums(r), r.oracle))
 
 
 def _finish(r: Replay, sums: Array) -> Array:

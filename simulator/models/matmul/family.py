@@ -9,6 +9,7 @@ from zeroulp.simulator.float_mode import in_default_mode
 from zeroulp.simulator.formats import Array
 from zeroulp.simulator.models.coverage import Coverage
 from zeroulp.simulator.models.matmul.product import Product
+from zeroulp.simulator.models.matmul.steps import Gemm
 from zeroulp.simulator.models.matrices import Selection
 from zeroulp.simulator.models.model import Model, Problem
 from zeroulp.simulator.models.parameters import OPTIONS, checked
@@ -69,6 +70,10 @@ def product_model(name: str, function: Callable[..., Array], storage: Storage, *
         product: Product = plan(*tensors, **arguments)
         return product.float64(rows, cols)
 
+    # As for any model, the signature of its float64 form names the parameters that say what is computed.
+    only_how = {*vars(Gemm()), *fields.get("searched", ())} - {"scaling", "alpha", "beta", "gated_silu"}
+    arguments = inspect.signature(function).parameters.values()
+    vars(float64)["__signature__"] = inspect.Signature([x for x in arguments if x.name not in only_how])
     fields = {"float64": float64, "storage": storage, "family": "matmul", "plan": plan} | fields
     return Model(name, function, **fields)
 
