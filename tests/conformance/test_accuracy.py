@@ -7,6 +7,7 @@ import zeroulp
 from zeroulp.conformance import samples
 from zeroulp.conformance.accuracy import error_profile
 from zeroulp.conformance.dumps.capture_files import check_capture, load_capture, save_capture
+from zeroulp.conformance.families.attention import sample as cache_samples
 from zeroulp.conformance.families.matmul.inputs import halves
 from zeroulp.conformance.families.matmul.studies import promotion_error, split_error
 from zeroulp.conformance.inputs import Draws
@@ -87,7 +88,8 @@ def test_16_bit_operands_and_a_c_in_the_outputs_format(budget):
 
 
 def test_large_problems_are_sampled(budget, monkeypatch):
-    monkeypatch.setattr(samples, "OPERAND_ELEMENTS", 1 << 12)
+    for module in (samples, cache_samples):
+        monkeypatch.setattr(module, "OPERAND_ELEMENTS", 1 << 12)
     assert budget("torch.scaled_mm", **quantised("e4m3")[0]).sampled == 16 * 16
     x = attention.ordinary("f16", "u8", 64, range(20, 30), (6, 3))
     measured = budget("lmdeploy.decode_attention", **x, kv_format="u8")
