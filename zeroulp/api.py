@@ -11,11 +11,12 @@ import numpy as np
 
 from zeroulp.conformance.dumps.ambiguities import as_known_nk, require_settings
 from zeroulp.conformance.dumps.capture import Capture, assemble, original_names, typed_outputs, with_originals
-from zeroulp.conformance.dumps.capture_files import check_capture, save_capture
+from zeroulp.conformance.dumps.capture_files import save_capture
 from zeroulp.conformance.dumps.known_layouts import is_known_nk
 from zeroulp.conformance.dumps.own_models import load_model
 from zeroulp.conformance.gpu_oracle import choose_oracle, predict_with
 from zeroulp.conformance.observe.host import to_numpy
+from zeroulp.conformance.verdict import check_capture
 from zeroulp.reports.text import describe
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.float_mode import in_default_mode
@@ -91,7 +92,7 @@ def check_call(
         form = ", in a tuple" if len(names) > 1 else ""
         raise InputError(f"no {' or '.join(missing)} was given; {advice}{form}")
     made = _assemble(model, arguments | outputs)
-    return asdict(check_capture("got", made, choose_oracle(oracle), measure_exact=False)), made
+    return asdict(check_capture("got", made, choose_oracle(oracle), measure="failures")), made
 
 
 @in_default_mode

@@ -34,7 +34,7 @@ class Case:
     is called with a `Harness` and the inputs."""
     predict: Callable[[Tensors, Oracle], Tensors]
     float64: Callable[[Tensors], Array] | None = None
-    """The first output without its roundings."""
+    """The first output without its roundings, where no model gives it."""
     params: Mapping[str, Any] = field(default_factory=dict)
     captured: Callable[[], Tensors] | None = None
     """Outputs that someone else's kernel gave for these inputs. Ours must equal those too."""
@@ -49,13 +49,11 @@ class Case:
 def from_model(name: str, **params: Any) -> dict[str, Any]:
     """The fields of a case whose oracle is a named model."""
     model = get_model(name)
-    float64 = model.float64
     return {
         "model": name,
         "params": params,
         "problem": lambda inputs: model.bind(inputs, params),
         "predict": lambda inputs, oracle: model.bind(inputs, params).predict(oracle),
-        "float64": (lambda inputs: float64(**inputs, **params)) if float64 else None,
     }
 
 

@@ -5,20 +5,18 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, dataclass, field, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from zeroulp.conformance.compare import compare
-from zeroulp.conformance.diagnosis import diagnose
-from zeroulp.conformance.families.registry import family_of
 from zeroulp.conformance.observe.cases import Case, Tensors
 from zeroulp.conformance.observe.devices import LiveGpu, NoObservation, Observation, Recordings
 from zeroulp.conformance.planted.edits import FAULTS, Fault
 from zeroulp.conformance.planted.everyday import EVERYDAY, Everyday
 from zeroulp.conformance.planted.tolerances import TOLERANCES
-from zeroulp.conformance.results import Result, Source
+from zeroulp.conformance.results import Cause, Result, Source
 from zeroulp.conformance.suites import all_cases
+from zeroulp.conformance.verdict import Expectation, judge
 from zeroulp.device import compiler
 from zeroulp.device.machine import find_gpu
 from zeroulp.device.runtime import for_gpu
@@ -140,7 +138,16 @@ def _tolerances(planted: Planted, outputs: Sequence[Tensors]) -> dict[str, bool]
     return verdicts
 
 
-def judge(planted: Planted, seen: Sighting, source: Source, oracle: Oracle) -> dict[str, Any]:
+def _verdict(case: Case, seen: Observation, source: Source, oracle: Oracle, is_diagnosed: bool) -> Result:
+    assert case.problem is not None
+    inputs = case.inputs()
+    expected = Expectation(partial(case.predict, inputs), case.problem(inputs), case.tile)
+    heading = Result(case.name, case.model, "error", source, about=case.about)
+    cause = None if is_diagnosed else Cause("unknown", "not diagnosed", proved=False)
+    return judge(heading, expected, lambda outline: seen.outputs, oracle, measure="never", known_cause=cause)
+
+
+def assess(planted: Planted, seen: Sighting, source: Source, oracle: Oracle) -> dict[str, Any]:
     """An entry of faults.json. Diagnosis gets the outputs alone, and nothing else that the launch showed."""
     fault = planted.fault
     entry: dict[str, Any] = {
@@ -161,24 +168,21 @@ def judge(planted: Planted, seen: Sighting, source: Source, oracle: Oracle) -> d
     if isinstance(seen, tuple):
         return entry | {"status": seen[0], "message": seen[1]}
     entry |= {"origin": seen[0].origin, "checks": _tolerances(planted, [one.outputs for one in seen])}
-    failures = []
-    for case, observation in zip(planted.cases, seen, strict=True):
-        want = case.predict(case.inputs(), oracle)
-        result = compare(Result(case.name, case.model, "error", source), observation.outputs, want)
+    hard_first = sorted(zip(planted.cases, seen, strict=True), key=lambda pair: pair[0].about != fault.hard)
+    failures: list[Result] = []
+    for case, observation in hard_first:
+        result = _verdict(case, observation, source, oracle, is_diagnosed=not failures)
         if result.mismatches:
-            failures.append((case, observation.outputs, want, result))
+            failures.append(result)
     if not failures:
         return entry
-    case, got, want, result = failures[-1] if failures[-1][0].about == fault.hard else failures[0]
-    assert case.problem is not None
-    problem = case.problem(case.inputs())
-    result = diagnose(result, got, want, problem, family_of(problem.model), oracle, case.tile)
+    result = failures[0]
     right = [cause.proved for cause in result.causes if cause.kind == fault.kind]
     return entry | {
         "status": "caught",
-        "case": case.about,
+        "case": result.about,
         "named": "proved" if any(right) else "hint" if right else None,
-        "provoked": failures[0][0].about != fault.hard,
+        "provoked": any(failure.about != fault.hard for failure in failures),
         "mismatches": result.mismatches,
         "place": result.place,
         "causes": [asdict(cause) for cause in result.causes],

@@ -2,17 +2,13 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
-from zeroulp.conformance.accuracy import error_budget, error_profile
-from zeroulp.conformance.compare import FIRST_COUNT, compare
-from zeroulp.conformance.diagnosis import diagnose
+from zeroulp.conformance.accuracy import error_profile
+from zeroulp.conformance.compare import FIRST_COUNT
 from zeroulp.conformance.dumps.capture import Capture
-from zeroulp.conformance.families.registry import family_of
 from zeroulp.conformance.files import make_folder
-from zeroulp.conformance.gpu_oracle import predict_with
-from zeroulp.conformance.observe.cases import Case, from_model
+from zeroulp.conformance.observe.cases import Case, Tensors, from_model
 from zeroulp.conformance.observe.devices import (
     SHIPPED_RECORDINGS,
     Device,
@@ -24,9 +20,11 @@ from zeroulp.conformance.observe.devices import (
 from zeroulp.conformance.observe.libraries.trials import Trial
 from zeroulp.conformance.observe.libraries.watching import unmodelled
 from zeroulp.conformance.results import Cause, Result
+from zeroulp.conformance.verdict import Expectation, judge
 from zeroulp.device.errors import DeviceUnavailable
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.float_mode import in_default_mode
+from zeroulp.simulator.models.model import Outline
 from zeroulp.simulator.oracles import Oracle
 
 Keep = Callable[[Result, Capture], Result]
@@ -110,34 +108,41 @@ def run_case(case: Case, device: Device, oracle: Oracle, keep: Keep | None = Non
     if seen.params:
         case = replace(case, **from_model(case.model, **{**case.params, **seen.params}))
         result = replace(result, params=dict(case.params))
-    predicted, form = predict_with(oracle, partial(case.predict, inputs))
-    got, want = dict(seen.outputs), dict(predicted)
-    if got.keys() != want.keys():
-        return replace(result, message=f"the device gave {sorted(got)}, but the oracle gives {sorted(want)}")
-    first = next(iter(want))
-    for name, captured in (case.captured() if case.captured else {}).items():
-        got[f"{name} against the capture"], want[f"{name} against the capture"] = got[name], captured
-    result = compare(replace(result, oracle=form, origin=seen.origin, causes=seen.faults), got, want)
-    problem = case.problem(inputs) if case.problem else None
-    if not isinstance(case.kernel, Trial):
-        result = diagnose(
-            result, got, want, problem, family_of(problem.model if problem else None), oracle, case.tile
-        )
-    elif result.mismatches:
+    captured = case.captured() if case.captured else {}
+    against_capture = {f"{name} against the capture": name for name in captured}
+
+    def predict(oracle: Oracle) -> Tensors:
+        also_wanted = {key: captured[name] for key, name in against_capture.items()}
+        return {**case.predict(inputs, oracle), **also_wanted}
+
+    def read_outputs(outline: Outline) -> Tensors:
+        if (got := sorted(seen.outputs)) != (want := sorted(outline.keys() - against_capture.keys())):
+            raise NoObservation("error", f"the device gave {got}, but the oracle gives {want}")
+        return {**seen.outputs, **{key: seen.outputs[name] for key, name in against_capture.items()}}
+
+    known_cause = None
+    if isinstance(case.kernel, Trial):
         text = unmodelled(seen.origin.get("kernels", "a kernel"))
-        result = replace(result, causes=[Cause("unmodelled", text, proved=False, legal=True)])
+        known_cause = Cause("unmodelled", text, proved=False, legal=True)
+    problem = case.problem(inputs) if case.problem else None
+    heading = replace(result, origin=seen.origin, causes=seen.faults)
+    try:
+        expected = Expectation(predict, problem, case.tile)
+        result = judge(heading, expected, read_outputs, oracle, known_cause=known_cause)
+    except NoObservation as missing:
+        return replace(result, status=missing.status, message=str(missing))
     if case.exhaustive and device.source == "gpu":
         result = _with_parts(result, case.exhaustive(oracle))
     elif case.exhaustive:
         result = replace(result, notes=["A recording holds a sample. Only a live run covers every input."])
     if case.float64:
-        result = replace(result, float64_error=error_profile(first, got[first], case.float64(inputs)))
+        first = result.tensors[0].tensor
+        result = replace(
+            result, float64_error=error_profile(first, seen.outputs[first], case.float64(inputs))
+        )
     if problem is None:
         return result
-    if problem.model.float64:
-        sample = family_of(problem.model).sample(problem, {}, want["out"].shape)
-        result = replace(result, error_budget=error_budget(sample, got["out"], want["out"], oracle))
-    outputs = {name: got[name] for name in problem.model.all_outputs if name in got}
+    outputs = {name: seen.outputs[name] for name in problem.model.all_outputs if name in seen.outputs}
     if keep and any(tensor.mismatches for tensor in result.tensors if tensor.tensor in outputs):
         origin = {"source": f"zeroulp's case {case.name}", "gpu": seen.origin.get("gpu", "")}
         return keep(result, Capture(problem, outputs, origin))

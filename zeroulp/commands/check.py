@@ -9,10 +9,10 @@ from zeroulp.commands import OUT_OF_MEMORY, Outcome, complain
 from zeroulp.commands.settings import Reading
 from zeroulp.commands.verdicts import conclude, flags
 from zeroulp.conformance.dumps.capture import IncompleteError
-from zeroulp.conformance.dumps.capture_files import check_capture
 from zeroulp.conformance.dumps.ignored import ignore_flags
 from zeroulp.conformance.gpu_oracle import choose_oracle
 from zeroulp.conformance.results import Result
+from zeroulp.conformance.verdict import check_capture
 from zeroulp.reports import terminal
 from zeroulp.reports.attachments import is_attachment
 from zeroulp.reports.folder import ReportFolder

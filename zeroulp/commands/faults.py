@@ -10,8 +10,8 @@ from zeroulp.conformance.observe.cases import select
 from zeroulp.conformance.observe.devices import Recordings
 from zeroulp.conformance.planted.planting import (
     all_planted,
+    assess,
     controls,
-    judge,
     live_sightings,
     recorded_sightings,
 )
@@ -43,7 +43,7 @@ def faults(
     with terminal.progress() as show:
         for done, (one, seen) in enumerate(zip(planted, sightings, strict=True)):
             show(one.name, done / len(planted))
-            entries.append(judge(one, seen, source, oracle))
+            entries.append(assess(one, seen, source, oracle))
     if record:
         folder.drop_unused_outputs()
     document: dict[str, Any] = {

@@ -8,7 +8,7 @@ import pytest
 
 from zeroulp.conformance.diagnosis.kinds import Kind
 from zeroulp.conformance.observe.devices import SHIPPED_RECORDINGS, Recordings
-from zeroulp.conformance.planted.planting import all_planted, controls, judge, recorded_sightings
+from zeroulp.conformance.planted.planting import all_planted, assess, controls, recorded_sightings
 from zeroulp.simulator.oracles import get_oracle
 
 RECORDED, PLANTED = Recordings(SHIPPED_RECORDINGS / "faults"), all_planted()
@@ -16,7 +16,7 @@ RECORDED, PLANTED = Recordings(SHIPPED_RECORDINGS / "faults"), all_planted()
 
 def replayed(planted):
     (seen,) = recorded_sightings([planted], RECORDED)
-    return judge(planted, seen, "recorded", get_oracle())
+    return assess(planted, seen, "recorded", get_oracle())
 
 
 def test_every_kind_is_planted_and_recorded_on_an_h100():

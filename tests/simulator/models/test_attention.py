@@ -7,9 +7,10 @@ import pytest
 
 import zeroulp
 from zeroulp import simulator
-from zeroulp.conformance.dumps.capture_files import check_capture, load_capture
+from zeroulp.conformance.dumps.capture_files import load_capture
 from zeroulp.conformance.families.matmul.studies import attention_error
 from zeroulp.conformance.inputs import DATA, Draws
+from zeroulp.conformance.verdict import check_capture
 from zeroulp.simulator import (
     InputError,
     dequantize_kv,

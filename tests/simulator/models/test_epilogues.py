@@ -10,13 +10,14 @@ from hypothesis import strategies as st
 import zeroulp
 from zeroulp import simulator
 from zeroulp.conformance.compare import compare
-from zeroulp.conformance.dumps.capture_files import check_capture, load_capture
+from zeroulp.conformance.dumps.capture_files import load_capture
 from zeroulp.conformance.inputs import DATA, Draws
 from zeroulp.conformance.results import Result
 from zeroulp.conformance.suites import gemm_int8 as int8_suite
 from zeroulp.conformance.suites import sfu as sfu_suite
 from zeroulp.conformance.suites import split_k as suite
 from zeroulp.conformance.suites.runner import _with_parts
+from zeroulp.conformance.verdict import check_capture
 from zeroulp.simulator import InputError, chain, lmdeploy_epilogue, lmdeploy_gemm, sglang_gemm_int8
 from zeroulp.simulator.arithmetic.special_functions import TABLES, pack_tables, table
 from zeroulp.simulator.formats import bits, widen

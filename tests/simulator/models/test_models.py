@@ -5,9 +5,10 @@ import pytest
 
 import zeroulp
 from zeroulp.conformance.bench.gemm_fp8 import random_problem
-from zeroulp.conformance.dumps.capture_files import check_capture, load_capture
+from zeroulp.conformance.dumps.capture_files import load_capture
 from zeroulp.conformance.inputs import Draws
 from zeroulp.conformance.suites import gemm_fp8 as suite
+from zeroulp.conformance.verdict import check_capture
 from zeroulp.simulator import InputError, add, chain, fma, gemm, lmdeploy_gemm_fp8, mul, torch_scaled_mm
 from zeroulp.simulator.formats import bits, widen
 from zeroulp.simulator.oracles import get_oracle
