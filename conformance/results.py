@@ -1,23 +1,33 @@
 """What a comparison found. `results.json` is these records, and reports draw nothing else."""
 
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
-from typing import Any, Literal
+import sys
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
 
 FORMAT = 1
 
 Status = Literal["exact", "differs", "stale", "not run", "error"]
 Source = Literal["gpu", "recorded", "capture"]
 
+# What drawing relies on. msgspec holds a file to these limits as it reads it.
+Count = Annotated[int, Meta(ge=0, le=sys.maxsize)]
+Size = Annotated[int, Meta(ge=1, le=sys.maxsize)]
+Rms = Annotated[float, Meta(ge=0, le=sys.float_info.max)]
+Shape = Annotated[list[Size], Meta(min_length=2, max_length=2)]
+_MAX_MAP_CELLS = 1024  # along each axis
+
 
 @dataclass(frozen=True)
 class Difference:
     tensor: str
-    index: list[int]
-    got: float | str
+    index: list[Count]
+    got: int | float | str
     """A number, or "nan", "inf" or "-inf", which JSON has no numbers for."""
-    want: float | str
-    ulps: int | None
+    want: int | float | str
+    ulps: Count | None
     """Steps of the output's format between the two. None beside a NaN, and 0 between +0 and -0."""
     got_bits: str
     want_bits: str
@@ -29,23 +39,28 @@ class Difference:
 class MismatchMap:
     """The tensor as a matrix, cut into cells. `cells` has [row, column, count] where any differ."""
 
-    shape: list[int]
-    cell: list[int]
-    cells: list[list[int]]
-    tile: list[int] | None = None
+    shape: Shape
+    cell: Shape
+    cells: Annotated[list[Annotated[list[Count], Meta(min_length=3, max_length=3)]], Meta(min_length=1)]
+    tile: Shape | None = None
     """The rows and columns of a tile of the kernel, where it has tiles."""
+
+    def __post_init__(self) -> None:
+        rows, columns = (-(-size // step) for size, step in zip(self.shape, self.cell, strict=True))
+        if max(rows, columns) > _MAX_MAP_CELLS or any(i >= rows or j >= columns for i, j, _ in self.cells):
+            raise ValueError("the cells do not fit the map")
 
 
 @dataclass(frozen=True)
 class Comparison:
     tensor: str
     dtype: str
-    shape: list[int]
-    elements: int
-    mismatches: int
-    ulp_histogram: dict[str, int]
+    shape: list[Count]
+    elements: Count
+    mismatches: Count
+    ulp_histogram: dict[str, Count]
     map: MismatchMap | None
-    special: dict[str, int] = field(default_factory=dict)
+    special: dict[str, Count] = field(default_factory=dict)
     """The mismatches that have no distance: NaN, infinity and the sign of zero, each counted by kind."""
 
 
@@ -54,11 +69,11 @@ class ErrorProfile:
     """How far the checked output lies from float64. It informs, and never decides a status."""
 
     tensor: str
-    sampled: int
-    not_finite: int
-    equal: int
-    relative_rms: float | None
-    histogram: dict[str, int]
+    sampled: Size
+    not_finite: Count
+    equal: Count
+    relative_rms: Rms | None
+    histogram: dict[str, Count]
     """Under key e, the count of errors from 2^e up to 2^(e+1) ULPs. The end bins take all beyond them."""
 
 
@@ -66,16 +81,16 @@ class ErrorProfile:
 class ErrorBudget:
     """The error of `out` by its source. Each part is an RMS, relative to the RMS of the output."""
 
-    sampled: int
-    quantisation: float | None
+    sampled: Count
+    quantisation: Rms | None
     """Float64 on the codes against float64 on the original values. None where nothing is quantised."""
     estimated: bool
     """The originals were not given, so `quantisation` comes from the formats' step sizes."""
-    accumulation: float
+    accumulation: Rms
     """The model's float32 result against float64 on the same codes."""
-    output_rounding: float
+    output_rounding: Rms
     """The model's output against its float32 result."""
-    excess: float | None
+    excess: Rms | None
     """The kernel's output against the model's, over all finite elements."""
 
 
@@ -94,8 +109,8 @@ class Result:
     model: str | None
     status: Status
     device: Source
-    elements: int = 0
-    mismatches: int = 0
+    elements: Count = 0
+    mismatches: Count = 0
     first: list[Difference] = field(default_factory=list)
     causes: list[Cause] = field(default_factory=list)
     place: list[str] = field(default_factory=list)
@@ -115,22 +130,34 @@ class Result:
     capture: str = ""
     """Where a failure is saved, relative to the report's folder."""
 
+    def __post_init__(self) -> None:
+        if self.status == "exact" and self.mismatches:
+            raise ValueError("an exact result cannot have mismatches")
+
 
 @dataclass(frozen=True)
 class CacheError:
     kv_format: str
-    lengths: list[int]
-    quantisation: list[float]
-    arithmetic: list[float]
+    lengths: list[Count]
+    quantisation: list[Rms]
+    arithmetic: list[Rms]
+
+    def __post_init__(self) -> None:
+        if not len(self.lengths) == len(self.quantisation) == len(self.arithmetic) > 0:
+            raise ValueError("each length needs both of its errors")
 
 
 @dataclass(frozen=True)
 class Curve:
     """The relative RMS error at each K, for one value of a parameter."""
 
-    value: int | None
-    k: list[int]
-    error: list[float]
+    value: Count | None
+    k: list[Size]
+    error: list[Rms]
+
+    def __post_init__(self) -> None:
+        if not (len(self.k) == len(self.error) > 0 and all(self.error)):
+            raise ValueError("each K needs an error above zero")
 
 
 @dataclass(frozen=True)
@@ -144,11 +171,14 @@ class Studies:
 class Document:
     format: int = FORMAT
     notes: list[str] = field(default_factory=list)
-    results: list[Result]
+    results: Annotated[list[Result], Meta(min_length=1)]
     studies: Studies = field(default_factory=Studies)
 
 
-def to_document(
-    results: Iterable[Result], notes: Iterable[str] = (), studies: Studies | None = None
-) -> dict[str, Any]:
-    return asdict(Document(notes=list(notes), results=list(results), studies=studies or Studies()))
+def as_dict(record: object) -> dict[str, Any]:
+    """A record with the fields that its JSON has, as users get it."""
+    return dict(msgspec.to_builtins(record, enc_hook=_plain_scalar))
+
+
+def _plain_scalar(value: Any) -> Any:
+    return value.item()  # of NumPy

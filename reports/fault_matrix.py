@@ -6,7 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from zeroulp.reports.text import Entry, printable
+from zeroulp.reports.text import printable
+
+Entry = Mapping[str, Any]
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

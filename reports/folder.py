@@ -2,15 +2,14 @@
 
 import json
 import os
-from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from zeroulp.conformance.dumps.capture import Capture
 from zeroulp.conformance.dumps.capture_files import capture_bytes
 from zeroulp.conformance.files import make_folder, write_atomically
-from zeroulp.conformance.results import Result, to_document
+from zeroulp.conformance.results import Document, Result
+from zeroulp.conformance.results_file import from_json, to_json
 from zeroulp.reports.attachments import LIST_NAME, add_capture, ignore_in_git, is_attachment, replace_plots
 from zeroulp.reports.junit import render_junit
 from zeroulp.reports.ownership import DRAWN, EARLIER_RESULTS, FAULTS, REPORT, Marks, is_ours, withdraw
@@ -54,7 +53,7 @@ class ReportFolder:
     def __init__(self, path: Path) -> None:
         claim(path, REPORT)
         self._path = path
-        begun = to_document([_unfinished("the run did not finish, so there is no verdict; see its log")])
+        begun = Document(results=[_unfinished("the run did not finish, so there is no verdict; see its log")])
         write_atomically(path / "junit.xml", render_junit(begun))
 
     def keep(self, result: Result, capture: Capture, source: Path | None = None) -> Result:
@@ -75,42 +74,47 @@ class ReportFolder:
         return add_capture(self._path, name, capture)
 
     @in_default_mode
-    def write(self, document: Mapping[str, Any], unfinished: str = "") -> Path:
+    def write(self, document: Document, unfinished: str = "") -> Path:
         """Write results.json and all that is drawn from it. Returns the page's path.
 
         `unfinished` says why the results are only a part of the run. Then, or with none, it is no pass.
         """
-        if unfinished or not document["results"]:
-            rest = asdict(_unfinished(unfinished or "nothing was compared"))
-            document = {**document, "results": [*document["results"], rest]}
-        saved = json.dumps(document, indent=1, allow_nan=False) + "\n"
+        if unfinished or not document.results:
+            rest = _unfinished(unfinished or "nothing was compared")
+            document = replace(document, results=[*document.results, rest])
+        saved = to_json(document)
         write_atomically(self._path / "results.json", saved)
         (self._path / EARLIER_RESULTS).unlink(missing_ok=True)
-        return _draw(self._path, json.loads(saved))
+        return _draw(self._path, from_json(saved, Document))
 
-    def copy(self, document: Mapping[str, Any], content: bytes, source: Path) -> Path:
+    def copy(self, document: Document, content: bytes, source: Path) -> Path:
         """Write the report of results that were read in `source`, with copies of their captures."""
-        stored, renamed = json.loads(content), False
-        for result, entry in zip(document["results"], stored["results"], strict=True):
-            if is_attachment(file := source / result["capture"]):
-                name = self.save(file.name.removeprefix("failed-"), file.read_bytes())
-                renamed |= name != result["capture"]
-                result["capture"] = entry["capture"] = name
-        write_atomically(self._path / "results.json", json.dumps(stored, indent=1) if renamed else content)
-        return _draw(self._path, document)
+        results = [self._copy_capture(result, source) for result in document.results]
+        if results != document.results:  # the file is edited, so that the fields of later releases stay
+            stored = json.loads(content)
+            for result, entry in zip(results, stored["results"], strict=True):
+                entry["capture"] = result.capture
+            content = json.dumps(stored, indent=1).encode()
+        write_atomically(self._path / "results.json", content)
+        return _draw(self._path, replace(document, results=results))
+
+    def _copy_capture(self, result: Result, source: Path) -> Result:
+        if not is_attachment(file := source / result.capture):
+            return result
+        return replace(result, capture=self.save(file.name.removeprefix("failed-"), file.read_bytes()))
 
 
-def redraw(path: Path, document: Mapping[str, Any]) -> Path:
+def redraw(path: Path, document: Document) -> Path:
     """Draw results that lie in this folder again. Returns the page's path."""
     _prepare(path, REPORT)
     withdraw(path, DRAWN)
     return _draw(path, document)
 
 
-def _draw(path: Path, document: Mapping[str, Any]) -> Path:
+def _draw(path: Path, document: Document) -> Path:
     from zeroulp.reports.page import render_page  # matplotlib is slow to import
 
-    saved = {name for result in document["results"] if is_attachment(path / (name := result["capture"]))}
+    saved = {result.capture for result in document.results if is_attachment(path / result.capture)}
     page, pictures = render_page(document, saved)
     replace_plots(path, pictures)
     write_atomically(path / "index.html", page)

@@ -1,24 +1,24 @@
 """Results as JUnit XML. Only an exact result passes: CI servers show a skip as green."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 from xml.etree import ElementTree
 
+from zeroulp.conformance.results import Document
 from zeroulp.reports.text import describe, printable
 
 
-def render_junit(document: Mapping[str, Any]) -> str:
+def render_junit(document: Document) -> str:
     root = ElementTree.Element("testsuites")
-    suite = ElementTree.SubElement(root, "testsuite", name="zeroulp", tests=str(len(document["results"])))
-    for result in document["results"]:
+    suite = ElementTree.SubElement(root, "testsuite", name="zeroulp", tests=str(len(document.results)))
+    for result in document.results:
         case = ElementTree.SubElement(
-            suite, "testcase", classname=f"zeroulp.{result['device']}", name=printable(result["name"])
+            suite, "testcase", classname=f"zeroulp.{result.device}", name=printable(result.name)
         )
-        if result["status"] != "exact":
-            lines, tag = describe(result), "failure" if result["status"] == "differs" else "error"
-            ElementTree.SubElement(case, tag, type=result["status"], message=lines[0]).text = "\n".join(lines)
-        _add_notes(case, result["notes"])
-    _add_notes(suite, document["notes"])
+        if result.status != "exact":
+            lines, tag = describe(result), "failure" if result.status == "differs" else "error"
+            ElementTree.SubElement(case, tag, type=result.status, message=lines[0]).text = "\n".join(lines)
+        _add_notes(case, result.notes)
+    _add_notes(suite, document.notes)
     for tag in ("failure", "error"):
         suite.set(f"{tag}s", str(len(suite.findall(f"testcase/{tag}"))))
     ElementTree.indent(root)

@@ -1,31 +1,28 @@
 """The report: one HTML page that needs no other file and no network."""
 
 import base64
-import json
-from collections.abc import Collection, Mapping
-from functools import cache
+from collections import defaultdict
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
+from zeroulp.conformance.results import Document
 from zeroulp.reports import plots, text
 
 
-def render_page(
-    document: Mapping[str, Any], captures: Collection[str]
-) -> tuple[str, list[tuple[str, bytes]]]:
+def render_page(document: Document, captures: Collection[str]) -> tuple[str, list[tuple[str, bytes]]]:
     """The page, and each of its plots with a label. `captures` are those that lie in the report's folder."""
     pictures = []
+    drawn: dict[tuple[str, str], bytes] = {}  # variants of a kernel give equal outputs, and so equal plots
 
-    @cache  # variants of a kernel give equal outputs, so many of their plots are drawn only once
-    def draw(plot: str, data: str) -> bytes:
-        return bytes(getattr(plots, plot)(json.loads(data)))
-
-    def picture(data: Any, plot: str, *owner: str) -> str:
-        png = draw(plot, json.dumps(data))
-        pictures.append((" ".join([*owner, plot]), png))
-        return "data:image/png;base64," + base64.b64encode(png).decode()
+    def picture(data: Any, plot: Callable[[Any], bytes], *owner: str) -> str:
+        key = plot.__name__, repr(data)
+        if key not in drawn:
+            drawn[key] = plot(data)
+        pictures.append((" ".join([*owner, plot.__name__]), drawn[key]))
+        return "data:image/png;base64," + base64.b64encode(drawn[key]).decode()
 
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent / "templates"),
@@ -41,19 +38,19 @@ def render_page(
         "findings": text.findings,
         "special_values": text.special_values,
     }
-    results = document["results"]
-    suites: dict[str, list[text.Entry]] = {}
+    results = document.results
+    suites = defaultdict(list)
     for result in results:
-        suites.setdefault(
-            "captures" if result["device"] == "capture" else result["name"].partition("/")[0], []
-        ).append(result)
+        suite = "captures" if result.device == "capture" else result.name.partition("/")[0]
+        suites[suite].append(result)
     page = environment.get_template("report.html").render(
         verdict=text.verdict(results),
         provenance=text.provenance(results),
-        notes=document["notes"],
-        failed=[result for result in results if result["status"] != "exact"],
+        notes=document.notes,
+        failed=[result for result in results if result.status != "exact"],
         suites=suites,
-        studies=document["studies"],
+        studies=document.studies,
         captures=captures,
+        plots=plots,
     )
     return page, pictures

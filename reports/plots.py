@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
+from zeroulp.conformance.results import CacheError, Curve, ErrorBudget, ErrorProfile, MismatchMap
 from zeroulp.reports.text import printable
 
 _BLUE, _ORANGE, _GREY = "#0072b2", "#d55e00", "#666666"  # told apart under every common colour blindness
@@ -54,12 +55,12 @@ def png(axes: Axes) -> bytes:
     return file.getvalue()
 
 
-def float64_error(profile: Mapping[str, Any]) -> bytes:
-    axes, share = canvas(3.6, 1.3), 100 / profile["sampled"]
+def float64_error(profile: ErrorProfile) -> bytes:
+    axes, share = canvas(3.6, 1.3), 100 / profile.sampled
     axes.spines[["top", "right"]].set_visible(False)
-    counts = [profile["histogram"].get(str(e), 0) * share for e in range(_LOWEST_BIN, _HIGHEST_BIN + 1)]
+    counts = [profile.histogram.get(str(e), 0) * share for e in range(_LOWEST_BIN, _HIGHEST_BIN + 1)]
     axes.stairs(counts, range(_LOWEST_BIN, _HIGHEST_BIN + 2), fill=True, color=_BLUE)
-    axes.bar(_LOWEST_BIN - 3, profile["equal"] * share, 1, color=_GREY)
+    axes.bar(_LOWEST_BIN - 3, profile.equal * share, 1, color=_GREY)
     axes.axvline(-1, color=_ORANGE, linewidth=0.8, linestyle="--")
     axes.set_xticks(
         [_LOWEST_BIN - 3, -6, -1, 4, 8, 12, 16, 20, 24],
@@ -74,12 +75,12 @@ def float64_error(profile: Mapping[str, Any]) -> bytes:
     return png(axes)
 
 
-def error_budget(budget: Mapping[str, Any]) -> bytes:
+def error_budget(budget: ErrorBudget) -> bytes:
     parts = {
-        "quantisation": (budget["quantisation"], _GREY),
-        "accumulation": (budget["accumulation"], _BLUE),
-        "output rounding": (budget["output_rounding"], _BLUE),
-        **({"kernel's excess": (budget["excess"], _ORANGE)} if budget["excess"] else {}),
+        "quantisation": (budget.quantisation, _GREY),
+        "accumulation": (budget.accumulation, _BLUE),
+        "output rounding": (budget.output_rounding, _BLUE),
+        **({"kernel's excess": (budget.excess, _ORANGE)} if budget.excess else {}),
     }
     # The bars are drawn as exponents, since a logarithmic axis takes several times as long.
     exponents = [np.log10(value) for value, _ in parts.values() if value]
@@ -87,7 +88,7 @@ def error_budget(budget: Mapping[str, Any]) -> bytes:
     axes = canvas(3.6, 1.3, left=1.05)
     axes.spines[["top", "right"]].set_visible(False)
     for row, (name, (value, colour)) in enumerate(parts.items()):
-        estimate = bool(value) and name == "quantisation" and budget["estimated"]
+        estimate = bool(value) and name == "quantisation" and budget.estimated
         end = np.log10(value) if value else low
         style: Any = {"fill": False, "hatch": "////"} if estimate else {}
         axes.barh(row, end - low, 0.7, left=low, color=colour, edgecolor=colour, linewidth=0.5, **style)
@@ -101,14 +102,14 @@ def error_budget(budget: Mapping[str, Any]) -> bytes:
     return png(axes)
 
 
-def mismatch_map(where: Mapping[str, Any]) -> bytes:
+def mismatch_map(where: MismatchMap) -> bytes:
     """A cell has its full colour if one element in it differs, and a ring if it stands alone."""
-    (rows, columns), (height, width) = where["shape"], where["cell"]
+    (rows, columns), (height, width) = where.shape, where.cell
     heights, widths = (
         np.diff([*range(0, size, step), size]).astype(float)
         for size, step in ((rows, height), (columns, width))
     )
-    hit, counts = np.array(where["cells"]), np.zeros((len(heights), len(widths)))
+    hit, counts = np.array(where.cells), np.zeros((len(heights), len(widths)))
     counts[hit[:, 0], hit[:, 1]] = hit[:, 2]
     shade = (counts > 0).astype(int) + (2 * counts > np.outer(heights, widths))
     palette = np.array([to_rgb(colour) for colour in ("#f5f5f5", _BLUE, _ORANGE)])
@@ -123,8 +124,8 @@ def mismatch_map(where: Mapping[str, Any]) -> bytes:
         centres = j * float(width) + widths[j] / 2 - 0.5, i * float(height) + heights[i] / 2 - 0.5
         axes.scatter(*centres, s=110, facecolors="none", edgecolors="black", clip_on=False, zorder=3)
         axes.scatter(*centres, s=12, c=palette[shade[i, j]], marker="s", lw=0, clip_on=False, zorder=3)
-    if where["tile"]:
-        _tile_lines(axes, where["shape"], where["tile"])
+    if where.tile:
+        _tile_lines(axes, where.shape, where.tile)
     else:
         axes.set(xlabel="column", ylabel="row")
         for axis in (axes.xaxis, axes.yaxis):
@@ -166,20 +167,20 @@ def ulp_histogram(histogram: Mapping[str, int]) -> bytes:
     return png(axes)
 
 
-def promotion_error(curves: list[Mapping[str, Any]]) -> bytes:
+def promotion_error(curves: list[Curve]) -> bytes:
     return _error_against_k(curves, "e4m3 by promotion interval, from the oracle", "promote\nevery")
 
 
-def split_error(curves: list[Mapping[str, Any]]) -> bytes:
+def split_error(curves: list[Curve]) -> bytes:
     return _error_against_k(curves, "f16 by split count, from the oracle", "splits")
 
 
-def _error_against_k(curves: list[Mapping[str, Any]], title: str, parameter: str) -> bytes:
+def _error_against_k(curves: list[Curve], title: str, parameter: str) -> bytes:
     axes = canvas(3.9, 3.0, left=0.62, top=0.3, right=0.85)
     for curve, (colour, marker) in zip(curves, cycle(_SERIES)):
-        label = str(curve["value"] or "never")
-        axes.loglog(curve["k"], curve["error"], color=colour, marker=marker, ms=4, lw=1.2, label=label)
-    _finish_study(axes, curves[0]["k"], "K")
+        label = str(curve.value or "never")
+        axes.loglog(curve.k, curve.error, color=colour, marker=marker, ms=4, lw=1.2, label=label)
+    _finish_study(axes, curves[0].k, "K")
     axes.set_title(title, fontsize=9, loc="left")
     axes.legend(title=parameter, title_fontsize=8, **_BESIDE)
     return png(axes)
@@ -192,25 +193,17 @@ def _finish_study(axes: Axes, ticks: list[int], xlabel: str) -> None:
     axes.grid(color="#e5e5e5")
 
 
-def attention_error(rows: list[Mapping[str, Any]]) -> bytes:
+def attention_error(rows: list[CacheError]) -> bytes:
     """Solid lines are what quantisation costs, and dashed ones what the arithmetic costs."""
     axes = canvas(6.4, 3.4, left=0.7, top=0.3, right=1.75)
     for row, (colour, marker) in zip(rows, cycle(_SERIES)):
-        for part, line in (("quantisation", "-"), ("arithmetic", "--")):
-            if any(row[part]):  # a 16-bit cache is not quantised
-                label, face = f"{_literal(row['kv_format'])}: {part}", colour if line == "-" else "white"
-                axes.loglog(
-                    row["lengths"],
-                    row[part],
-                    line,
-                    color=colour,
-                    marker=marker,
-                    ms=4,
-                    mfc=face,
-                    lw=1.2,
-                    label=label,
-                )
-    _finish_study(axes, rows[0]["lengths"], "tokens")
+        style: dict[str, Any] = {"color": colour, "marker": marker, "ms": 4, "lw": 1.2}
+        name = _literal(row.kv_format)
+        if any(row.quantisation):  # a 16-bit cache is not quantised
+            axes.loglog(row.lengths, row.quantisation, "-", label=f"{name}: quantisation", **style)
+        if any(row.arithmetic):
+            axes.loglog(row.lengths, row.arithmetic, "--", mfc="white", label=f"{name}: arithmetic", **style)
+    _finish_study(axes, rows[0].lengths, "tokens")
     axes.set_title("Attention by cache format, from the oracle", fontsize=9, loc="left")
     axes.legend(handlelength=3, **_BESIDE)
     return png(axes)

@@ -1,15 +1,15 @@
 """Results and progress on a terminal. Text is printed as it is, never read as markup."""
 
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
-from zeroulp.reports.text import Entry, count, describe, printable, provenance, verdict
+from zeroulp.conformance.results import Document, Result
+from zeroulp.reports.text import count, describe, printable, provenance, verdict
 
 _STYLES = {"exact": "green", "differs": "bold red"}
 _VALUES_SHOWN = 4
@@ -35,20 +35,20 @@ def progress() -> Iterator[Callable[[str, float], None]]:
         yield lambda label, fraction: bar.update(task, description=printable(label), completed=fraction)
 
 
-def print_result(result: Entry) -> None:
-    status = result["status"]
-    size = f"  ({count(result['elements'], 'element')})" if status == "exact" else ""
-    _print((f"{status:8}", _STYLES.get(status, "yellow")), printable(result["name"]) + size)
+def print_result(result: Result) -> None:
+    status = result.status
+    size = f"  ({count(result.elements, 'element')})" if status == "exact" else ""
+    _print((f"{status:8}", _STYLES.get(status, "yellow")), printable(result.name) + size)
     details = [] if status == "exact" else describe(result, _VALUES_SHOWN)
-    for line in [*details, *map(printable, result["notes"])]:
+    for line in [*details, *map(printable, result.notes)]:
         _print(f"          {line}")
 
 
-def print_summary(document: Mapping[str, Any]) -> None:
-    results = document["results"]
-    passed = all(result["status"] == "exact" for result in results)
+def print_summary(document: Document) -> None:
+    results = document.results
+    passed = all(result.status == "exact" for result in results)
     _print((verdict(results), "bold green" if passed else "bold red"))
-    for line in [*provenance(results), *map(printable, document["notes"])]:
+    for line in [*provenance(results), *map(printable, document.notes)]:
         _print(line)
 
 

@@ -5,12 +5,15 @@ import shlex
 import string
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any
 
-Entry = Mapping[str, Any]
-"""One result, as results.json holds it."""
+from zeroulp.conformance.results import Cause, Comparison, Difference, Result, Status
 
-_UNFINISHED = {"stale": "stale", "not run": "not run", "error": "in error"}
+_UNFINISHED: dict[Status, str] = {"stale": "stale", "not run": "not run", "error": "in error"}
+_SOURCES = {
+    "gpu": "{cases} ran live on {card}.",
+    "recorded": "{cases} replayed from recordings made on {card}; no kernel ran here for that.",
+    "capture": "{cases} read from capture files, made on {card}.",
+}
 _SPECIAL = {
     "unexpected_nan": "NaN where none is due",
     "missing_nan": "no NaN where one is due",
@@ -31,85 +34,86 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def verdict(results: Sequence[Entry]) -> str:
-    statuses = Counter(result["status"] for result in results)
-    elements, cases = sum(result["elements"] for result in results), count(len(results), "case")
+def with_details(name: str, details: Sequence[str]) -> str:
+    return f"{name} ({', '.join(details)})" if details else name
+
+
+def with_params(name: str, params: Mapping[str, object]) -> str:
+    return with_details(name, [f"{key}={value}" for key, value in params.items()])
+
+
+def verdict(results: Sequence[Result]) -> str:
+    statuses = Counter(result.status for result in results)
+    elements, cases = sum(result.elements for result in results), count(len(results), "case")
     if statuses["exact"] == len(results):
         return f"Exact: 0 differing bits in {count(elements, 'element')} of {cases}"
     rest = [f"{statuses[status]} {words}" for status, words in _UNFINISHED.items() if statuses[status]]
     if not statuses["differs"]:
         return f"Not a pass: of {cases}, {statuses['exact']} exact, {', '.join(rest)}"
-    mismatches = sum(result["mismatches"] for result in results)
+    mismatches = sum(result.mismatches for result in results)
     head = f"Bits differ in {statuses['differs']} of {cases}: {mismatches:,} of {count(elements, 'element')}"
     return "; ".join([head, *rest])
 
 
-def provenance(results: Sequence[Entry]) -> list[str]:
+def provenance(results: Sequence[Result]) -> list[str]:
     """Where the compared outputs came from: a sentence for each kind of source and card."""
-    sources: Counter[tuple[str, str]] = Counter()
-    for result in results:
-        if result["status"] in ("exact", "differs"):
-            origin = result["origin"]
-            tools = ", ".join(
-                origin[key] for key in ("driver", "compiler", "library", "date") if key in origin
-            )
-            sources[
-                result["device"], origin.get("gpu", "an unnamed GPU") + (f" ({tools})" if tools else "")
-            ] += 1
-    sentences = {
-        "gpu": "{cases} ran live on {card}.",
-        "recorded": "{cases} replayed from recordings made on {card}; no kernel ran here for that.",
-        "capture": "{cases} read from capture files, made on {card}.",
-    }
+    compared = [result for result in results if result.status in ("exact", "differs")]
+    sources = Counter((result.device, _card(result.origin)) for result in compared)
     return [
-        sentences[device].format(cases=count(number, "case"), card=printable(card))
+        _SOURCES[device].format(cases=count(number, "case"), card=printable(card))
         for (device, card), number in sources.items()
     ]
 
 
-def findings(result: Entry) -> list[tuple[str, str]]:
+def _card(origin: Mapping[str, str]) -> str:
+    tools = [origin[key] for key in ("driver", "compiler", "library", "date") if key in origin]
+    return with_details(origin.get("gpu", "an unnamed GPU"), tools)
+
+
+def findings(result: Result) -> list[tuple[str, str]]:
     """The place and the causes, each as a label and a sentence."""
-
-    def label(cause: Entry) -> str:
-        return "hint" if not cause["proved"] else "legal difference" if cause["legal"] else "cause"
-
-    places = [("place", sentence) for sentence in result["place"]]
-    return places + [(label(cause), cause["text"]) for cause in result["causes"]]
+    places = [("place", sentence) for sentence in result.place]
+    return places + [(_label(cause), cause.text) for cause in result.causes]
 
 
-def describe(result: Entry, values: int | None = None) -> list[str]:
+def _label(cause: Cause) -> str:
+    if not cause.proved:
+        return "hint"
+    return "legal difference" if cause.legal else "cause"
+
+
+def describe(result: Result, values: int | None = None) -> list[str]:
     """The lines that say what is wrong with a result, with at most so many of its differing values."""
-    if result["message"]:
-        return [printable(line) for line in (result["message"], *_repeat(result))]
-    params = ", ".join(f"{name}={value}" for name, value in result["params"].items())
-    lines = [
-        f"{result['mismatches']:,} of {count(result['elements'], 'element')} differ from "
-        f"{result['model']}{f' ({params})' if params else ''}",
-        *(f"{label}: {sentence}" for label, sentence in findings(result)),
-    ]
-    for tensor in result["tensors"]:
-        if tensor["mismatches"] > 1:
-            distances = ", ".join(f"{label}: {n:,}" for label, n in tensor["ulp_histogram"].items() if n)
-            lines.append(f"{tensor['tensor']}: {tensor['mismatches']:,} differ; by ULPs, {distances}")
+    lines = [result.message] if result.message else _mismatches(result, values)
+    if result.command:
+        lines.append(f"repeat: {result.command}")
+    if result.capture:
+        lines.append(f"saved in the report's folder: {result.capture}")
+    return [printable(line) for line in lines]
+
+
+def _mismatches(result: Result, values: int | None) -> list[str]:
+    model = with_params(str(result.model), result.params)
+    lines = [f"{result.mismatches:,} of {count(result.elements, 'element')} differ from {model}"]
+    lines += [f"{label}: {sentence}" for label, sentence in findings(result)]
+    for tensor in result.tensors:
+        if tensor.mismatches > 1:
+            distances = ", ".join(f"{label}: {n:,}" for label, n in tensor.ulp_histogram.items() if n)
+            lines.append(f"{tensor.tensor}: {tensor.mismatches:,} differ; by ULPs, {distances}")
         if kinds := special_values(tensor):
-            lines.append(f"{tensor['tensor']}: {kinds}")
-    for first in result["first"][:values]:
-        distance = "" if first["ulps"] is None else f", {count(first['ulps'], 'ULP')} apart"
-        lines.append(
-            f"{first['tensor']}{first['index']}: got {first['got']} ({first['got_bits']}), "
-            f"want {first['want']} ({first['want_bits']}){distance}"
-            + (f"; {first['where']}" if first["where"] else "")
-        )
-    return [printable(line) for line in lines + _repeat(result)]
+            lines.append(f"{tensor.tensor}: {kinds}")
+    return lines + [_difference(one) for one in result.first[:values]]
 
 
-def _repeat(result: Entry) -> list[str]:
-    labelled = {"repeat": result["command"], "saved in the report's folder": result["capture"]}
-    return [f"{label}: {value}" for label, value in labelled.items() if value]
+def _difference(one: Difference) -> str:
+    line = f"{one.tensor}{one.index}: got {one.got} ({one.got_bits}), want {one.want} ({one.want_bits})"
+    if one.ulps is not None:
+        line += f", {count(one.ulps, 'ULP')} apart"
+    return f"{line}; {one.where}" if one.where else line
 
 
-def special_values(tensor: Entry) -> str:
-    counts = ((words, tensor["special"].get(kind)) for kind, words in _SPECIAL.items())
+def special_values(tensor: Comparison) -> str:
+    counts = ((words, tensor.special.get(kind)) for kind, words in _SPECIAL.items())
     return "; ".join(f"{words}: {number:,}" for words, number in counts if number)
 
 

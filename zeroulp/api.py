@@ -2,7 +2,7 @@
 
 import os
 from collections import namedtuple
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from zeroulp.conformance.dumps.known_layouts import is_known_nk
 from zeroulp.conformance.dumps.own_models import load_model
 from zeroulp.conformance.gpu_oracle import choose_oracle, predict_with
 from zeroulp.conformance.observe.host import to_numpy
+from zeroulp.conformance.results import Result, as_dict
 from zeroulp.conformance.verdict import check_capture
 from zeroulp.reports.text import describe
 from zeroulp.simulator.errors import InputError
@@ -33,7 +34,7 @@ class MismatchError(AssertionError):
     def __init__(self, message: str, result: dict[str, Any] | None = None) -> None:
         super().__init__(message)
         self.result = result or {}
-        self._capture: Capture | None = None  # for the pytest plugin's report
+        self._found: tuple[Result, Capture] | None = None  # for the pytest plugin's report
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (str(self), self.result)
@@ -65,21 +66,21 @@ def assert_exact(got: Any, model: str | Model, *, oracle: str = "auto", **argume
     """
     __tracebackhide__ = True
     result, made = check_call(got, model, oracle, arguments)
-    if result["status"] != "exact":
+    if result.status != "exact":
         error = mismatch_error(result, [f"note: {text}" for text in made.remarks])
-        error._capture = made
+        error._found = result, made
         raise error
 
 
-def mismatch_error(result: dict[str, Any], more_lines: list[str]) -> MismatchError:
-    form = ["note: the oracle ran on the GPU"] if result["oracle"] == "gpu" else []
-    return MismatchError("\n".join(describe(result) + more_lines + form), result)
+def mismatch_error(result: Result, more_lines: list[str]) -> MismatchError:
+    form = ["note: the oracle ran on the GPU"] if result.oracle == "gpu" else []
+    return MismatchError("\n".join(describe(result) + more_lines + form), as_dict(result))
 
 
 @in_default_mode
 def check_call(
     got: Any, model: str | Model, oracle: str, arguments: dict[str, Any]
-) -> tuple[dict[str, Any], Capture]:
+) -> tuple[Result, Capture]:
     if isinstance(got, str | Model):
         raise InputError(
             "the first argument names a model; give the kernel's output first, and then the model"
@@ -92,7 +93,7 @@ def check_call(
         form = ", in a tuple" if len(names) > 1 else ""
         raise InputError(f"no {' or '.join(missing)} was given; {advice}{form}")
     made = _assemble(model, arguments | outputs)
-    return asdict(check_capture("got", made, choose_oracle(oracle), measure="failures")), made
+    return check_capture("got", made, choose_oracle(oracle), measure="failures"), made
 
 
 @in_default_mode

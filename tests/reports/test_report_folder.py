@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import zeroulp
-from zeroulp.conformance.results import Result, to_document
+from zeroulp.conformance.results import Document, Result
 from zeroulp.reports.folder import ReportFolder
 from zeroulp.simulator.formats import bits
 
@@ -51,7 +51,7 @@ def untracked():
 
 @pytest.fixture
 def green(cli):
-    ReportFolder(OUT).write(to_document([EXACT]))
+    ReportFolder(OUT).write(Document(results=[EXACT]))
     assert is_green()
 
 
@@ -94,7 +94,7 @@ def test_a_stopped_run_leaves_an_error(green, stop):
     script = f"""
 import signal
 from zeroulp import cli
-from zeroulp.conformance.runner import Runner
+from zeroulp.conformance.suites.runner import Runner
 signal.signal(signal.SIGINT, signal.default_int_handler)
 Runner.run = lambda *_: signal.raise_signal({stop.value})
 cli.main()"""
@@ -107,7 +107,7 @@ cli.main()"""
 
 @pytest.mark.parametrize(("results", "reason"), [([], ""), ([EXACT], "interrupted")])
 def test_an_empty_or_partial_run_is_no_pass_even_when_drawn_again(cli, green, results, reason):
-    ReportFolder(OUT).write(to_document(results), reason)
+    ReportFolder(OUT).write(Document(results=results), reason)
     assert not is_green()
     assert "Not a pass" in cli("report", OUT).out
     assert not is_green()
@@ -132,7 +132,7 @@ def test_other_commands_take_down_their_own_files_and_spare_a_users(cli, line, n
 
 def test_notes_reach_junit(cli):
     noted = Result("one", "convert", "exact", "capture", notes=["only a sample\x1b"])
-    ReportFolder(OUT).write(to_document([noted], ["Replayed."]))
+    ReportFolder(OUT).write(Document(results=[noted], notes=["Replayed."]))
     suite = ElementTree.parse(OUT / "junit.xml").find("testsuite")
     assert suite.find("system-out").text == "note: Replayed."
     assert suite.find("testcase/system-out").text == r"note: only a sample\x1b"

@@ -6,7 +6,7 @@ import re
 import shlex
 import shutil
 import subprocess
-from dataclasses import asdict, replace
+from dataclasses import replace
 from html.parser import HTMLParser
 from pathlib import Path
 from xml.etree import ElementTree
@@ -18,7 +18,8 @@ from matplotlib.image import imread
 import zeroulp
 from zeroulp.conformance.compare import compare
 from zeroulp.conformance.observe.devices import Recordings
-from zeroulp.conformance.results import Cause, Result
+from zeroulp.conformance.results import Cause, Document, Result
+from zeroulp.conformance.results_file import read_results, to_json
 from zeroulp.conformance.suites import all_cases
 from zeroulp.reports import folder, plots
 from zeroulp.reports.text import describe, shell_command
@@ -110,7 +111,7 @@ def test_place_and_causes_come_first():
     result = compared(np.float32([1]), np.float32([2]))
     causes = [Cause("a", "A", True), Cause("b", "B", True, legal=True), Cause("c", "C", False, legal=True)]
     result = replace(result, place=["P"], causes=causes, first=[replace(result.first[0], where="lane 3")])
-    lines = describe(asdict(result))
+    lines = describe(result)
     assert lines[1:5] == ["place: P", "cause: A", "legal difference: B", "hint: C"]
     assert lines[5].endswith("lane 3")
 
@@ -120,8 +121,8 @@ def test_one_bad_element_in_16_million_is_visible_among_tile_lines(at):
     want = np.zeros((4096, 4096), np.uint8)
     got = want.copy()
     got[at] = 1
-    where = asdict(compared(got, want).tensors[0].map)
-    lined, plain = (imread(io.BytesIO(plots.mismatch_map(where | {"tile": t}))) for t in ([128, 64], None))
+    where = compared(got, want).tensors[0].map
+    lined, plain = (imread(io.BytesIO(plots.mismatch_map(replace(where, tile=t)))) for t in ([128, 64], None))
     below_legend = lined[34:]
     assert (below_legend[..., 2] - below_legend[..., 0] > 0.4).sum() >= 4
     assert (lined[100:200, 200:300] < plain[100:200, 200:300]).any()
@@ -214,6 +215,21 @@ def test_report_draws_the_same_again(cli):
     assert "not in this page's folder" in Page("index.html").text
 
 
+def test_results_of_the_first_release_open_whole(cli):
+    stored = Path(__file__).parents[1] / "data" / "results_1.json"
+    document = read_results(stored)[1]
+    assert to_json(document) == stored.read_text()
+    done = cli("report", stored, "--out", "r")
+    assert (done.code, Path("r/results.json").read_bytes()) == (0, stored.read_bytes())
+    assert "NaN where none is due" in Page("r/index.html").text
+
+
+def test_a_name_that_is_not_utf_8_survives_the_results(tmp_path):
+    document = Document(results=[Result("\udc80.pt", None, "error", "capture", origin={"\udc81": "\udc82"})])
+    folder.ReportFolder(tmp_path).write(document)
+    assert read_results(tmp_path / "results.json")[1] == document
+
+
 def test_report_reads_results_with_older_or_newer_fields(cli):
     document = cli("check", failing(), "--json").json
     (result,) = document["results"]
@@ -231,13 +247,15 @@ def test_report_reads_results_with_older_or_newer_fields(cli):
         ('"notes": []', '"notes": [', "not JSON"),
         ('"format": 1', '"form": 1', "not a results file"),
         ('"format": 1', '"format": 2', "update zeroulp"),
-        ('"results": [', '"results": [], "x": [', "do not fit"),
-        ('"status": "differs"', '"status": "exact"', "do not fit"),
-        ('"status": "differs"', '"status": ["x"]', "results[0].status cannot be"),
-        ('"device"', '"devise"', "results[0].device is missing"),
-        ('"elements": 12', '"elements": NaN', "elements cannot be nan"),
-        ('"cell": [1, 1]', '"cell": [0, 1]', "map do not fit"),
-        ("[[1, 2, 1]]", "[[9, 2, 1]]", "map do not fit"),
+        ('"results": [', '"results": [], "x": [', "length >= 1 - at `$.results`"),
+        ('"status": "differs"', '"status": "exact"', "an exact result cannot have mismatches"),
+        ('"status": "differs"', '"status": ["x"]', "`$.results[0].status`"),
+        ('"device"', '"devise"', "missing required field `device`"),
+        ('"elements": 12', '"elements": NaN', "`$.results[0].elements`"),
+        ('"cell": [1, 1]', '"cell": [0, 1]', ".map.cell[0]`"),
+        ("[[1, 2, 1]]", "[[9, 2, 1]]", "do not fit the map"),
+        ('"relative_rms": ', '"relative_rms": NaN, "x": ', ".relative_rms`"),
+        ('"status": "differs"', '"status": "\\udc80"', "damaged"),
     ],
 )
 def test_report_refuses_damaged_results(cli, old, new, message):

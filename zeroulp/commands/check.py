@@ -1,7 +1,7 @@
 """`zeroulp check`: captures against the oracle."""
 
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -47,7 +47,7 @@ def check(paths: list[Path], out: Path | None, reading: Reading, oracle: str, *,
             if folder and result.status == "differs":
                 result = folder.keep(result, capture, None if reading.words or source[1:] else path)
             if not quiet and result.status != "error":
-                terminal.print_result(asdict(result))
+                terminal.print_result(result)
             results.append(result)
     notes = opener.ignored.notes
     if copies:

@@ -16,6 +16,7 @@ from zeroulp.conformance.planted.planting import (
     recorded_sightings,
 )
 from zeroulp.conformance.planted.tolerances import TOLERANCES
+from zeroulp.conformance.results import Result
 from zeroulp.conformance.suites.runner import Runner
 from zeroulp.reports import terminal
 from zeroulp.reports.fault_matrix import fault_matrix, fault_table
@@ -82,7 +83,7 @@ def _print(document: dict[str, Any], out: Path) -> None:
     caught = sum(entry["status"] == "caught" for entry in entries)
     proofs, hints = named.count("proved"), named.count("hint")
     print(f"{caught} of {len(entries)} faults caught; {proofs} named with a proof, {hints} with a hint")
-    ran = [entry | {"status": "differs"} for entry in entries if entry["origin"]]
+    ran = [Result("", None, "differs", x["device"], origin=x["origin"]) for x in entries if x["origin"]]
     print(
         *provenance(ran),
         *map(printable, document["notes"]),

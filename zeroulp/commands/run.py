@@ -1,6 +1,6 @@
 """`zeroulp run`: our kernels against the oracle."""
 
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -40,7 +40,7 @@ def run_cases(
                 words = "zeroulp", "run", "-k", _only(case.name.lower()), "--device", result.device, *options
                 result = replace(result, command=shell_command(*words))
                 if not quiet:
-                    terminal.print_result(asdict(result))
+                    terminal.print_result(result)
             results.append(result)
     return results
 

@@ -2,7 +2,7 @@
 
 from zeroulp.commands import Outcome
 from zeroulp.conformance.families.matmul.studies import studies_for
-from zeroulp.conformance.results import Result, to_document
+from zeroulp.conformance.results import Document, Result, Studies, as_dict
 from zeroulp.reports import terminal
 from zeroulp.reports.folder import ReportFolder
 from zeroulp.reports.text import count, printable
@@ -18,7 +18,8 @@ def flags(**options: object) -> list[object]:
 def conclude(results: list[Result], notes: list[str], folder: ReportFolder | None, quiet: bool) -> Outcome:
     if on_gpu := sum(result.oracle == "gpu" for result in results):
         notes = [f"The oracle ran on the GPU for {count(on_gpu, 'case')}.", *notes]
-    document = to_document(results, notes, studies_for(results, get_oracle()) if folder else None)
+    studies = studies_for(results, get_oracle()) if folder else Studies()
+    document = Document(notes=notes, results=results, studies=studies)
     if not quiet:
         terminal.print_summary(document)
     if folder:
@@ -26,4 +27,6 @@ def conclude(results: list[Result], notes: list[str], folder: ReportFolder | Non
         if not quiet:
             print(f"Report: {printable(page)}")
     statuses = {result.status for result in results}
-    return 1 if "differs" in statuses else 0 if statuses == {"exact"} else 3, document
+    if "differs" in statuses:
+        return 1, as_dict(document)
+    return 0 if statuses == {"exact"} else 3, as_dict(document)

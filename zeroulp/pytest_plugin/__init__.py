@@ -10,7 +10,6 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Generator
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -158,19 +157,20 @@ def _zeroulp_runner(pytestconfig: pytest.Config) -> Any:
 @pytest.fixture
 def zeroulp_result(request: pytest.FixtureRequest, _zeroulp_runner: Any) -> dict[str, Any]:
     """A case's result, with the fields of an entry of results.json."""
+    from zeroulp.conformance.results import as_dict
+    from zeroulp.reports.text import describe
+
     captures = []
 
     def keep(result: Any, capture: Any) -> Any:
         captures.append(capture)
         return result
 
-    result = asdict(_zeroulp_runner.run(request.param, keep))
+    result = _zeroulp_runner.run(request.param, keep)
     note(request.node, result, *captures)
-    if result["status"] != "exact":
-        from zeroulp.reports.text import describe
-
+    if result.status != "exact":
         print(*describe(result), sep="\n")
-    return result
+    return as_dict(result)
 
 
 @pytest.hookimpl(hookwrapper=True)  # the older form, since other projects' pytest may be old
@@ -180,7 +180,7 @@ def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) ->
         return
     error: Any = call.excinfo and call.excinfo.value
     mismatch: Any = getattr(sys.modules.get("zeroulp.api"), "MismatchError", ())
-    if isinstance(error, mismatch) and error._capture:  # from assert_exact
-        note(item, error.result, error._capture)
+    if isinstance(error, mismatch) and error._found:  # from assert_exact
+        note(item, *error._found)
     if call.when != "setup" or not report.passed:
         attach(item, report)

@@ -4,7 +4,7 @@ import hashlib
 import inspect
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import asdict, replace
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -69,14 +69,14 @@ def check(
         got = tuple(outputs) if outputs[1:] else outputs[0]
         result, capture = check_call(got, model, oracle, arguments | inputs)
     except NoObservation as missing:
-        note(item, asdict(Result("", model.name, missing.status, device, message=str(missing))))
+        note(item, Result("", model.name, missing.status, device, message=str(missing)))
         raise _plain_failure(f"{missing.status}: {missing}") from None
     except InputError as error:
         raise _plain_failure(error) from None
-    result |= {"device": device, "origin": seen.origin}
+    result = replace(result, device=device, origin=seen.origin)
     if seen.faults:
-        result |= {"status": "differs", "causes": [*map(asdict, seen.faults), *result["causes"]]}
-    if result["status"] == "exact":
+        result = replace(result, status="differs", causes=[*seen.faults, *result.causes])
+    if result.status == "exact":
         return note(item, result)
     note(item, result, replace(capture, origin={"source": item.nodeid, "gpu": seen.origin.get("gpu", "")}))
     raise mismatch_error(result, provenance([result]))

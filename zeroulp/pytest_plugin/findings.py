@@ -3,31 +3,33 @@
 from __future__ import annotations
 
 import base64
-import json
 import os
 from argparse import Namespace
 from pathlib import Path
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import pytest
 
+if TYPE_CHECKING:
+    from zeroulp.conformance.results import Result
+
 # pytest 6, which loads this too, has no StashKey.
-_NOTED = cast("pytest.StashKey[list[tuple[dict[str, Any], Any]]]", object())
+_NOTED = cast("pytest.StashKey[list[tuple[Result, Any]]]", object())
 FIXTURES = {"zeroulp_check", "zeroulp_case", "zeroulp_result"}
 _COMPARED = ("exact", "differs")
 
 
-def note(item: pytest.Item, result: dict[str, Any], capture: Any = None) -> None:
+def note(item: pytest.Item, result: Result, capture: Any = None) -> None:
     item.stash.setdefault(_NOTED, []).append((result, capture))
-    if result["status"] in _COMPARED and result["device"] != "capture":
-        item.user_properties.append(("zeroulp_device", result["device"]))
+    if result.status in _COMPARED and result.device != "capture":
+        item.user_properties.append(("zeroulp_device", result.device))
 
 
 def attach(item: pytest.Item, report: pytest.TestReport) -> None:
     """Move what was noted onto the report, as plain text."""
     noted = item.stash.get(_NOTED, [])
     is_ours = FIXTURES.intersection(getattr(item, "fixturenames", ()))
-    if report.failed and is_ours and all(result["status"] == "exact" for result, _ in noted):
+    if report.failed and is_ours and all(result.status == "exact" for result, _ in noted):
         report.zeroulp_uncompared = True  # type: ignore[attr-defined]
     if noted:
         del item.stash[_NOTED]
@@ -62,8 +64,8 @@ class Findings:
         self._finished = 0
         self._uncompared: list[str] = []
         """Test files that did not load, and tests of kernels that failed without a result."""
-        self._results: list[dict[str, Any]] = []
-        self._expected: list[dict[str, Any]] = []
+        self._results: list[Result] = []
+        self._expected: list[Result] = []
         """Not exact, in tests that did not fail. They are counted, but are no part of the report."""
         self._folder: Any = None
         self._ending: list[str] = []
@@ -79,10 +81,12 @@ class Findings:
         if vars(report).pop("zeroulp_uncompared", False):
             self._uncompared.append(report.nodeid)
         for text, capture in vars(report).pop("zeroulp", ()):
-            result = json.loads(text)
-            (self._results if report.failed or result["status"] == "exact" else self._expected).append(result)
+            from zeroulp.pytest_plugin.folder import unpacked
+
+            result = unpacked(text)
             if capture and (folder := self._open()):
-                folder.keep_packed(result, base64.b64decode(capture))
+                result = folder.keep_packed(result, base64.b64decode(capture))
+            (self._results if report.failed or result.status == "exact" else self._expected).append(result)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_report_teststatus(self, report: pytest.TestReport) -> Any:
@@ -111,7 +115,7 @@ class Findings:
             return
         from zeroulp.reports.ownership import EARLIER_RESULTS
 
-        failed = any(result["status"] != "exact" for result in self._results)
+        failed = any(result.status != "exact" for result in self._results)
         earlier = os.path.exists(self._path / EARLIER_RESULTS)
         if (failed or earlier or self._is_wanted) and (folder := self._open()):
             self._ending = [folder.finish(self._results, self._why_unfinished(session, exitstatus))]
@@ -125,12 +129,12 @@ class Findings:
         return "pytest did not run all its tests; see its log"
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        results = [result for result in self._results + self._expected if result["device"] != "capture"]
+        results = [result for result in self._results + self._expected if result.device != "capture"]
         lines = []
         if results:
             from zeroulp.reports.text import provenance
 
-            devices = [result["device"] for result in results if result["status"] in _COMPARED]
+            devices = [result.device for result in results if result.status in _COMPARED]
             live, replayed = devices.count("gpu"), devices.count("recorded")
             lines = [f"{live} cases ran live on a GPU, {replayed} were replayed from recordings"]
             if rest := len(results) - len(devices):

@@ -1,51 +1,55 @@
 """The report of a pytest run. Captures come as bytes, so a worker's models need not be known here."""
 
 import base64
-import json
 import os
-from typing import Any
+from dataclasses import replace
 
 import pytest
 
 from zeroulp.conformance.dumps.capture import Capture
 from zeroulp.conformance.dumps.capture_files import capture_bytes
-from zeroulp.conformance.results import to_document
+from zeroulp.conformance.results import Document, Result
+from zeroulp.conformance.results_file import from_json, to_json
 from zeroulp.reports.folder import MAX_COPY_BYTES, ReportFolder
 from zeroulp.reports.text import printable, shell_command
 from zeroulp.simulator.errors import InputError
 
 
-def packed(item: pytest.Item, result: dict[str, Any], capture: Capture | None, failed: bool) -> list[str]:
+def packed(item: pytest.Item, result: Result, capture: Capture | None, failed: bool) -> list[str]:
     """The result under its test's name, as JSON, and a failure's capture in base 64."""
-    result, content = result | {"name": item.nodeid}, b""
-    if result["status"] != "exact":
+    result, content = replace(result, name=item.nodeid), b""
+    if result.status != "exact":
         file = os.path.relpath(item.path, item.config.invocation_params.dir)
-        result["command"] = shell_command("pytest", f"{file}::{item.nodeid.partition('::')[2]}")
-    if failed and capture and result["mismatches"]:
+        result = replace(result, command=shell_command("pytest", f"{file}::{item.nodeid.partition('::')[2]}"))
+    if failed and capture and result.mismatches:
         try:
             if sum(x.nbytes for x in capture.tensors.values()) > MAX_COPY_BYTES:
                 raise InputError(f"it is over {MAX_COPY_BYTES >> 20} MiB; use zeroulp.capture")
             content = capture_bytes(capture)
         except InputError as error:
-            _not_saved(result, error)
-    return [json.dumps(result), base64.b64encode(content).decode()]
+            result = _not_saved(result, error)
+    return [to_json(result), base64.b64encode(content).decode()]
 
 
-def _not_saved(result: dict[str, Any], error: InputError) -> None:
-    result["notes"] = [*result["notes"], f"not saved in the report's folder: {error}"]
+def unpacked(text: str) -> Result:
+    return from_json(text, Result)
+
+
+def _not_saved(result: Result, error: InputError) -> Result:
+    return replace(result, notes=[*result.notes, f"not saved in the report's folder: {error}"])
 
 
 class Folder(ReportFolder):
-    def keep_packed(self, result: dict[str, Any], content: bytes) -> None:
+    def keep_packed(self, result: Result, content: bytes) -> Result:
         try:
-            result["capture"] = self.save(result["name"], content)
+            return replace(result, capture=self.save(result.name, content))
         except InputError as error:
-            _not_saved(result, error)
+            return _not_saved(result, error)
 
-    def finish(self, results: list[dict[str, Any]], unfinished: str) -> str:
+    def finish(self, results: list[Result], unfinished: str) -> str:
         """Write the report. Gives a line that says where it is, or why there is none."""
-        in_order = sorted(results, key=lambda result: result["name"])
+        in_order = sorted(results, key=lambda result: result.name)
         try:
-            return f"report: {printable(self.write(to_document([]) | {'results': in_order}, unfinished))}"
+            return f"report: {printable(self.write(Document(results=in_order), unfinished))}"
         except InputError as error:
             return f"no report: {error}"
