@@ -175,6 +175,50 @@ class Document:
     studies: Studies = field(default_factory=Studies)
 
 
+@dataclass(frozen=True)
+class FaultResult:
+    """What each check made of a kernel with a planted fault, or of a control: the same kernel unedited."""
+
+    name: str
+    kernel: str
+    about: str
+    kind: str | None
+    status: str
+    """`caught` or `survived`, for a control `differs` or `exact`, or else why it did not run."""
+    device: Source
+    origin: dict[str, str] = field(default_factory=dict)
+    message: str = ""
+    case: str | None = None
+    named: Literal["proved", "hint"] | None = None
+    provoked: bool = False
+    """Whether it changes a bit on everyday input."""
+    mismatches: int = 0
+    place: list[str] = field(default_factory=list)
+    causes: list[Cause] = field(default_factory=list)
+    checks: dict[str, bool] = field(default_factory=dict)
+    """Whether each of other projects' checks that applies rejects the output."""
+
+
+@dataclass(frozen=True)
+class Check:
+    """Another project's test with a tolerance."""
+
+    name: str
+    project: str
+    rule: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class FaultMatrix:
+    """`faults.json`."""
+
+    format: int = FORMAT
+    notes: list[str] = field(default_factory=list)
+    checks: list[Check]
+    faults: list[FaultResult]
+    controls: list[FaultResult]
+
+
 def as_dict(record: object) -> dict[str, Any]:
     """A record with the fields that its JSON has, as users get it."""
     return dict(msgspec.to_builtins(record, enc_hook=_plain_scalar))

@@ -2,13 +2,11 @@
 
 import re
 import textwrap
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from zeroulp.conformance.results import Check, FaultMatrix, FaultResult
 from zeroulp.reports.text import printable
-
-Entry = Mapping[str, Any]
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -26,7 +24,11 @@ _CAUGHT, _MISSED = _Mark("caught", "✓", "white", _BLUE), _Mark("missed", "✗"
 _UNPROVOKED, _ABSENT = _Mark("same bits", "="), _Mark("", "", fill="white")
 _FALSE_ALARM, _PASSES = _Mark("rejects", "rejects", "white", "#222222"), _Mark("passes", "passes")
 _MOOT = _Mark("(caught)", "(✓)")
-_NAMED = {"proved": _CAUGHT._replace(word="proved"), "hint": _Mark("hint", "hint", "black", "#bfe0f5")}
+_NAMED = {
+    "proved": _CAUGHT._replace(word="proved"),
+    "hint": _Mark("hint", "hint", "black", "#bfe0f5"),
+    None: _MISSED._replace(word="no"),
+}
 _LEGEND = {
     _CAUGHT: "caught, or cause proved",
     _MISSED: "missed",
@@ -75,19 +77,19 @@ class _Group:
         return _HEADING + _ROW * (len(self.faults) + self.controlled + 1) + _GAP
 
 
-def _groups(document: Mapping[str, Any]) -> list[_Group]:
+def _groups(matrix: FaultMatrix) -> list[_Group]:
     groups = []
-    for kernel in dict.fromkeys(fault["kernel"] for fault in document["faults"]):
-        faults = [fault for fault in document["faults"] if fault["kernel"] == kernel]
-        controls = [control["checks"] for control in document["controls"] if control["kernel"] == kernel]
+    for kernel in dict.fromkeys(fault.kernel for fault in matrix.faults):
+        faults = [fault for fault in matrix.faults if fault.kernel == kernel]
+        controls = [control.checks for control in matrix.controls if control.kernel == kernel]
         columns = [
-            _Column("zeroulp", "caught", _ABSENT, [_our_mark(fault["status"]) for fault in faults]),
+            _Column("zeroulp", "caught", _ABSENT, [_our_mark(fault.status) for fault in faults]),
             _Column("zeroulp", "named", _ABSENT, [_naming_mark(fault) for fault in faults]),
         ]
-        for check in document["checks"]:
-            if any(check["name"] in fault["checks"] for fault in faults):
+        for check in matrix.checks:
+            if any(check.name in fault.checks for fault in faults):
                 columns.append(_their_column(check, faults, controls))
-        groups.append(_Group(kernel, [printable(fault["about"]) for fault in faults], columns))
+        groups.append(_Group(kernel, [printable(fault.about) for fault in faults], columns))
     return groups
 
 
@@ -95,29 +97,29 @@ def _our_mark(status: str) -> _Mark:
     return {"caught": _CAUGHT, "survived": _MISSED}.get(status, _Mark(status, status))
 
 
-def _naming_mark(fault: Entry) -> _Mark:
-    return _NAMED.get(fault["named"], _MISSED._replace(word="no")) if fault["status"] == "caught" else _ABSENT
+def _naming_mark(fault: FaultResult) -> _Mark:
+    return _NAMED[fault.named] if fault.status == "caught" else _ABSENT
 
 
-def _their_column(check: Entry, faults: list[Entry], controls: list[Mapping[str, bool]]) -> _Column:
-    name = check["name"]
+def _their_column(check: Check, faults: list[FaultResult], controls: list[dict[str, bool]]) -> _Column:
+    name = check.name
     alarms = [control[name] for control in controls if name in control]
 
-    def mark(fault: Entry) -> _Mark:
-        if name not in fault["checks"]:
+    def mark(fault: FaultResult) -> _Mark:
+        if name not in fault.checks:
             return _ABSENT
-        if fault["checks"][name]:
+        if fault.checks[name]:
             return _MOOT if any(alarms) else _CAUGHT
-        return _MISSED if fault["provoked"] else _UNPROVOKED
+        return _MISSED if fault.provoked else _UNPROVOKED
 
     control = _FALSE_ALARM if any(alarms) else _PASSES if alarms else _ABSENT
-    return _Column(check["project"], check["rule"], control, [mark(fault) for fault in faults])
+    return _Column(check.project, check.rule, control, [mark(fault) for fault in faults])
 
 
-def fault_table(document: Mapping[str, Any]) -> list[list[list[str]]]:
+def fault_table(matrix: FaultMatrix) -> list[list[list[str]]]:
     """A table for each kernel. Other projects' checks are numbered, and its last rows say which is which."""
     tables = []
-    for group in _groups(document):
+    for group in _groups(matrix):
         ours, theirs = group.columns[:2], group.columns[2:]
         rows = [[group.kernel, "zeroulp", "named", *(str(n) for n in range(1, len(theirs) + 1))]]
         for i, about in enumerate(group.faults):
@@ -130,13 +132,13 @@ def fault_table(document: Mapping[str, Any]) -> list[list[list[str]]]:
     return tables
 
 
-def fault_matrix(document: Mapping[str, Any]) -> bytes:
+def fault_matrix(matrix: FaultMatrix) -> bytes:
     """A PNG to be shown 900 pixels wide. It has twice as many, for dense screens."""
     from matplotlib.figure import Figure  # slow to import, and tables do without it
 
     from zeroulp.reports.plots import png
 
-    groups = _groups(document)
+    groups = _groups(matrix)
     height = sum(group.height for group in groups) + _FOOT + _GAP
     figure = Figure((_WIDTH / 72, height / 72), dpi=144)  # so that a point is one of those pixels
     axes = figure.add_axes((0, 0, 1, 1), xlim=(0, _WIDTH), ylim=(height, 0))

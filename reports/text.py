@@ -6,7 +6,7 @@ import string
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from zeroulp.conformance.results import Cause, Comparison, Difference, Result, Status
+from zeroulp.conformance.results import Cause, Comparison, Difference, FaultResult, Result, Status
 
 _UNFINISHED: dict[Status, str] = {"stale": "stale", "not run": "not run", "error": "in error"}
 _SOURCES = {
@@ -55,9 +55,9 @@ def verdict(results: Sequence[Result]) -> str:
     return "; ".join([head, *rest])
 
 
-def provenance(results: Sequence[Result]) -> list[str]:
+def provenance(results: Sequence[Result | FaultResult]) -> list[str]:
     """Where the compared outputs came from: a sentence for each kind of source and card."""
-    compared = [result for result in results if result.status in ("exact", "differs")]
+    compared = [result for result in results if result.status in ("exact", "differs", "caught", "survived")]
     sources = Counter((result.device, _card(result.origin)) for result in compared)
     return [
         _SOURCES[device].format(cases=count(number, "case"), card=printable(card))

@@ -7,14 +7,13 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import Any
 
 from zeroulp.conformance.observe.cases import Case, Tensors
 from zeroulp.conformance.observe.devices import LiveGpu, NoObservation, Observation, Recordings
 from zeroulp.conformance.planted.edits import FAULTS, Fault
 from zeroulp.conformance.planted.everyday import EVERYDAY, Everyday
 from zeroulp.conformance.planted.tolerances import TOLERANCES
-from zeroulp.conformance.results import Cause, Result, Source
+from zeroulp.conformance.results import Cause, FaultResult, Result, Source
 from zeroulp.conformance.suites import all_cases
 from zeroulp.conformance.verdict import Expectation, judge
 from zeroulp.device import compiler
@@ -147,27 +146,13 @@ def _verdict(case: Case, seen: Observation, source: Source, oracle: Oracle, is_d
     return judge(heading, expected, lambda outline: seen.outputs, oracle, measure="never", known_cause=cause)
 
 
-def assess(planted: Planted, seen: Sighting, source: Source, oracle: Oracle) -> dict[str, Any]:
+def assess(planted: Planted, seen: Sighting, source: Source, oracle: Oracle) -> FaultResult:
     """An entry of faults.json. Diagnosis gets the outputs alone, and nothing else that the launch showed."""
     fault = planted.fault
-    entry: dict[str, Any] = {
-        "name": planted.name,
-        "kernel": planted.kernel,
-        "about": fault.about,
-        "kind": fault.kind,
-    }
-    entry |= {
-        "status": "survived",
-        "device": source,
-        "origin": {},
-        "message": "",
-        "case": None,
-        "named": None,
-    }
-    entry |= {"provoked": False, "mismatches": 0, "place": [], "causes": [], "checks": {}}
+    entry = FaultResult(planted.name, planted.kernel, fault.about, fault.kind, "survived", source)
     if isinstance(seen, tuple):
-        return entry | {"status": seen[0], "message": seen[1]}
-    entry |= {"origin": seen[0].origin, "checks": _tolerances(planted, [one.outputs for one in seen])}
+        return replace(entry, status=seen[0], message=seen[1])
+    entry = replace(entry, origin=seen[0].origin, checks=_tolerances(planted, [one.outputs for one in seen]))
     hard_first = sorted(zip(planted.cases, seen, strict=True), key=lambda pair: pair[0].about != fault.hard)
     failures: list[Result] = []
     for case, observation in hard_first:
@@ -178,12 +163,13 @@ def assess(planted: Planted, seen: Sighting, source: Source, oracle: Oracle) -> 
         return entry
     result = failures[0]
     right = [cause.proved for cause in result.causes if cause.kind == fault.kind]
-    return entry | {
-        "status": "caught",
-        "case": result.about,
-        "named": "proved" if any(right) else "hint" if right else None,
-        "provoked": any(failure.about != fault.hard for failure in failures),
-        "mismatches": result.mismatches,
-        "place": result.place,
-        "causes": [asdict(cause) for cause in result.causes],
-    }
+    return replace(
+        entry,
+        status="caught",
+        case=result.about,
+        named="proved" if any(right) else "hint" if right else None,
+        provoked=any(failure.about != fault.hard for failure in failures),
+        mismatches=result.mismatches,
+        place=result.place,
+        causes=result.causes,
+    )

@@ -1,8 +1,7 @@
 """`zeroulp faults`: each planted fault against our comparison and against the tolerances in use."""
 
-import json
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from zeroulp.commands import Outcome, complain
 from zeroulp.conformance.files import write_atomically
@@ -16,7 +15,8 @@ from zeroulp.conformance.planted.planting import (
     recorded_sightings,
 )
 from zeroulp.conformance.planted.tolerances import TOLERANCES
-from zeroulp.conformance.results import Result
+from zeroulp.conformance.results import Check, FaultMatrix, FaultResult, as_dict
+from zeroulp.conformance.results_file import to_json
 from zeroulp.conformance.suites.runner import Runner
 from zeroulp.reports import terminal
 from zeroulp.reports.fault_matrix import fault_matrix, fault_table
@@ -25,6 +25,8 @@ from zeroulp.reports.ownership import FAULTS
 from zeroulp.reports.text import printable, provenance
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.oracles import get_oracle
+
+_REASONS = {"survived": "no case provokes it; add one that does", "differs": "the unedited kernel is wrong"}
 
 
 def faults(
@@ -47,46 +49,36 @@ def faults(
             entries.append(assess(one, seen, source, oracle))
     if record:
         folder.drop_unused_outputs()
-    document: dict[str, Any] = {
-        "notes": runner.notes,
-        "checks": [
-            {"name": check.name, "project": check.project, "rule": check.rule} for check in TOLERANCES
-        ],
-        "faults": entries[-len(chosen) :],
-        "controls": [_as_control(entry) for entry in entries[: -len(chosen)]],
-    }
-    write_atomically(out / "faults.json", json.dumps({"format": 1, **document}, indent=1) + "\n")
-    write_atomically(out / "faults.png", fault_matrix(document))
+    matrix = FaultMatrix(
+        notes=runner.notes,
+        checks=[Check(check.name, check.project, check.rule) for check in TOLERANCES],
+        faults=entries[-len(chosen) :],
+        controls=[_as_control(entry) for entry in entries[: -len(chosen)]],
+    )
+    write_atomically(out / "faults.json", to_json(matrix))
+    write_atomically(out / "faults.png", fault_matrix(matrix))
     if not quiet:
-        _print(document, out)
-    statuses = {entry["status"] for entry in document["faults"] + document["controls"]}
-    return 1 if statuses & {"survived", "differs"} else 0 if statuses <= {"caught", "exact"} else 3, document
+        _print(matrix, out)
+    statuses = {entry.status for entry in matrix.faults + matrix.controls}
+    if statuses & {"survived", "differs"}:
+        return 1, as_dict(matrix)
+    return 0 if statuses <= {"caught", "exact"} else 3, as_dict(matrix)
 
 
-def _as_control(entry: dict[str, Any]) -> dict[str, Any]:
-    return entry | {
-        "status": {"survived": "exact", "caught": "differs"}.get(entry["status"], entry["status"])
-    }
+def _as_control(entry: FaultResult) -> FaultResult:
+    return replace(entry, status={"survived": "exact", "caught": "differs"}.get(entry.status, entry.status))
 
 
-def _print(document: dict[str, Any], out: Path) -> None:
-    for table in fault_table(document):
+def _print(matrix: FaultMatrix, out: Path) -> None:
+    for table in fault_table(matrix):
         terminal.print_table(table)
         print()
-    entries = document["faults"]
-    for entry in entries + document["controls"]:
-        if entry["status"] not in ("caught", "exact"):
-            fix = "no case provokes it; add one that does" if entry["status"] == "survived" else ""
-            why = entry["message"] or fix or "the unedited kernel is wrong"
-            complain(f"{entry['name']}: {entry['status']}: {why}")
-    named = [entry["named"] for entry in entries]
-    caught = sum(entry["status"] == "caught" for entry in entries)
+    for entry in matrix.faults + matrix.controls:
+        if entry.status not in ("caught", "exact"):
+            complain(f"{entry.name}: {entry.status}: {entry.message or _REASONS[entry.status]}")
+    named = [entry.named for entry in matrix.faults]
+    caught = sum(entry.status == "caught" for entry in matrix.faults)
     proofs, hints = named.count("proved"), named.count("hint")
-    print(f"{caught} of {len(entries)} faults caught; {proofs} named with a proof, {hints} with a hint")
-    ran = [Result("", None, "differs", x["device"], origin=x["origin"]) for x in entries if x["origin"]]
-    print(
-        *provenance(ran),
-        *map(printable, document["notes"]),
-        f"Matrix: {printable(out / 'faults.png')}",
-        sep="\n",
-    )
+    print(f"{caught} of {len(named)} faults caught; {proofs} named with a proof, {hints} with a hint")
+    for line in [*provenance(matrix.faults), *matrix.notes, f"Matrix: {out / 'faults.png'}"]:
+        print(printable(line))

@@ -29,25 +29,25 @@ def test_every_kind_is_planted_and_recorded_on_an_h100():
 @pytest.mark.parametrize("planted", PLANTED, ids=lambda planted: planted.name)
 def test_each_fault_is_caught_and_named_from_its_outputs(planted):
     entry = replayed(planted)
-    assert entry["status"] == "caught"
+    assert entry.status == "caught"
     if planted.fault.kind == "race":
-        assert entry["named"]
+        assert entry.named
     else:
-        first = entry["causes"][0]
-        assert (first["kind"], first["proved"]) == (planted.fault.kind, True)
-        assert first["legal"] == (planted.fault.kind == "reduction_order")
+        first = entry.causes[0]
+        assert (first.kind, first.proved) == (planted.fault.kind, True)
+        assert first.legal == (planted.fault.kind == "reduction_order")
 
 
 @pytest.mark.parametrize("control", controls(PLANTED), ids=lambda control: control.name)
 def test_every_check_passes_the_unedited_kernel(control):
     entry = replayed(control)
-    assert (entry["status"], set(entry["checks"].values())) == ("survived", {False})
+    assert (entry.status, set(entry.checks.values())) == ("survived", {False})
 
 
 def test_a_changed_edit_is_stale():
     planted = PLANTED[0]
     edits = {old: new + ";" for old, new in planted.fault.edits.items()}
-    assert replayed(replace(planted, fault=replace(planted.fault, edits=edits)))["status"] == "stale"
+    assert replayed(replace(planted, fault=replace(planted.fault, edits=edits))).status == "stale"
 
 
 def test_the_command_and_a_survivor(cli):

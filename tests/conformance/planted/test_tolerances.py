@@ -9,6 +9,7 @@ from matplotlib.image import imread
 
 from zeroulp.conformance.inputs import Draws
 from zeroulp.conformance.planted.tolerances import TOLERANCES
+from zeroulp.conformance.results import Check, FaultMatrix, FaultResult
 from zeroulp.reports.fault_matrix import fault_matrix, fault_table
 from zeroulp.simulator.formats import round_to, type_name, widen
 from zeroulp.simulator.models.quantise.lmdeploy_quantize_fp8 import lmdeploy_quantize_fp8
@@ -104,25 +105,19 @@ def test_verdicts_do_not_depend_on_the_size_of_the_data(kind, gain):
 
 def document():
     def fault(about, status, named, provoked, checks, kernel="FP8 GEMM"):
-        return {
-            "kernel": kernel,
-            "about": about,
-            "status": status,
-            "named": named,
-            "provoked": provoked,
-            "checks": checks,
-        }
+        found = {"named": named, "provoked": provoked, "checks": checks}
+        return FaultResult("", kernel, about, None, status, "recorded", **found)
 
-    return {
-        "checks": [{"name": name, "project": name, "rule": "rule"} for name in ("fair", "jumpy", "unused")],
-        "faults": [
+    return FaultMatrix(
+        checks=[Check(name, name, "rule") for name in ("fair", "jumpy", "unused")],
+        faults=[
             fault(r"$\broken$", "caught", "proved", True, {"fair": True, "jumpy": True}),
             fault("subtle", "caught", "hint", True, {"fair": False, "jumpy": True}),
             fault("dormant", "survived", None, False, {"fair": False, "jumpy": True}),
             fault("old", "stale", None, False, {}, "quantisers"),
         ],
-        "controls": [{"kernel": "FP8 GEMM", "about": "no fault", "checks": {"fair": False, "jumpy": True}}],
-    }
+        controls=[fault("no fault", "exact", None, False, {"fair": False, "jumpy": True})],
+    )
 
 
 def test_tables_give_no_credit_to_a_check_that_rejects_the_correct_kernel():
@@ -140,7 +135,7 @@ def test_tables_give_no_credit_to_a_check_that_rejects_the_correct_kernel():
 
 def test_the_picture_shows_each_verdict():
     before, after = document(), document()
-    after["faults"][1]["checks"]["fair"] = True
+    after.faults[1].checks["fair"] = True
     first, second = (imread(io.BytesIO(fault_matrix(x))) for x in (before, after))
     assert first.shape == second.shape
     assert first.shape[1] == 1800
