@@ -1,78 +1,89 @@
-"""The calls under test. Each takes a model's tensors as PyTorch tensors on the GPU, and gives `out`."""
+"""A library's call at one shape, paired with the model that should give its bits."""
 
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
 
-import numpy as np
-
-OnGpu = Mapping[str, Any]
-_TYPES = {
-    "f32": "float32",
-    "f16": "float16",
-    "bf16": "bfloat16",
-    "e4m3": "float8_e4m3fn",
-    "e5m2": "float8_e5m2",
-}
+from zeroulp.conformance.observe.libraries import calls
+from zeroulp.simulator.models.storage.records import SCALINGS
 
 
-def torch_type(name: str) -> Any:
-    import torch
-
-    return getattr(torch, _TYPES.get(name, name))
-
-
-def scaled_mm(x: OnGpu, *, scaling: str, out_dtype: str, fast_accum: bool) -> Any:
-    import torch
-
-    u, v = x["scale_a"], x["scale_b"]
-    if scaling in ("block", "row_block"):  # PyTorch wants 1×128 scales with their rows adjacent
-        u = u.T.contiguous().T
-    if scaling in ("row_block", "block_row"):
-        v = v.T.contiguous().T
-    if scaling == "block":
-        v = _over_padded_rows(v)
-    if scaling == "block_row":
-        u = _over_padded_rows(u)
-    options = {"bias": x.get("bias"), "out_dtype": torch_type(out_dtype), "use_fast_accum": fast_accum}
-    return torch._scaled_mm(x["a"], x["b"].T, u, v.T, **options)
+class Spec(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: str
 
 
-def _over_padded_rows(scales: Any) -> Any:
-    """PyTorch 2.11 demands dense 128×128 scales, but cuBLAS reads their rows as padded to a multiple of 4.
+@dataclass(frozen=True)
+class Trial:
+    model: str
+    tensors: Mapping[str, Spec]
+    launch: partial[Any]
+    params: Mapping[str, Any]
 
-    So this view is dense in name, and its memory holds the padded rows.
-    """
-    import torch
-
-    padded = torch.nn.functional.pad(scales, (0, -scales.shape[1] % 4))
-    return padded.flatten()[: scales.numel()].view(scales.shape)
-
-
-def matmul(x: OnGpu, *, b_layout: str) -> Any:
-    return x["a"] @ (x["b"].T.contiguous() if b_layout == "kn" else x["b"].T)
+    def __str__(self) -> str:
+        tensors = (f"{name} {x.dtype} {list(x.shape)}" for name, x in self.tensors.items())
+        return ", ".join([*tensors, *(f"{name}={value}" for name, value in self.launch.keywords.items())])
 
 
-def int_mm(x: OnGpu) -> Any:
-    import torch
+def _operands(m: int, n: int, k: int, a: str, b: str) -> dict[str, Spec]:
+    return {"a": Spec((m, k), a), "b": Spec((n, k), b)}
 
-    return torch._int_mm(x["a"], x["b"].T)
+
+def scaled_mm(
+    m: int,
+    n: int,
+    k: int,
+    scaling: str,
+    out_dtype: str = "bf16",
+    fast_accum: bool = False,
+    bias: bool = False,
+    formats: tuple[str, str] = ("e4m3", "e4m3"),
+) -> Trial:
+    of_a, of_b = SCALINGS[scaling].shape("scale_a", m, k), SCALINGS[scaling].shape("scale_b", n, k)
+    tensors = _operands(m, n, k, *formats) | {"scale_a": Spec(of_a, "f32"), "scale_b": Spec(of_b, "f32")}
+    if bias:
+        tensors["bias"] = Spec((n,), "f16" if out_dtype == "f16" else "bf16")
+    params: dict[str, Any] = {"scaling": scaling, "out_dtype": out_dtype, "fast_accum": fast_accum}
+    return Trial("torch.scaled_mm", tensors, partial(calls.scaled_mm, **params), params)
+
+
+def matmul(m: int, n: int, k: int, dtype: str, b_layout: str = "nk") -> Trial:
+    """`b_layout` is how b lies in the GPU's memory, which decides the kernel."""
+    return Trial(
+        "torch.matmul", _operands(m, n, k, dtype, dtype), partial(calls.matmul, b_layout=b_layout), {}
+    )
+
+
+def int_mm(m: int, n: int, k: int) -> Trial:
+    return Trial("torch.int_mm", _operands(m, n, k, "int8", "int8"), partial(calls.int_mm), {})
 
 
 def triton_dot(
-    x: OnGpu, *, tile: tuple[int, int, int], out_dtype: str, max_num_imprecise_acc: int | None
-) -> Any:
-    from zeroulp.conformance.observe.libraries.triton_kernel import product
+    m: int,
+    n: int,
+    k: int,
+    formats: tuple[str, str],
+    tile: tuple[int, int, int],
+    out_dtype: str = "f32",
+    max_num_imprecise_acc: int | None = None,
+) -> Trial:
+    params: dict[str, Any] = {"out_dtype": out_dtype, "max_num_imprecise_acc": max_num_imprecise_acc}
+    launch = partial(calls.triton_dot, tile=tile, **params)
+    return Trial("triton.dot", _operands(m, n, k, *formats), launch, params | {"block_m": tile[0]})
 
-    (m, k), n = x["a"].shape, len(x["b"])
-    out = x["a"].new_full((m, n), np.nan, dtype=torch_type(out_dtype))
-    grid = -(-m // tile[0]), -(-n // tile[1])
-    product[grid](x["a"], x["b"], out, m, n, k, *tile, max_num_imprecise_acc)
-    return out
 
-
-def flash_attention(x: OnGpu, *, causal: bool) -> Any:
-    import torch
-
-    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.FLASH_ATTENTION):
-        attention = torch.nn.functional.scaled_dot_product_attention
-        return attention(x["q"], x["k"], x["v"], is_causal=causal, enable_gqa=True)
+def flash_attention(
+    batch: int,
+    heads: int,
+    kv_heads: int,
+    queries: int,
+    keys: int,
+    size: int,
+    dtype: str,
+    causal: bool = False,
+) -> Trial:
+    cache = Spec((batch, kv_heads, keys, size), dtype)
+    tensors = {"q": Spec((batch, heads, queries, size), dtype), "k": cache, "v": cache}
+    launch = partial(calls.flash_attention, causal=causal)
+    return Trial("torch.flash_attention", tensors, launch, {"causal": causal})

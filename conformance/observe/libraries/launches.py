@@ -1,0 +1,78 @@
+"""The calls under test. Each takes a model's tensors as PyTorch tensors on the GPU, and gives `out`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+OnGpu = Mapping[str, Any]
+_TYPES = {
+    "f32": "float32",
+    "f16": "float16",
+    "bf16": "bfloat16",
+    "e4m3": "float8_e4m3fn",
+    "e5m2": "float8_e5m2",
+}
+
+
+def torch_type(name: str) -> Any:
+    import torch
+
+    return getattr(torch, _TYPES.get(name, name))
+
+
+def scaled_mm(x: OnGpu, *, scaling: str, out_dtype: str, fast_accum: bool) -> Any:
+    import torch
+
+    u, v = x["scale_a"], x["scale_b"]
+    if scaling in ("block", "row_block"):  # PyTorch wants 1×128 scales with their rows adjacent
+        u = u.T.contiguous().T
+    if scaling in ("row_block", "block_row"):
+        v = v.T.contiguous().T
+    if scaling == "block":
+        v = _over_padded_rows(v)
+    if scaling == "block_row":
+        u = _over_padded_rows(u)
+    options = {"bias": x.get("bias"), "out_dtype": torch_type(out_dtype), "use_fast_accum": fast_accum}
+    return torch._scaled_mm(x["a"], x["b"].T, u, v.T, **options)
+
+
+def _over_padded_rows(scales: Any) -> Any:
+    """PyTorch 2.11 demands dense 128×128 scales, but cuBLAS reads their rows as padded to a multiple of 4.
+
+    So this view is dense in name, and its memory holds the padded rows.
+    """
+    import torch
+
+    padded = torch.nn.functional.pad(scales, (0, -scales.shape[1] % 4))
+    return padded.flatten()[: scales.numel()].view(scales.shape)
+
+
+def matmul(x: OnGpu, *, b_layout: str) -> Any:
+    return x["a"] @ (x["b"].T.contiguous() if b_layout == "kn" else x["b"].T)
+
+
+def int_mm(x: OnGpu) -> Any:
+    import torch
+
+    return torch._int_mm(x["a"], x["b"].T)
+
+
+def triton_dot(
+    x: OnGpu, *, tile: tuple[int, int, int], out_dtype: str, max_num_imprecise_acc: int | None
+) -> Any:
+    from zeroulp.conformance.observe.libraries.triton_kernel import product
+
+    (m, k), n = x["a"].shape, len(x["b"])
+    out = x["a"].new_full((m, n), np.nan, dtype=torch_type(out_dtype))
+    grid = -(-m // tile[0]), -(-n // tile[1])
+    product[grid](x["a"], x["b"], out, m, n, k, *tile, max_num_imprecise_acc)
+    return out
+
+
+def flash_attention(x: OnGpu, *, causal: bool) -> Any:
+    import torch
+
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.FLASH_ATTENTION):
+        attention = torch.nn.functional.scaled_dot_product_attention
+        return attention(x["q"], x["k"], x["v"], is_causal=causal, enable_gqa=True)
