@@ -8,16 +8,217 @@ import json
 import multiprocessing
 import os
 import sys
+from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from functools import partial
+from math import isqrt
 from pathlib import Path
 from random import Random
+from typing import Any, Literal
 
-from zeroulp.conformance.observe.libraries.shapes import SWEEPS
-from zeroulp.conformance.observe.libraries.sweep import Verdict, check_shape
-from zeroulp.conformance.observe.libraries.watching import origin
+import numpy as np
+
+from zeroulp.conformance.observe.host import to_numpy
+from zeroulp.conformance.observe.libraries import calls
+from zeroulp.conformance.observe.libraries.calls import LibraryCall, TensorSpec
+from zeroulp.conformance.observe.libraries.launches import OnGpu, torch_type
+from zeroulp.conformance.observe.libraries.watching import origin, unmodelled, watch
 from zeroulp.device.errors import DeviceUnavailable
+from zeroulp.simulator.formats import bits
+from zeroulp.simulator.models.matrices import SCALE_BLOCK, ceil_div
+from zeroulp.simulator.models.registry import get_model
+from zeroulp.simulator.oracles import get_oracle
+
+_FEWEST_ROWS = 64  # the oracle takes about as long for fewer
+_SCORE_COST = 1500  # the multiply-adds that take the oracle as long as one score of attention
+
+LAYERS = {
+    "GPT-2": (768, 3072),
+    "Qwen2.5 0.5B": (896, 4864),
+    "Llama 3.2 1B": (2048, 8192),
+    "Gemma 2B": (2048, 16384),
+    "gpt-oss": (2880, 2880),
+    "Phi-3 mini": (3072, 8192),
+    "Gemma 2 9B": (3584, 14336),
+    "Qwen2.5 7B": (3584, 18944),
+    "Llama 2 7B": (4096, 11008),
+    "Llama 3 8B": (4096, 14336),
+    "Llama 2 13B": (5120, 13824),
+    "Qwen3 32B": (5120, 25600),
+    "DeepSeek-V3, an expert": (7168, 2048),
+    "DeepSeek-V3": (7168, 18432),
+    "Llama 3 70B": (8192, 28672),
+}
+"""The hidden size, and that of the MLP."""
+
+HEADS = {
+    "GPT-2": (12, 12, 64),
+    "Qwen2.5 0.5B": (14, 2, 64),
+    "Llama 3.2 1B": (32, 8, 64),
+    "Phi-2": (32, 32, 80),
+    "Phi-3 mini": (32, 32, 96),
+    "Llama 2 7B": (32, 32, 128),
+    "Llama 3 8B": (32, 8, 128),
+    "Qwen2.5 7B": (28, 4, 128),
+    "Llama 3 70B": (64, 8, 128),
+    "StableLM 2 12B": (32, 8, 160),
+    "Nemotron-4 340B": (96, 8, 192),
+    "Gemma 2B": (8, 1, 256),
+    "Gemma 2 9B": (16, 8, 256),
+}
+"""Query heads, KV heads and the head size."""
+
+
+def _between(draw: Random, low: int, high: int) -> int:
+    """Each doubling is as likely as any other."""
+    return int(low * ((high + 1) / low) ** draw.random())
+
+
+def _product(draw: Random, fewest_rows: int = 1) -> tuple[int, int, int]:
+    hidden, mlp = draw.choice([*LAYERS.values()])
+    return _between(draw, fewest_rows, 4096), *draw.choice([(hidden, hidden), (mlp, hidden), (hidden, mlp)])
+
+
+def _scaled_mm(scaling: str, draw: Random) -> LibraryCall:
+    (m, n, k), out_dtype = _product(draw), draw.choice(["bf16", "f16", "f32"])
+    if scaling in ("block", "row_block"):  # cuBLAS refuses other heights
+        m += -m % 4
+    fast_accum = scaling in ("tensor", "row") and draw.random() < 0.5
+    bias = out_dtype != "f32" and draw.random() < 0.75
+    formats = draw.choices([("e4m3", "e4m3"), ("e5m2", "e4m3"), ("e4m3", "e5m2")], [8, 1, 1])[0]
+    return calls.scaled_mm(m, n, k, scaling, out_dtype, fast_accum, bias, formats)
+
+
+def _matmul(dtype: str, draw: Random) -> LibraryCall:
+    return calls.matmul(*_product(draw), dtype, draw.choice(["nk", "kn"]))
+
+
+def _int_mm(draw: Random) -> LibraryCall:
+    return calls.int_mm(*_product(draw, 17))  # PyTorch refuses fewer
+
+
+def _triton_dot(draw: Random) -> LibraryCall:
+    m, n, k = _product(draw)
+    formats = draw.choice([("f16", "f16"), ("bf16", "bf16"), ("e4m3", "e4m3"), ("e5m2", "e4m3")])
+    fp8 = formats[1] == "e4m3"
+    tile = 16 if m <= 16 else 64 if m <= 256 else 128, 64, 128 if fp8 else 64
+    return calls.triton_dot(m, n, k, formats, tile, "f32", draw.choice([None, 64]) if fp8 else None)
+
+
+def _flash_attention(draw: Random) -> LibraryCall:
+    (heads, kv_heads, size), dtype = draw.choice([*HEADS.values()]), draw.choice(["f16", "bf16"])
+    if draw.random() < 0.5:
+        batch, queries, keys, causal = _between(draw, 1, 32), 1, _between(draw, 16, 8192), False
+    else:
+        batch, queries, causal = _between(draw, 1, 4), _between(draw, 16, 4096), draw.random() < 0.75
+        keys = queries
+    return calls.flash_attention(batch, heads, kv_heads, queries, keys, size, dtype, causal)
+
+
+SWEEPS: Mapping[str, Callable[[Random], LibraryCall]] = {
+    **{
+        f"scaled_mm_{scaling}": partial(_scaled_mm, scaling)
+        for scaling in ("tensor", "row", "block", "row_block", "block_row")
+    },
+    **{f"matmul_{dtype}": partial(_matmul, dtype) for dtype in ("f16", "bf16")},
+    "int_mm": _int_mm,
+    "triton_dot": _triton_dot,
+    "flash_attention": _flash_attention,
+}
+
+
+@dataclass(frozen=True)
+class Verdict:
+    sweep: str
+    call: str
+    status: Literal["exact", "not modelled", "refused"]
+    message: str = ""
+    kernels: str = ""
+    choices: str = ""
+    part: str = ""
+    """Which outputs were compared."""
+    elements: int = 0
+    compared: int = 0
+    mismatches: int = 0
+
+
+def check_shape(sweep: str, index: int, seed: int, budget: float) -> Verdict:
+    """`budget` is the oracle's, in multiply-adds."""
+    import torch
+
+    draw = Random(f"{seed}/{sweep}/{index}")
+    call = SWEEPS[sweep](draw)
+    torch.manual_seed(draw.getrandbits(63))
+    x = {name: _random(name, spec) for name, spec in call.tensors.items()}
+    try:
+        out, kernels, choices = watch(call, x)
+    except RuntimeError as error:
+        return Verdict(sweep, str(call), "refused", f"the library refused it: {error!s:.100}")
+    part, words = (some_heads if "q" in x else some_tiles)({**x, "out": out}, draw, budget)
+    inputs = {name: to_numpy(name, tensor) for name, tensor in part.items()}
+    got, params = inputs.pop("out"), {**call.params, **choices}
+    want = get_model(call.model).function(**inputs, **params, oracle=get_oracle())
+    mismatches = int(np.count_nonzero(bits(got) != bits(want)))
+    return Verdict(
+        sweep,
+        str(call),
+        "not modelled" if mismatches else "exact",
+        unmodelled(kernels) if mismatches else "",
+        kernels,
+        ", ".join(f"{name}={value}" for name, value in choices.items()),
+        words,
+        out.numel(),
+        got.size,
+        mismatches,
+    )
+
+
+def _random(name: str, spec: TensorSpec) -> Any:
+    import torch
+
+    if spec.dtype == "int8":
+        return torch.randint(-128, 128, spec.shape, dtype=torch.int8, device="cuda")
+    if name.startswith("scale"):
+        return (1 + 3 * torch.rand(spec.shape, device="cuda")) / 512
+    values = torch.randn(spec.shape, dtype=torch.float16, device="cuda")
+    return (values * 32 if spec.dtype.startswith("e") else values).to(torch_type(spec.dtype))
+
+
+def _some(draw: Random, count: int, total: int) -> list[int]:
+    """With the last, which is the ragged one."""
+    return [*sorted(draw.sample(range(total - 1), min(count, total) - 1)), total - 1]
+
+
+def some_tiles(x: OnGpu, draw: Random, budget: float) -> tuple[OnGpu, str]:
+    """A smaller product, of whole blocks of rows and columns, so that block scales keep their meaning."""
+    import torch
+
+    (m, k), n, side = x["a"].shape, len(x["b"]), SCALE_BLOCK
+    tiles = int(budget / (k * side * min(max(m, _FEWEST_ROWS), side)))
+    tall = min(ceil_div(m, side), max(isqrt(tiles), tiles // ceil_div(n, side), 2))
+    rows, cols = _some(draw, tall, ceil_div(m, side)), _some(draw, max(tiles // tall, 2), ceil_div(n, side))
+
+    def take(tensor: Any, blocks: list[int], size: int) -> Any:
+        if len(tensor) == 1:
+            return tensor
+        step = side if len(tensor) == size else 1
+        return torch.cat([tensor[block * step : (block + 1) * step] for block in blocks])
+
+    part = {name: take(x[name], *((rows, m) if name in ("a", "scale_a", "out") else (cols, n))) for name in x}
+    part["out"] = take(part["out"].T, cols, n).T
+    return part, f"in blocks of {side}, rows {rows} and columns {cols}"
+
+
+def some_heads(x: OnGpu, draw: Random, budget: float) -> tuple[OnGpu, str]:
+    """Some KV heads, each as a sequence of its own, with their last queries."""
+    (batch, heads, queries, size), (_, kv_heads, keys, _) = x["q"].shape, x["k"].shape
+    group, rows = heads // kv_heads, int(budget / (keys * _SCORE_COST))
+    last = min(queries, max(rows // group, 1))
+    chosen = _some(draw, max(rows // max(group * last, _FEWEST_ROWS), 1), batch * kv_heads)
+    part = {name: t.reshape(batch * kv_heads, -1, t.shape[2], size)[chosen] for name, t in x.items()}
+    part |= {name: part[name][:, :, -last:] for name in ("q", "out")}
+    return part, f"the last {last} queries of KV heads {chosen}, counted through the batch"
 
 
 def summarise(verdicts: list[Verdict]) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from zeroulp.conformance.observe.libraries.trials import Trial
+from zeroulp.conformance.observe.libraries.calls import LibraryCall
 from zeroulp.conformance.results import Result
 from zeroulp.device.compiler import Kernel
 from zeroulp.simulator.errors import InputError
@@ -26,7 +26,7 @@ class Case:
     """suite/case"""
     about: str
     model: str
-    kernel: Kernel | Trial
+    kernel: Kernel | LibraryCall
     """One of ours, or a call for which a library picks the kernel."""
     inputs: Callable[[], Tensors]
     launch: partial[Any]

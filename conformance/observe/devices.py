@@ -15,7 +15,7 @@ from zeroulp.conformance.observe.digests import case_digests, tensors_digest
 from zeroulp.conformance.observe.harness import Harness
 from zeroulp.conformance.observe.host import from_numpy, to_numpy
 from zeroulp.conformance.observe.libraries import watching
-from zeroulp.conformance.observe.libraries.trials import Trial
+from zeroulp.conformance.observe.libraries.calls import LibraryCall
 from zeroulp.conformance.results import Cause, Source, Status
 from zeroulp.conformance.tensor_files import open_tensors, write_tensors
 from zeroulp.device.compiler import Kernel, compiler_version
@@ -108,7 +108,7 @@ class LiveLibrary:
     source: ClassVar[Source] = "gpu"
 
     @staticmethod
-    def why_not(trial: Trial) -> str | None:
+    def why_not(trial: LibraryCall) -> str | None:
         try:
             watching.origin(trial)
         except DeviceUnavailable as error:
@@ -116,7 +116,7 @@ class LiveLibrary:
         return None
 
     def observe(self, case: Case, inputs: Tensors) -> Observation:
-        assert isinstance(case.kernel, Trial)
+        assert isinstance(case.kernel, LibraryCall)
         if reason := self.why_not(case.kernel):
             raise NoObservation("not run", reason)
         try:

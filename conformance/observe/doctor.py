@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from zeroulp.conformance.observe.architecture_check import check_record
 from zeroulp.conformance.observe.devices import LiveGpu, NoObservation, Recordings
 from zeroulp.conformance.suites import all_cases
+from zeroulp.conformance.suites.architecture_check import check_architecture
 from zeroulp.conformance.suites.runner import run_case
 from zeroulp.device.compiler import compiler_version
 from zeroulp.device.errors import DeviceUnavailable
@@ -69,7 +69,7 @@ def _recordings() -> str:
 
 def _arch() -> Finding:
     try:
-        return Finding("arch", *check_record(find_gpu()))
+        return Finding("arch", *check_architecture(find_gpu()))
     except DeviceUnavailable as error:
         return Finding("arch", False, str(error))
 

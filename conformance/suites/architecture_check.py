@@ -35,7 +35,7 @@ def launch(case: Case, inputs: Tensors) -> Tensors:
         raise DeviceUnavailable(f"the probe {case.name} did not run: {error}") from error
 
 
-def check_record(gpu: Gpu, run: Callable[[Case, Tensors], Tensors] = launch) -> tuple[bool, str]:
+def check_architecture(gpu: Gpu, run: Callable[[Case, Tensors], Tensors] = launch) -> tuple[bool, str]:
     """The verdict, and the words for it."""
     if (arch := CAPABILITIES.get(gpu.capability)) is None:
         known = ", ".join("{}.{}".format(*capability) for capability in CAPABILITIES)

@@ -10,7 +10,7 @@ import numpy as np
 from zeroulp.conformance.inputs import DATA, Draws, special_values
 from zeroulp.conformance.observe.cases import Case, Tensors, from_model
 from zeroulp.conformance.observe.harness import Harness
-from zeroulp.conformance.suites.shipped_captures import Stored, stored_captures
+from zeroulp.conformance.suites.shipped_captures import ShippedCapture, shipped_captures
 from zeroulp.device.kernels.attention import (
     Method,
     PagedCache,
@@ -192,7 +192,7 @@ def minus_zero() -> Tensors:
 
 
 def from_gpt2(kv_format: str) -> Tensors:
-    return quantised(Stored(DATA / "gpt2_attention.safetensors").inputs(), kv_format)
+    return quantised(ShippedCapture(DATA / "gpt2_attention.safetensors").inputs(), kv_format)
 
 
 def in_a_batch(alone: bool) -> Tensors:
@@ -320,7 +320,7 @@ def cases() -> Iterator[Case]:
             splits=3,
         )
     yield from _other_methods(lengths)
-    yield from map(captured_case, stored_captures("lmdeploy_decode_attention"))
+    yield from map(captured_case, shipped_captures("lmdeploy_decode_attention"))
 
 
 def _other_methods(lengths: tuple[int, ...]) -> Iterator[Case]:
@@ -342,8 +342,10 @@ def _other_methods(lengths: tuple[int, ...]) -> Iterator[Case]:
     )
 
 
-def captured_case(stored: Stored) -> Case:
-    dtype, size = stored.format_of("q"), stored.shape_of("q")[2]
-    return stored.attach(
-        case(f"lmdeploy_{stored.name}", "", stored.inputs, dtype, size, 1, out_dtype=dtype, **stored.params)
+def captured_case(capture: ShippedCapture) -> Case:
+    dtype, size = capture.format_of("q"), capture.shape_of("q")[2]
+    return capture.attach(
+        case(
+            f"lmdeploy_{capture.name}", "", capture.inputs, dtype, size, 1, out_dtype=dtype, **capture.params
+        )
     )

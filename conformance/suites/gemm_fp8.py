@@ -17,7 +17,7 @@ from zeroulp.conformance.families.matmul.inputs.fp8 import (
 from zeroulp.conformance.inputs import DATA
 from zeroulp.conformance.observe.cases import Case, Tensors, from_model
 from zeroulp.conformance.observe.harness import DENSE, Harness, Placement
-from zeroulp.conformance.suites.shipped_captures import Stored, stored_captures
+from zeroulp.conformance.suites.shipped_captures import ShippedCapture, shipped_captures
 from zeroulp.device.kernels.gemm_fp8 import COSTS, GemmFp8Config, default_config, gemm_fp8, kernel_for
 from zeroulp.simulator.formats import FORMATS
 from zeroulp.simulator.layouts.tiles import wgmma_tile
@@ -146,13 +146,13 @@ def _value_cases() -> Iterator[Case]:
             yield case(inputs.__name__, (inputs.__doc__ or "").rstrip("."), inputs, out_dtype)
 
 
-def _stored_cases() -> Iterator[Case]:
+def _captured_cases() -> Iterator[Case]:
     about = "Weights and activations of GPT-2's h.5.mlp.c_fc"
     for out_dtype in ("bf16", "f32"):
-        yield case("gpt2", about, Stored(DATA / "gpt2_layer.safetensors").inputs, out_dtype)
-    for stored in stored_captures("lmdeploy_gemm_fp8"):
-        yield stored.attach(case(f"lmdeploy_{stored.name.removeprefix('fp8_')}", "", stored.inputs))
+        yield case("gpt2", about, ShippedCapture(DATA / "gpt2_layer.safetensors").inputs, out_dtype)
+    for capture in shipped_captures("lmdeploy_gemm_fp8"):
+        yield capture.attach(case(f"lmdeploy_{capture.name.removeprefix('fp8_')}", "", capture.inputs))
 
 
 def cases() -> list[Case]:
-    return [*_shape_cases(), *_value_cases(), *_stored_cases(), *_variant_cases()]
+    return [*_shape_cases(), *_value_cases(), *_captured_cases(), *_variant_cases()]

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from zeroulp.conformance.families.matmul.inputs.int8 import TENSORS, large_sums, ordinary, special_scales
 from zeroulp.conformance.observe.cases import Case, Tensors, from_model
 from zeroulp.conformance.observe.harness import DENSE, Harness, Placement
-from zeroulp.conformance.suites.shipped_captures import stored_captures
+from zeroulp.conformance.suites.shipped_captures import shipped_captures
 from zeroulp.device.kernels.gemm_int8 import LARGE, MEDIUM, SMALL, gemm_int8, kernel_for
 from zeroulp.device.kernels.tiling import Tiling
 from zeroulp.simulator.formats import FORMATS
@@ -100,7 +100,7 @@ def cases() -> Iterator[Case]:
         ("large_sums", "sums past 2^24", large_sums, "f32", "sm90", DENSE),
     ):
         yield case(f"wgmma_{name}", f"The wgmma kernel: {about}", inputs, out, variant, "wgmma", storage)
-    for stored in stored_captures("sglang_gemm_int8"):
-        yield stored.attach(
-            case(f"sglang_{stored.name.removeprefix('int8_')}", "", stored.inputs, **stored.params)
+    for capture in shipped_captures("sglang_gemm_int8"):
+        yield capture.attach(
+            case(f"sglang_{capture.name.removeprefix('int8_')}", "", capture.inputs, **capture.params)
         )

@@ -7,8 +7,8 @@ import numpy as np
 
 from zeroulp.conformance.inputs import Draws, special_values
 from zeroulp.conformance.observe.cases import Case, Tensors, from_model
-from zeroulp.conformance.observe.libraries.trials import (
-    Trial,
+from zeroulp.conformance.observe.libraries.calls import (
+    LibraryCall,
     flash_attention,
     int_mm,
     matmul,
@@ -28,7 +28,7 @@ _SCALES = {
 }
 
 
-def ordinary(trial: Trial) -> dict[str, Array]:
+def ordinary(call: LibraryCall) -> dict[str, Array]:
     def values(name: str, shape: tuple[int, ...], dtype: str) -> Array:
         draws = Draws((name, shape))
         if dtype == "int8":
@@ -37,20 +37,20 @@ def ordinary(trial: Trial) -> dict[str, Array]:
             return draws.floats(shape, -5, -3, signed=False)
         return draws.floats(shape, *((-3, 0) if name in ("q", "k") else (-6, 2)), FORMATS[dtype])
 
-    return {name: values(name, *spec) for name, spec in trial.tensors.items()}
+    return {name: values(name, *spec) for name, spec in call.tensors.items()}
 
 
-def cancelling(trial: Trial) -> Tensors:
+def cancelling(call: LibraryCall) -> Tensors:
     """The bias takes away all of the first row but its last bits, which a 16-bit output would else hide."""
-    x = ordinary(trial)
+    x = ordinary(call)
     del x["bias"]
-    return x | {"bias": -get_model(trial.model).function(**x, **trial.params, rows=[0])[0]}
+    return x | {"bias": -get_model(call.model).function(**x, **call.params, rows=[0])[0]}
 
 
-def extreme(trial: Trial) -> Tensors:
+def extreme(call: LibraryCall) -> Tensors:
     """Zero sums, special values, and scales of either sign that take results down past the subnormals."""
-    x, draws = ordinary(trial), Draws("extreme")
-    specials = special_values(FORMATS[trial.tensors["a"].dtype])
+    x, draws = ordinary(call), Draws("extreme")
+    specials = special_values(FORMATS[call.tensors["a"].dtype])
     x["a"][1] = 0
     x["a"][2, 1:] = 0
     x["a"][2, 0] = specials[1]
@@ -61,14 +61,16 @@ def extreme(trial: Trial) -> Tensors:
     return x
 
 
-def case(name: str, about: str, trial: Trial, inputs: Callable[[Trial], Tensors] = ordinary) -> Case:
+def case(
+    name: str, about: str, call: LibraryCall, inputs: Callable[[LibraryCall], Tensors] = ordinary
+) -> Case:
     return Case(
         name=f"libraries/{name}",
         about=about,
-        kernel=trial,
-        inputs=partial(inputs, trial),
-        launch=trial.launch,
-        **from_model(trial.model, **trial.params),
+        kernel=call,
+        inputs=partial(inputs, call),
+        launch=call.launch,
+        **from_model(call.model, **call.params),
     )
 
 
@@ -80,14 +82,14 @@ def _scaled_mm_cases() -> Iterator[Case]:
         yield case(f"{name}_f32", about, small("f32"))
         yield case(f"{name}_bias", f"{about}, and a bias that cancels", small("f16", bias=True), cancelling)
         if not fast:
-            trial = small("f32", formats=("e5m2", "e4m3"))
-            yield case(f"{name}_extreme", f"{about}; zeros, special values and underflow", trial, extreme)
+            call = small("f32", formats=("e5m2", "e4m3"))
+            yield case(f"{name}_extreme", f"{about}; zeros, special values and underflow", call, extreme)
         if scaling != "row":
-            trial = scaled_mm(8, 64, 8192, scaling, "f16", fast, bias=True)
-            yield case(f"{name}_long", f"{about}, a bias, and a K that cuBLAS splits", trial, cancelling)
-    trial = scaled_mm(16, 64, 8192, "tensor", "f32", formats=("e5m2", "e4m3"))
+            call = scaled_mm(8, 64, 8192, scaling, "f16", fast, bias=True)
+            yield case(f"{name}_long", f"{about}, a bias, and a K that cuBLAS splits", call, cancelling)
+    call = scaled_mm(16, 64, 8192, "tensor", "f32", formats=("e5m2", "e4m3"))
     yield case(
-        "scaled_mm_tensor_long_extreme", "Zeros, special values and underflow in splits", trial, extreme
+        "scaled_mm_tensor_long_extreme", "Zeros, special values and underflow in splits", call, extreme
     )
     yield case("scaled_mm_to_e4m3", "An FP8 output", scaled_mm(16, 144, 656, "tensor", "e4m3", bias=True))
 
@@ -104,7 +106,7 @@ def _triton_cases() -> Iterator[Case]:
 
 
 def _flash_cases() -> Iterator[Case]:
-    for name, about, trial in (
+    for name, about, call in (
         ("prefill_d64", "Causal, grouped heads", flash_attention(1, 2, 1, 70, 70, 64, "f16", True)),
         ("prefill_d96", "Causal, two blocks of keys", flash_attention(1, 1, 1, 70, 70, 96, "bf16", True)),
         ("prefill_d256", "Causal, with split keys", flash_attention(1, 1, 1, 66, 66, 256, "bf16", True)),
@@ -114,14 +116,14 @@ def _flash_cases() -> Iterator[Case]:
         ("decode_d192", "One token, split keys", flash_attention(1, 12, 1, 1, 333, 192, "bf16")),
         ("decode_d256", "One token, over 32 splits", flash_attention(1, 8, 1, 1, 2200, 256, "f16")),
     ):
-        yield case(f"flash_{name}", about, trial)
+        yield case(f"flash_{name}", about, call)
 
 
 def cases() -> Iterator[Case]:
     yield from _scaled_mm_cases()
     for dtype, b_layout in (("f16", "nk"), ("bf16", "kn")):
-        trial = matmul(33, 136, 520, dtype, b_layout)
-        yield case(f"matmul_{dtype}", "One chain, with zeros and special values", trial, extreme)
+        call = matmul(33, 136, 520, dtype, b_layout)
+        yield case(f"matmul_{dtype}", "One chain, with zeros and special values", call, extreme)
         yield case(f"matmul_{dtype}_long", "A K that cuBLAS splits", matmul(64, 64, 8192, dtype, b_layout))
     yield case("int_mm", "Exact int32 sums", int_mm(33, 72, 4104))
     yield from _triton_cases()

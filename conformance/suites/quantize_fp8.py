@@ -10,7 +10,7 @@ import numpy as np
 from zeroulp.conformance.inputs import Draws, special_values
 from zeroulp.conformance.observe.cases import Case, Tensors, from_model
 from zeroulp.conformance.observe.harness import DENSE, Harness, Placement
-from zeroulp.conformance.suites.shipped_captures import stored_captures
+from zeroulp.conformance.suites.shipped_captures import shipped_captures
 from zeroulp.device.compiler import Kernel
 from zeroulp.device.kernels.quantize import kernel_for, launch_quantizer
 from zeroulp.simulator.formats import E4M3, FORMATS, Array, widen
@@ -79,6 +79,8 @@ def cases() -> Iterator[Case]:
             128,
             software=software,
         )
-    for stored in stored_captures("lmdeploy_quantize_fp8"):
-        name = f"lmdeploy_{stored.name.removeprefix('quant_')}"
-        yield stored.attach(case(name, "", stored.inputs, stored.format_of("x"), stored.params["block"][0]))
+    for capture in shipped_captures("lmdeploy_quantize_fp8"):
+        name = f"lmdeploy_{capture.name.removeprefix('quant_')}"
+        yield capture.attach(
+            case(name, "", capture.inputs, capture.format_of("x"), capture.params["block"][0])
+        )

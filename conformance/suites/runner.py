@@ -17,7 +17,7 @@ from zeroulp.conformance.observe.devices import (
     NoObservation,
     Recordings,
 )
-from zeroulp.conformance.observe.libraries.trials import Trial
+from zeroulp.conformance.observe.libraries.calls import LibraryCall
 from zeroulp.conformance.observe.libraries.watching import unmodelled
 from zeroulp.conformance.results import Cause, Result
 from zeroulp.conformance.verdict import Expectation, judge
@@ -69,7 +69,7 @@ class Runner:
             return self.recordings
         return self._live
 
-    def _device_for(self, trial: Trial) -> Device:
+    def _device_for(self, trial: LibraryCall) -> Device:
         if self._library is None:
             return self.recordings
         if not self._library.store and (reason := self._library.why_not(trial)):
@@ -78,7 +78,7 @@ class Runner:
         return self._library
 
     def run(self, case: Case, keep: Keep | None = None) -> Result:
-        device = self._device_for(case.kernel) if isinstance(case.kernel, Trial) else self.device()
+        device = self._device_for(case.kernel) if isinstance(case.kernel, LibraryCall) else self.device()
         return run_case(case, device, self._oracle, keep)
 
 
@@ -121,7 +121,7 @@ def run_case(case: Case, device: Device, oracle: Oracle, keep: Keep | None = Non
         return {**seen.outputs, **{key: seen.outputs[name] for key, name in against_capture.items()}}
 
     known_cause = None
-    if isinstance(case.kernel, Trial):
+    if isinstance(case.kernel, LibraryCall):
         text = unmodelled(seen.origin.get("kernels", "a kernel"))
         known_cause = Cause("unmodelled", text, proved=False, legal=True)
     problem = case.problem(inputs) if case.problem else None

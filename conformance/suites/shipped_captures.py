@@ -12,7 +12,7 @@ from zeroulp.conformance.tensor_files import open_tensors
 
 
 @dataclass(frozen=True)
-class Stored:
+class ShippedCapture:
     path: Path
 
     @property
@@ -41,5 +41,5 @@ class Stored:
         return replace(case, about=about, captured=self.outputs)
 
 
-def stored_captures(folder: str) -> list[Stored]:
-    return [Stored(path) for path in sorted((DATA / folder).glob("*.safetensors"))]
+def shipped_captures(folder: str) -> list[ShippedCapture]:
+    return [ShippedCapture(path) for path in sorted((DATA / folder).glob("*.safetensors"))]

@@ -10,7 +10,7 @@ import numpy as np
 from zeroulp.conformance.families.matmul.inputs.halves import cancelling, extremes, hard_partials, ordinary
 from zeroulp.conformance.observe.cases import Case, Tensors, from_model
 from zeroulp.conformance.observe.harness import DENSE, Harness, Placement
-from zeroulp.conformance.suites.shipped_captures import stored_captures
+from zeroulp.conformance.suites.shipped_captures import shipped_captures
 from zeroulp.device.kernels.split_k import choose_tiling, epilogue, epilogue_kernel, gemm_kernel, gemm_split_k
 from zeroulp.device.kernels.tiling import Tiling
 from zeroulp.device.kernels.workspace import SplitKWorkspace
@@ -228,9 +228,11 @@ def _gemm_cases() -> Iterator[Case]:
         yield gemm_case(
             f"tiling_{name}", about, partial(shape, 130, 136, 1100), tiling=tiling, splits=2, watched=True
         )
-    for stored in stored_captures("lmdeploy_gemm"):
-        yield stored.attach(
-            gemm_case(f"lmdeploy_{stored.name}", "", stored.inputs, stored.format_of("a"), **stored.params)
+    for capture in shipped_captures("lmdeploy_gemm"):
+        yield capture.attach(
+            gemm_case(
+                f"lmdeploy_{capture.name}", "", capture.inputs, capture.format_of("a"), **capture.params
+            )
         )
 
 
@@ -241,6 +243,6 @@ def cases() -> Iterator[Case]:
         yield epilogue_case(
             f"all_stages_{out}", about, inputs, out_dtype=out, alpha=-0.3, beta=0.9, gated_silu=True
         )
-    for stored in stored_captures("lmdeploy_epilogue"):
-        name = f"lmdeploy_{stored.name.removeprefix('epilogue_')}"
-        yield stored.attach(epilogue_case(name, "", stored.inputs, **stored.params))
+    for capture in shipped_captures("lmdeploy_epilogue"):
+        name = f"lmdeploy_{capture.name.removeprefix('epilogue_')}"
+        yield capture.attach(epilogue_case(name, "", capture.inputs, **capture.params))

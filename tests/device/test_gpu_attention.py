@@ -15,7 +15,7 @@ from zeroulp.conformance.inputs import Draws, special_values
 from zeroulp.conformance.planted.edits import Fault
 from zeroulp.conformance.planted.planting import EditedKernel
 from zeroulp.conformance.suites import attention as suite
-from zeroulp.conformance.suites.shipped_captures import Stored
+from zeroulp.conformance.suites.shipped_captures import ShippedCapture
 from zeroulp.device import LaunchError, PagedCache, append_kv, decode_attention
 from zeroulp.device.compiler import Kernel
 from zeroulp.device.kernels import attention as attention_launcher
@@ -87,21 +87,21 @@ def test_random_attention(method, seed, live):
     "path", sorted(CAPTURES.glob("lmdeploy_decode_attention/*")), ids=lambda path: path.stem
 )
 def test_our_kernel_gives_the_captured_bits(path, live):
-    assert (result := live(suite.captured_case(Stored(path)))).status == "exact", result.first[:2]
+    assert (result := live(suite.captured_case(ShippedCapture(path)))).status == "exact", result.first[:2]
 
 
 @pytest.mark.parametrize("path", sorted(CAPTURES.glob("lmdeploy_quantize_kv/*")), ids=lambda path: path.stem)
 def test_our_writer_gives_the_captured_bits(path, live):
-    stored = Stored(path)
-    (tokens, _, size), kv_format = stored.shape_of("x"), stored.params["kv_format"]
+    capture = ShippedCapture(path)
+    (tokens, _, size), kv_format = capture.shape_of("x"), capture.params["kv_format"]
     logical = {
         name.replace("out", side): x[:: 1 if side == "k" else -1]
         for side in "kv"
-        for name, x in stored.outputs().items()
+        for name, x in capture.outputs().items()
     }
     captured = suite.paged(logical, kv_format, (tokens,), 64, 0)
     del captured["page_table"]
-    case = suite.append_case("captured", stored.inputs, stored.format_of("x"), kv_format, size, (tokens,))
+    case = suite.append_case("captured", capture.inputs, capture.format_of("x"), kv_format, size, (tokens,))
     assert (result := live(replace(case, captured=lambda: captured))).status == "exact", result.first[:2]
 
 

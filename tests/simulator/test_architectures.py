@@ -13,9 +13,9 @@ import pytest
 import zeroulp
 from zeroulp.conformance.inputs import Draws, special_values
 from zeroulp.conformance.observe import doctor
-from zeroulp.conformance.observe.architecture_check import check_record, probes_of
 from zeroulp.conformance.observe.devices import Recordings
 from zeroulp.conformance.suites import steps
+from zeroulp.conformance.suites.architecture_check import check_architecture, probes_of
 from zeroulp.conformance.tensor_files import serialise
 from zeroulp.device import DeviceUnavailable
 from zeroulp.device.compiler import compile_cubin
@@ -386,7 +386,7 @@ def computing_as(arch):
 @pytest.mark.parametrize("capability", sorted(CAPABILITIES)[1:], ids=str)
 def test_the_probes_compile_for_each_card_and_its_record_holds_on_a_faithful_one(capability):
     arch = CAPABILITIES[capability]
-    holds, text = check_record(card(capability), computing_as(arch))
+    holds, text = check_architecture(card(capability), computing_as(arch))
     assert holds
     assert text.startswith(f"arch={arch} holds")
     pytest.importorskip("cuda.bindings")
@@ -397,14 +397,14 @@ def test_the_probes_compile_for_each_card_and_its_record_holds_on_a_faithful_one
 
 
 def test_a_card_that_computes_otherwise_is_told_where():
-    holds, text = check_record(card((12, 0)), computing_as("blackwell"))
+    holds, text = check_architecture(card((12, 0)), computing_as("blackwell"))
     assert not holds
     assert re.findall(r"mma_\w+", text) == [p.name for p in probes_of("blackwell_rtx") if p.depth == 32]
 
 
 @pytest.mark.parametrize(("capability", "words"), [((10, 3), "10.3 has no record"), ((7, 0), "not checked")])
 def test_a_card_without_a_record_or_a_probe_is_not_passed(capability, words):
-    holds, text = check_record(card(capability), pytest.fail)
+    holds, text = check_architecture(card(capability), pytest.fail)
     assert not holds
     assert words in text
 
@@ -423,7 +423,7 @@ def test_doctor_reports_the_record_or_why_no_probe_ran(monkeypatch, cli):
         (computing_as("hopper"), False, "arch=ampere does not hold"),
         (broken, False, "did not run"),
     ):
-        monkeypatch.setattr(doctor, "check_record", lambda gpu, run=run: check_record(gpu, run))
+        monkeypatch.setattr(doctor, "check_architecture", lambda gpu, run=run: check_architecture(gpu, run))
         (found,) = (check for check in cli("doctor", "--json").json["checks"] if check["name"] == "arch")
         assert (found["ok"], words in found["text"]) == (ok, True)
 

@@ -14,10 +14,10 @@ import pytest
 from zeroulp.api import check_call, mismatch_error
 from zeroulp.conformance.dumps.own_models import load_model
 from zeroulp.conformance.observe.devices import NoObservation, Observation
+from zeroulp.conformance.observe.user.cases import UserCase
+from zeroulp.conformance.observe.user.devices import load_recording, save_recording
 from zeroulp.conformance.observe.user.files import FRAMEWORKS
 from zeroulp.conformance.observe.user.kernels import UserKernel, host_inputs
-from zeroulp.conformance.observe.user.recordings import load_recording, save_recording
-from zeroulp.conformance.observe.user.subjects import Subject
 from zeroulp.conformance.observe.user.tracing import TRACER, Code
 from zeroulp.conformance.results import Result, Source
 from zeroulp.pytest_plugin import gpus
@@ -48,22 +48,22 @@ def check(
         named = [sources] if isinstance(sources, str | Path) else sources
         files = {Path(name).as_posix(): (item.path.parent / name).resolve() for name in named}
         launcher = UserKernel(kernel, arrays, options or {})
-        subject = Subject(launcher, inputs, files, item.path.resolve(), *_test_code(item))
+        case = UserCase(launcher, inputs, files, item.path.resolve(), *_test_code(item))
     except InputError as error:
         raise _plain_failure(error) from None
     device: Source = "gpu"
     try:
         if gpu := _live_gpu(item.config, arrays):
-            subject.require_file()
+            case.require_file()
             if item.config.getoption("zeroulp_record"):
                 with TRACER.launching() as launch:
                     seen = launcher.observe(model, inputs, gpu)
-                save_recording(path, subject, launch, seen)
+                save_recording(path, case, launch, seen)
             else:
                 seen = launcher.observe(model, inputs, gpu)
         else:
             device = "recorded"
-            seen = load_recording(path, subject)
+            seen = load_recording(path, case)
         _require_architecture(model, arguments, seen)
         outputs = [seen.outputs[name] for name in model.all_outputs if name in seen.outputs]
         got = tuple(outputs) if outputs[1:] else outputs[0]

@@ -5,19 +5,19 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-from zeroulp.conformance.observe.libraries import calls
+from zeroulp.conformance.observe.libraries import launches
 from zeroulp.simulator.models.storage.records import SCALINGS
 
 
-class Spec(NamedTuple):
+class TensorSpec(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
 
 
 @dataclass(frozen=True)
-class Trial:
+class LibraryCall:
     model: str
-    tensors: Mapping[str, Spec]
+    tensors: Mapping[str, TensorSpec]
     launch: partial[Any]
     params: Mapping[str, Any]
 
@@ -26,8 +26,8 @@ class Trial:
         return ", ".join([*tensors, *(f"{name}={value}" for name, value in self.launch.keywords.items())])
 
 
-def _operands(m: int, n: int, k: int, a: str, b: str) -> dict[str, Spec]:
-    return {"a": Spec((m, k), a), "b": Spec((n, k), b)}
+def _operands(m: int, n: int, k: int, a: str, b: str) -> dict[str, TensorSpec]:
+    return {"a": TensorSpec((m, k), a), "b": TensorSpec((n, k), b)}
 
 
 def scaled_mm(
@@ -39,24 +39,27 @@ def scaled_mm(
     fast_accum: bool = False,
     bias: bool = False,
     formats: tuple[str, str] = ("e4m3", "e4m3"),
-) -> Trial:
+) -> LibraryCall:
     of_a, of_b = SCALINGS[scaling].shape("scale_a", m, k), SCALINGS[scaling].shape("scale_b", n, k)
-    tensors = _operands(m, n, k, *formats) | {"scale_a": Spec(of_a, "f32"), "scale_b": Spec(of_b, "f32")}
+    tensors = _operands(m, n, k, *formats) | {
+        "scale_a": TensorSpec(of_a, "f32"),
+        "scale_b": TensorSpec(of_b, "f32"),
+    }
     if bias:
-        tensors["bias"] = Spec((n,), "f16" if out_dtype == "f16" else "bf16")
+        tensors["bias"] = TensorSpec((n,), "f16" if out_dtype == "f16" else "bf16")
     params: dict[str, Any] = {"scaling": scaling, "out_dtype": out_dtype, "fast_accum": fast_accum}
-    return Trial("torch.scaled_mm", tensors, partial(calls.scaled_mm, **params), params)
+    return LibraryCall("torch.scaled_mm", tensors, partial(launches.scaled_mm, **params), params)
 
 
-def matmul(m: int, n: int, k: int, dtype: str, b_layout: str = "nk") -> Trial:
+def matmul(m: int, n: int, k: int, dtype: str, b_layout: str = "nk") -> LibraryCall:
     """`b_layout` is how b lies in the GPU's memory, which decides the kernel."""
-    return Trial(
-        "torch.matmul", _operands(m, n, k, dtype, dtype), partial(calls.matmul, b_layout=b_layout), {}
+    return LibraryCall(
+        "torch.matmul", _operands(m, n, k, dtype, dtype), partial(launches.matmul, b_layout=b_layout), {}
     )
 
 
-def int_mm(m: int, n: int, k: int) -> Trial:
-    return Trial("torch.int_mm", _operands(m, n, k, "int8", "int8"), partial(calls.int_mm), {})
+def int_mm(m: int, n: int, k: int) -> LibraryCall:
+    return LibraryCall("torch.int_mm", _operands(m, n, k, "int8", "int8"), partial(launches.int_mm), {})
 
 
 def triton_dot(
@@ -67,10 +70,10 @@ def triton_dot(
     tile: tuple[int, int, int],
     out_dtype: str = "f32",
     max_num_imprecise_acc: int | None = None,
-) -> Trial:
+) -> LibraryCall:
     params: dict[str, Any] = {"out_dtype": out_dtype, "max_num_imprecise_acc": max_num_imprecise_acc}
-    launch = partial(calls.triton_dot, tile=tile, **params)
-    return Trial("triton.dot", _operands(m, n, k, *formats), launch, params | {"block_m": tile[0]})
+    launch = partial(launches.triton_dot, tile=tile, **params)
+    return LibraryCall("triton.dot", _operands(m, n, k, *formats), launch, params | {"block_m": tile[0]})
 
 
 def flash_attention(
@@ -82,8 +85,8 @@ def flash_attention(
     size: int,
     dtype: str,
     causal: bool = False,
-) -> Trial:
-    cache = Spec((batch, kv_heads, keys, size), dtype)
-    tensors = {"q": Spec((batch, heads, queries, size), dtype), "k": cache, "v": cache}
-    launch = partial(calls.flash_attention, causal=causal)
-    return Trial("torch.flash_attention", tensors, launch, {"causal": causal})
+) -> LibraryCall:
+    cache = TensorSpec((batch, kv_heads, keys, size), dtype)
+    tensors = {"q": TensorSpec((batch, heads, queries, size), dtype), "k": cache, "v": cache}
+    launch = partial(launches.flash_attention, causal=causal)
+    return LibraryCall("torch.flash_attention", tensors, launch, {"causal": causal})

@@ -1,4 +1,4 @@
-"""The calls under test. Each takes a model's tensors as PyTorch tensors on the GPU, and gives `out`."""
+"""The launches of library calls. Each takes the tensors of a model, on the GPU, and gives `out`."""
 
 from collections.abc import Mapping
 from typing import Any

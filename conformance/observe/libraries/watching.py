@@ -4,8 +4,8 @@ import importlib
 import warnings
 from typing import Any, NamedTuple
 
-from zeroulp.conformance.observe.libraries.calls import OnGpu
-from zeroulp.conformance.observe.libraries.trials import Trial
+from zeroulp.conformance.observe.libraries.calls import LibraryCall
+from zeroulp.conformance.observe.libraries.launches import OnGpu
 from zeroulp.device.errors import DeviceUnavailable
 from zeroulp.device.machine import Gpu, driver_version, require_hopper
 from zeroulp.simulator.models.attention.torch_flash_attention import choose_splits
@@ -23,7 +23,7 @@ class Run(NamedTuple):
     """The library's choices, as parameters of the model. They are found without a look at `out`."""
 
 
-def origin(trial: Trial) -> dict[str, str]:
+def origin(trial: LibraryCall) -> dict[str, str]:
     """The card and the libraries' versions. It raises `DeviceUnavailable` where the trial cannot run."""
     driver, versions = driver_version(), []
     for package in dict.fromkeys([trial.model.partition(".")[0], "torch"]):
@@ -48,7 +48,7 @@ def _gpu() -> Gpu:
     return Gpu(index, found.name, (found.major, found.minor), found.multi_processor_count, 0)
 
 
-def watch(trial: Trial, x: OnGpu) -> Run:
+def watch(trial: LibraryCall, x: OnGpu) -> Run:
     import torch
 
     with warnings.catch_warnings(action="ignore"):  # the profiler's advice on schedules
@@ -65,7 +65,7 @@ def unmodelled(kernels: str) -> str:
     return f"the library picked {kernels}, which zeroulp does not model for this call; that shows no bug"
 
 
-def _choices(trial: Trial, x: OnGpu) -> dict[str, Any]:
+def _choices(trial: LibraryCall, x: OnGpu) -> dict[str, Any]:
     if trial.model == "torch.flash_attention":
         return {"splits": choose_splits(x["q"].shape, x["k"].shape, _gpu().multiprocessors)}
     if "split_length" in get_model(trial.model).parameters and (length := probe_split_length(trial, x)):
@@ -73,7 +73,7 @@ def _choices(trial: Trial, x: OnGpu) -> dict[str, Any]:
     return {}
 
 
-def probe_split_length(trial: Trial, x: OnGpu) -> int | None:
+def probe_split_length(trial: LibraryCall, x: OnGpu) -> int | None:
     """Where the first split of K ends, from other inputs of the same shapes.
 
     Each column asks about one place: it has a small product just before it, and after it two large ones that

@@ -34,7 +34,7 @@ _SHELL_SYNTAX = re.compile(r"[;|&$`*]|^@")
 
 
 @dataclass(frozen=True)
-class Subject:
+class UserCase:
     kernel: UserKernel
     inputs: Mapping[str, Any]
     named: Mapping[str, Path]

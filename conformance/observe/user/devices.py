@@ -9,8 +9,8 @@ from typing import Any
 from zeroulp.conformance.observe.cases import Tensors
 from zeroulp.conformance.observe.devices import NoObservation, Observation
 from zeroulp.conformance.observe.digests import tensors_digest
+from zeroulp.conformance.observe.user.cases import UserCase
 from zeroulp.conformance.observe.user.freshness import changed_files, changed_in_format_1, stored_files
-from zeroulp.conformance.observe.user.subjects import Subject
 from zeroulp.conformance.observe.user.tracing import Launch
 from zeroulp.conformance.results import Cause
 from zeroulp.conformance.tensor_files import open_tensors, write_tensors
@@ -25,32 +25,32 @@ def _codes_digest(outputs: Tensors) -> str:
     return tensors_digest({name: bits(x) for name, x in outputs.items()})
 
 
-def save_recording(path: Path, subject: Subject, launch: Launch, seen: Observation) -> None:
+def save_recording(path: Path, case: UserCase, launch: Launch, seen: Observation) -> None:
     """Write a recording, or raise `InputError` if the kernel's files cannot be known."""
     entry = {
         "format": FORMAT,
         "origin": {**seen.origin, "date": datetime.now(UTC).date().isoformat()},
-        "digests": subject.digests,
-        "files": stored_files(subject, subject.traced_sources(launch)),
+        "digests": case.digests,
+        "files": stored_files(case, case.traced_sources(launch)),
         "outputs": _codes_digest(seen.outputs),
         "faults": [asdict(fault) for fault in seen.faults],
     }
     write_tensors(path, seen.outputs, {KEY: json.dumps(entry)})
 
 
-def _changes(subject: Subject, entry: dict[str, Any]) -> set[str]:
+def _changes(case: UserCase, entry: dict[str, Any]) -> set[str]:
     """Name what is no longer as it was recorded."""
-    changed = {part for part, digest in subject.digests.items() if entry["digests"][part] != digest}
+    changed = {part for part, digest in case.digests.items() if entry["digests"][part] != digest}
     try:
         if entry["format"] == FORMAT:
-            return changed | changed_files(subject, entry["files"])
-        files = {label: x for label, x in entry["digests"].items() if label not in subject.digests}
-        return changed | changed_in_format_1(subject, files)
+            return changed | changed_files(case, entry["files"])
+        files = {label: x for label, x in entry["digests"].items() if label not in case.digests}
+        return changed | changed_in_format_1(case, files)
     except InputError as error:  # the fault is a source's, not the recording's
         raise NoObservation("error", str(error)) from None
 
 
-def load_recording(path: Path, subject: Subject) -> Observation:
+def load_recording(path: Path, case: UserCase) -> Observation:
     if not path.exists():
         raise NoObservation("not run", f"no kernel ran, and there is no recording {path}; {_AGAIN}")
     try:
@@ -58,7 +58,7 @@ def load_recording(path: Path, subject: Subject) -> Observation:
         entry = json.loads(file.metadata[KEY])
         if entry["format"] not in (1, FORMAT):
             raise NoObservation("error", f"{path} has format {entry['format']!r:.20}; update zeroulp")
-        if changed := sorted(_changes(subject, entry)):
+        if changed := sorted(_changes(case, entry)):
             raise NoObservation("stale", f"changed since the recording: {', '.join(changed)}; {_AGAIN}")
         outputs = {name: file.read(name) for name in file.entries}
         if "out" not in outputs or _codes_digest(outputs) != entry["outputs"]:

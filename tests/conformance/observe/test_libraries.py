@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 
 import zeroulp
+from benchmarks.sweep_libraries import SWEEPS, some_heads, some_tiles
 from zeroulp.conformance.observe.devices import Recordings
 from zeroulp.conformance.observe.host import from_numpy, to_numpy
-from zeroulp.conformance.observe.libraries import sweep, trials, watching
-from zeroulp.conformance.observe.libraries.shapes import SWEEPS
+from zeroulp.conformance.observe.libraries import calls, watching
 from zeroulp.conformance.suites import libraries
 from zeroulp.conformance.suites.runner import Runner, run_case
 from zeroulp.simulator import InputError, gemm, torch_scaled_mm
@@ -115,13 +115,13 @@ def test_without_the_library_a_case_is_replayed_and_says_why(monkeypatch):
 
 @pytest.mark.parametrize(("k", "warned"), [(384, True), (512, False)])
 def test_scales_that_pytorch_leaves_unpadded_are_a_hazard(k, warned):
-    x = libraries.ordinary(trials.scaled_mm(4, 144, k, "block"))
+    x = libraries.ordinary(calls.scaled_mm(4, 144, k, "block"))
     assert bool(get_model("torch.scaled_mm").hazards(**x)) == warned
 
 
 @pytest.mark.parametrize(("m", "k", "coarsest"), [(1, 256, "block_row"), (4, 128, "row")])
 def test_scales_that_fit_several_modes_take_the_coarsest(m, k, coarsest, same_bits):
-    x = libraries.ordinary(trials.scaled_mm(m, 32, k, "row_block"))
+    x = libraries.ordinary(calls.scaled_mm(m, 32, k, "row_block"))
     same_bits(
         torch_scaled_mm(**x, scaling="row_block", out_dtype="f32"),
         torch_scaled_mm(**x, scaling=coarsest, out_dtype="f32"),
@@ -158,38 +158,38 @@ def torch(monkeypatch):
     return torch
 
 
-def simulated(trial, x, **choices):
+def simulated(call, x, **choices):
     inputs = {name: to_numpy(name, tensor) for name, tensor in x.items()}
-    return from_numpy(get_model(trial.model).function(**inputs, **trial.params, **choices), "torch")
+    return from_numpy(get_model(call.model).function(**inputs, **call.params, **choices), "torch")
 
 
-def uploaded(trial):
-    return {name: from_numpy(x, "torch") for name, x in libraries.ordinary(trial).items()}
+def uploaded(call):
+    return {name: from_numpy(x, "torch") for name, x in libraries.ordinary(call).items()}
 
 
 @pytest.mark.parametrize("length", [None, 256, 2688])
 @pytest.mark.parametrize(
-    "trial",
-    [trials.matmul(2, 8, 3000, "bf16"), trials.scaled_mm(4, 16, 3008, "block", "f16", bias=True)],
+    "call",
+    [calls.matmul(2, 8, 3000, "bf16"), calls.scaled_mm(4, 16, 3008, "block", "f16", bias=True)],
     ids=["matmul", "scaled_mm"],
 )
-def test_the_probe_finds_the_split(torch, trial, length):
-    splitting = replace(trial, launch=partial(simulated, trial, split_length=length))
-    assert watching.probe_split_length(splitting, uploaded(trial)) == length
+def test_the_probe_finds_the_split(torch, call, length):
+    splitting = replace(call, launch=partial(simulated, call, split_length=length))
+    assert watching.probe_split_length(splitting, uploaded(call)) == length
 
 
 @pytest.mark.parametrize(
-    "trial",
+    "call",
     [
-        *(trials.scaled_mm(400, 400, 256, mode, bias=True) for mode in ("tensor", "block", "block_row")),
-        trials.flash_attention(2, 4, 2, 40, 40, 64, "f16", causal=True),
+        *(calls.scaled_mm(400, 400, 256, mode, bias=True) for mode in ("tensor", "block", "block_row")),
+        calls.flash_attention(2, 4, 2, 40, 40, 64, "f16", causal=True),
     ],
     ids=str,
 )
-def test_a_part_of_a_problem_gives_that_part_of_its_output(torch, trial):
-    x = uploaded(trial)
-    x["out"] = simulated(trial, x)
-    part, _ = (sweep.some_heads if "q" in x else sweep.some_tiles)(x, Random(0), 1e6)
+def test_a_part_of_a_problem_gives_that_part_of_its_output(torch, call):
+    x = uploaded(call)
+    x["out"] = simulated(call, x)
+    part, _ = (some_heads if "q" in x else some_tiles)(x, Random(0), 1e6)
     got = part.pop("out")
     assert 0 < got.numel() < x["out"].numel()
-    assert torch.equal(got, simulated(trial, part))
+    assert torch.equal(got, simulated(call, part))
