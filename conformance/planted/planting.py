@@ -8,8 +8,10 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import cache, cached_property, partial
 from pathlib import Path
 
-from zeroulp.conformance.observe.cases import Case, Tensors
-from zeroulp.conformance.observe.devices import LiveGpu, NoObservation, Observation, Recordings
+from zeroulp.conformance.observe.cases import Case
+from zeroulp.conformance.observe.devices import LiveGpu
+from zeroulp.conformance.observe.observations import Device, NoObservation, Observation
+from zeroulp.conformance.observe.recordings import Recordings
 from zeroulp.conformance.planted.edits import FAULTS, Fault
 from zeroulp.conformance.planted.everyday import EVERYDAY, Everyday
 from zeroulp.conformance.planted.tolerances import TOLERANCES
@@ -17,8 +19,6 @@ from zeroulp.conformance.results import Cause, FaultResult, Result, Source
 from zeroulp.conformance.suites import all_cases
 from zeroulp.conformance.verdict import Expectation, judge
 from zeroulp.device import compiler
-from zeroulp.device.machine import find_gpu
-from zeroulp.device.runtime import for_gpu
 from zeroulp.simulator.oracles import Oracle
 
 _MOST_PROCESSES = 16
@@ -86,18 +86,15 @@ def controls(planted: Sequence[Planted]) -> list[Planted]:
     return [Planted(kernel, Fault("no_fault", None, "no fault")) for kernel in kernels if EVERYDAY[kernel]]
 
 
-Sighting = list[Observation] | tuple[str, str]
-"""An observation of each case, or else a status and its message."""
-
-
-def _observe(planted: Planted, device: LiveGpu | Recordings) -> Sighting:
+def observe_cases(planted: Planted, device: Device[Case]) -> list[Observation] | NoObservation:
+    """An observation of each case that the fault is tried on, or why one is lacking."""
     try:
-        return [device.observe(case, case.inputs()) for case in planted.cases]
+        return [device.observe(case) for case in planted.cases]
     except NoObservation as missing:
-        return missing.status, str(missing)
+        return missing
 
 
-def _observe_live(kernel: str, fault: Fault) -> Sighting:
+def _observe_live(kernel: str, fault: Fault) -> list[Observation] | NoObservation:
     """It points the compiler at edited sources, and a fault can end a CUDA context: so one process each."""
     planted = Planted(kernel, fault)
     texts = {name: text for case in planted.cases for name, text in _kernel(case).sources.items()}
@@ -105,71 +102,76 @@ def _observe_live(kernel: str, fault: Fault) -> Sighting:
         for name, text in texts.items():
             Path(folder, name).write_text(text, encoding="utf-8")
         compiler.SOURCES = Path(folder)
-        return _observe(planted, LiveGpu())
+        return observe_cases(planted, LiveGpu())
 
 
-def live_sightings(planted: Sequence[Planted], store: Recordings | None, workers: int) -> Iterator[Sighting]:
+def observe_live(
+    planted: Sequence[Planted], recordings: Recordings | None, workers: int
+) -> Iterator[list[Observation] | NoObservation]:
+    """For each fault, an observation of each of its cases. With `recordings`, they are saved there."""
     context = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(min(workers, _MOST_PROCESSES), context, max_tasks_per_child=1) as pool:
-        sightings = list(
-            pool.map(_observe_live, *zip(*((one.kernel, one.fault) for one in planted), strict=True))
-        )
-    for one, seen in zip(planted, sightings, strict=True):
-        if store and isinstance(seen, list):
+        runs = list(pool.map(_observe_live, [one.kernel for one in planted], [one.fault for one in planted]))
+    for one, seen in zip(planted, runs, strict=True):
+        if recordings and isinstance(seen, list):
             for case, observation in zip(one.cases, seen, strict=True):
-                store.save(case, case.inputs(), observation, for_gpu(_kernel(case), find_gpu()).flags)
+                recordings.save(case, observation)
         yield seen
 
 
-def recorded_sightings(planted: Sequence[Planted], recordings: Recordings) -> Iterator[Sighting]:
-    return (_observe(one, recordings) for one in planted)
-
-
-def _tolerances(planted: Planted, outputs: Sequence[Tensors]) -> dict[str, bool]:
+def _tolerances(planted: Planted, seen: Sequence[Observation]) -> dict[str, bool]:
     """Whether each check that applies rejects the output."""
     verdicts: dict[str, bool] = {}
-    for everyday, got in zip(planted.everyday, outputs, strict=False):
+    for everyday, observation in zip(planted.everyday, seen, strict=False):
         assert everyday.case.problem is not None
-        problem = everyday.case.problem(everyday.case.inputs())
+        problem = everyday.case.problem(observation.inputs)
         for check in TOLERANCES:
             if check.name not in verdicts and check.applies(problem):
-                verdicts[check.name] = not check.passes(problem, got["out"], everyday.original())
+                verdicts[check.name] = not check.passes(
+                    problem, observation.outputs["out"], everyday.original()
+                )
     return verdicts
 
 
-def _verdict(case: Case, seen: Observation, source: Source, oracle: Oracle, is_diagnosed: bool) -> Result:
+def _verdict(case: Case, seen: Observation, source: Source, oracle: Oracle, cause: Cause | None) -> Result:
+    """Diagnosis gets the outputs alone, and nothing else that the launch showed."""
     assert case.problem is not None
-    inputs = case.inputs()
-    expected = Expectation(partial(case.predict, inputs), case.problem(inputs), case.tile)
     heading = Result(case.name, case.model, "error", source, about=case.about)
-    cause = None if is_diagnosed else Cause("unknown", "not diagnosed", proved=False)
+    expected = Expectation(partial(case.predict, seen.inputs), case.problem(seen.inputs), case.tile)
     return judge(heading, expected, lambda outline: seen.outputs, oracle, measure="never", known_cause=cause)
 
 
-def assess(planted: Planted, seen: Sighting, source: Source, oracle: Oracle) -> FaultResult:
-    """An entry of faults.json. Diagnosis gets the outputs alone, and nothing else that the launch showed."""
-    fault = planted.fault
-    entry = FaultResult(planted.name, planted.kernel, fault.about, fault.kind, "survived", source)
-    if isinstance(seen, tuple):
-        return replace(entry, status=seen[0], message=seen[1])
-    entry = replace(entry, origin=seen[0].origin, checks=_tolerances(planted, [one.outputs for one in seen]))
-    hard_first = sorted(zip(planted.cases, seen, strict=True), key=lambda pair: pair[0].about != fault.hard)
+def _failures(planted: Planted, seen: Sequence[Observation], source: Source, oracle: Oracle) -> list[Result]:
+    """The cases with wrong bits, the hard one first. The others share the first one's diagnosis."""
+    pairs, hard = zip(planted.cases, seen, strict=True), planted.fault.hard
     failures: list[Result] = []
-    for case, observation in hard_first:
-        result = _verdict(case, observation, source, oracle, is_diagnosed=not failures)
+    for case, observation in sorted(pairs, key=lambda pair: pair[0].about != hard):
+        result = _verdict(case, observation, source, oracle, failures[0].causes[0] if failures else None)
         if result.mismatches:
             failures.append(result)
-    if not failures:
+    return failures
+
+
+def assess(
+    planted: Planted, seen: list[Observation] | NoObservation, source: Source, oracle: Oracle
+) -> FaultResult:
+    """Say whether our comparison catches a fault and names it, and which tolerances reject it."""
+    fault = planted.fault
+    entry = FaultResult(planted.name, planted.kernel, fault.about, fault.kind, "survived", source)
+    if isinstance(seen, NoObservation):
+        return replace(entry, status=seen.status, message=seen.message)
+    entry = replace(entry, origin=seen[0].origin, checks=_tolerances(planted, seen))
+    if not (failures := _failures(planted, seen, source, oracle)):
         return entry
-    result = failures[0]
-    right = [cause.proved for cause in result.causes if cause.kind == fault.kind]
+    first = failures[0]
+    right = [cause.proved for cause in first.causes if cause.kind == fault.kind]
     return replace(
         entry,
         status="caught",
-        case=result.about,
+        case=first.about,
         named="proved" if any(right) else "hint" if right else None,
         provoked=any(failure.about != fault.hard for failure in failures),
-        mismatches=result.mismatches,
-        place=result.place,
-        causes=result.causes,
+        mismatches=first.mismatches,
+        place=first.place,
+        causes=first.causes,
     )

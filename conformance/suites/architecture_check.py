@@ -5,15 +5,14 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from zeroulp.conformance.observe.cases import Case, Tensors
-from zeroulp.conformance.observe.harness import Harness
+from zeroulp.conformance.observe.devices import launch_once
 from zeroulp.conformance.suites.steps import FP8_PAIRS, Probe, case_of
-from zeroulp.device.errors import DeviceUnavailable
 from zeroulp.device.machine import Gpu
 from zeroulp.simulator.architectures import ARCHITECTURES, CAPABILITIES
 from zeroulp.simulator.formats import FORMATS, bits
 from zeroulp.simulator.oracles import get_oracle
 
-_POISON = 0xA5
+Launch = Callable[[Case, Tensors], tuple[Tensors, list[str]]]
 
 
 def probes_of(arch: str) -> Iterator[Probe]:
@@ -26,17 +25,8 @@ def probes_of(arch: str) -> Iterator[Probe]:
                 yield Probe(core.instruction, a, b, core.accumulator, row_bytes // a.dtype.itemsize)
 
 
-def launch(case: Case, inputs: Tensors) -> Tensors:
-    harness = Harness(_POISON)
-    try:
-        case.launch(harness, inputs)
-        return harness.collect()[0]
-    except (RuntimeError, MemoryError) as error:  # CuPy's and CUDA's errors
-        raise DeviceUnavailable(f"the probe {case.name} did not run: {error}") from error
-
-
-def check_architecture(gpu: Gpu, run: Callable[[Case, Tensors], Tensors] = launch) -> tuple[bool, str]:
-    """The verdict, and the words for it."""
+def check_architecture(gpu: Gpu, launch: Launch = launch_once) -> tuple[bool, str]:
+    """Run hard steps on the card, and say whether its architecture's tensor cores give the same bits."""
     if (arch := CAPABILITIES.get(gpu.capability)) is None:
         known = ", ".join("{}.{}".format(*capability) for capability in CAPABILITIES)
         return False, "compute capability {}.{} has no record, so no arch models it; there are {}".format(
@@ -48,7 +38,7 @@ def check_architecture(gpu: Gpu, run: Callable[[Case, Tensors], Tensors] = launc
     for probe in probes:
         case = case_of(probe, arch)
         inputs = case.inputs()
-        got, want = run(case, inputs)["out"], case.predict(inputs, get_oracle("numpy"))["out"]
+        got, want = launch(case, inputs)[0]["out"], case.predict(inputs, get_oracle("numpy"))["out"]
         total += want.size
         if wrong := np.count_nonzero(bits(got) != bits(want)):
             failures.append(f"{probe.name} ({wrong:,} of {want.size:,})")

@@ -102,6 +102,5 @@ def test_the_harness_notices_too_few_and_too_many_rows(cupy, rows, kind):
         out = gpu.output("out", (5, 8), np.float32)
         cupy.ndarray((rows, 8), np.float32, out.data).fill(1)
 
-    assert [fault.kind for fault in LiveGpu().observe(replace(all_cases()[0], launch=launch), {}).faults] == [
-        kind
-    ]
+    seen = LiveGpu().observe(replace(all_cases()[0], launch=launch))
+    assert [defect.kind for defect in seen.defects] == [kind]

@@ -94,9 +94,9 @@ def test_a_stopped_run_leaves_an_error(green, stop):
     script = f"""
 import signal
 from zeroulp import cli
-from zeroulp.conformance.suites.runner import Runner
+from zeroulp.commands import run
 signal.signal(signal.SIGINT, signal.default_int_handler)
-Runner.run = lambda *_: signal.raise_signal({stop.value})
+run.run_case = lambda *_: signal.raise_signal({stop.value})
 cli.main()"""
     command = sys.executable, "-c", script, "run", "--device", "recorded", "--oracle", "numpy"
     environment = os.environ | {"PYTHONPATH": str(Path(zeroulp.__file__).parents[1])}

@@ -17,7 +17,7 @@ from matplotlib.image import imread
 
 import zeroulp
 from zeroulp.conformance.compare import compare
-from zeroulp.conformance.observe.devices import Recordings
+from zeroulp.conformance.observe.recordings import Recordings
 from zeroulp.conformance.results import Cause, Document, Result
 from zeroulp.conformance.results_file import read_results, to_json
 from zeroulp.conformance.suites import all_cases
@@ -130,9 +130,9 @@ def test_one_bad_element_in_16_million_is_visible_among_tile_lines(at):
 
 def test_a_failing_case_gives_its_command_and_a_capture_with_the_same_mismatches(cli):
     case = next(case for case in all_cases() if case.name == "split_k/blocked")  # part of another's name
-    seen = Recordings().observe(case, case.inputs())
+    seen = Recordings().observe(case)
     bits(seen.outputs["out"])[1, 2:5] ^= 2
-    Recordings(Path("my recordings")).save(case, case.inputs(), seen, ())
+    Recordings(Path("my recordings")).save(case, seen)
     flags = "--device", "recorded", "--recordings", "my recordings", "--json"
     failed, missing = cli("run", "-k", "split_k/blocked", *flags).json["results"]
     assert (failed["mismatches"], missing["status"], missing["capture"]) == (3, "not run", "")

@@ -11,13 +11,13 @@ import numpy as np
 import pytest
 
 import zeroulp
+from zeroulp.commands import doctor
 from zeroulp.conformance.inputs import Draws, special_values
-from zeroulp.conformance.observe import doctor
-from zeroulp.conformance.observe.devices import Recordings
+from zeroulp.conformance.observe.observations import NoObservation
+from zeroulp.conformance.observe.recordings import Recordings
 from zeroulp.conformance.suites import steps
 from zeroulp.conformance.suites.architecture_check import check_architecture, probes_of
 from zeroulp.conformance.tensor_files import serialise
-from zeroulp.device import DeviceUnavailable
 from zeroulp.device.compiler import compile_cubin
 from zeroulp.device.machine import Gpu
 from zeroulp.device.runtime import for_gpu
@@ -349,7 +349,7 @@ def test_a_preset_holds_only_where_there_is_evidence(same_bits):
 @pytest.mark.parametrize("case", list(steps.cases()), ids=lambda case: case.name)
 def test_the_h100_recordings_rule_out_the_nearest_records(case):
     x = case.inputs()
-    seen = Recordings().observe(case, x).outputs["out"]
+    seen = Recordings().observe(case).outputs["out"]
     instruction, operands = case.name.removeprefix("steps/").split("_")[0], get_format(x["a"].dtype).name
     core = next(
         core
@@ -378,7 +378,7 @@ def card(capability):
 def computing_as(arch):
     def run(case, inputs):
         probe = next(probe for probe in probes_of(arch) if case.name.endswith(probe.name))
-        return steps.case_of(probe, arch).predict(inputs, "cpu")
+        return steps.case_of(probe, arch).predict(inputs, "cpu"), []
 
     return run
 
@@ -411,7 +411,7 @@ def test_a_card_without_a_record_or_a_probe_is_not_passed(capability, words):
 
 def test_doctor_reports_the_record_or_why_no_probe_ran(monkeypatch, cli):
     def broken(case, inputs):
-        raise DeviceUnavailable("the probe did not run")
+        raise NoObservation("error", "the launch failed")
 
     for name in ("_recordings", "_gpu", "driver_version", "compiler_version"):
         monkeypatch.setattr(doctor, name, lambda: "fake")

@@ -6,18 +6,12 @@ from pathlib import Path
 from zeroulp.commands import Outcome, complain
 from zeroulp.conformance.files import write_atomically
 from zeroulp.conformance.observe.cases import select
-from zeroulp.conformance.observe.devices import Recordings
-from zeroulp.conformance.planted.planting import (
-    all_planted,
-    assess,
-    controls,
-    live_sightings,
-    recorded_sightings,
-)
+from zeroulp.conformance.observe.devices import DeviceChoice
+from zeroulp.conformance.observe.recordings import Recordings
+from zeroulp.conformance.planted.planting import all_planted, assess, controls, observe_cases, observe_live
 from zeroulp.conformance.planted.tolerances import TOLERANCES
 from zeroulp.conformance.results import Check, FaultMatrix, FaultResult, as_dict
 from zeroulp.conformance.results_file import to_json
-from zeroulp.conformance.suites.runner import Runner
 from zeroulp.reports import terminal
 from zeroulp.reports.fault_matrix import fault_matrix, fault_table
 from zeroulp.reports.folder import claim
@@ -35,22 +29,25 @@ def faults(
     if record and device == "recorded":
         raise InputError("--record needs the GPU; leave out --device recorded")
     chosen, oracle = select(all_planted(), keyword, "fault"), get_oracle()
-    runner = Runner("gpu" if record else device, oracle, recordings, record)
-    source, folder = runner.device().source, Recordings(runner.recordings.folder / "faults")
+    devices = DeviceChoice("gpu" if record else device, recordings, record)
+    source, folder = (
+        devices.for_case(chosen[0].cases[0]).source,
+        Recordings(devices.recordings.folder / "faults"),
+    )
     claim(out, FAULTS)
     planted, entries = [*controls(chosen), *chosen], []
     if source == "gpu":
-        sightings = live_sightings(planted, folder if record else None, oracle.threads)
+        observations = observe_live(planted, folder if record else None, oracle.threads)
     else:
-        sightings = recorded_sightings(planted, folder)
+        observations = (observe_cases(one, folder) for one in planted)
     with terminal.progress() as show:
-        for done, (one, seen) in enumerate(zip(planted, sightings, strict=True)):
+        for done, (one, seen) in enumerate(zip(planted, observations, strict=True)):
             show(one.name, done / len(planted))
             entries.append(assess(one, seen, source, oracle))
     if record:
         folder.drop_unused_outputs()
     matrix = FaultMatrix(
-        notes=runner.notes,
+        notes=devices.notes,
         checks=[Check(check.name, check.project, check.rule) for check in TOLERANCES],
         faults=entries[-len(chosen) :],
         controls=[_as_control(entry) for entry in entries[: -len(chosen)]],

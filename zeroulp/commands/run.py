@@ -8,34 +8,43 @@ from zeroulp.commands import Outcome
 from zeroulp.commands.verdicts import conclude, flags
 from zeroulp.conformance.gpu_oracle import choose_oracle
 from zeroulp.conformance.observe.cases import Case, select
+from zeroulp.conformance.observe.devices import DeviceChoice
 from zeroulp.conformance.results import Result
 from zeroulp.conformance.suites import all_cases
-from zeroulp.conformance.suites.runner import Keep, Runner
+from zeroulp.conformance.suites.runner import Keep, run_case
 from zeroulp.reports import terminal
 from zeroulp.reports.folder import ReportFolder
 from zeroulp.reports.text import shell_command
+from zeroulp.simulator.oracles import Oracle
 
 
 def run(
     keyword: str | None, device: str, out: Path, recordings: Path | None, oracle: str, *, quiet: bool
 ) -> Outcome:
-    cases, runner = select(all_cases(), keyword), Runner(device, choose_oracle(oracle), recordings)
-    folder = ReportFolder(out)
+    cases, form = select(all_cases(), keyword), choose_oracle(oracle)
+    devices, folder = DeviceChoice(device, recordings), ReportFolder(out)
     # A folder of its own, or repeating one failure would replace the report on all the others.
     again = out if out.name == "repeat" else out / "repeat"
     options = flags(recordings=recordings, oracle=oracle, out=again)
-    return conclude(run_cases(runner, cases, quiet, options, folder.keep), runner.notes, folder, quiet)
+    return conclude(
+        run_cases(cases, devices, form, quiet, options, folder.keep), devices.notes, folder, quiet
+    )
 
 
 def run_cases(
-    runner: Runner, cases: list[Case], quiet: bool, options: list[object], keep: Keep | None = None
+    cases: list[Case],
+    devices: DeviceChoice,
+    oracle: Oracle,
+    quiet: bool,
+    options: list[object],
+    keep: Keep | None = None,
 ) -> list[Result]:
     """`options` go into the command that repeats a failure."""
     results = []
     with terminal.progress() as show:
         for done, case in enumerate(cases):
             show(case.name, done / len(cases))
-            result = runner.run(case, keep)
+            result = run_case(case, devices.for_case(case), oracle, keep)
             if result.status != "exact":
                 words = "zeroulp", "run", "-k", _only(case.name.lower()), "--device", result.device, *options
                 result = replace(result, command=shell_command(*words))

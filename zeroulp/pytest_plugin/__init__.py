@@ -141,32 +141,32 @@ def zeroulp_check(request: pytest.FixtureRequest) -> Callable[..., None]:
 
 
 @pytest.fixture(scope="session")
-def _zeroulp_runner(pytestconfig: pytest.Config) -> Any:
+def _zeroulp_devices(pytestconfig: pytest.Config) -> Any:
     _require_recent_pytest()
     with _default_mode():
-        from zeroulp.conformance.gpu_oracle import choose_oracle
-        from zeroulp.conformance.suites.runner import Runner
+        from zeroulp.conformance.observe.devices import DeviceChoice
 
-    return Runner(
-        pytestconfig.getoption("zeroulp_device"),
-        choose_oracle(),
-        pytestconfig.getoption("zeroulp_recordings"),
+    return DeviceChoice(
+        pytestconfig.getoption("zeroulp_device"), pytestconfig.getoption("zeroulp_recordings")
     )
 
 
 @pytest.fixture
-def zeroulp_result(request: pytest.FixtureRequest, _zeroulp_runner: Any) -> dict[str, Any]:
+def zeroulp_result(request: pytest.FixtureRequest, _zeroulp_devices: Any) -> dict[str, Any]:
     """A case's result, with the fields of an entry of results.json."""
-    from zeroulp.conformance.results import as_dict
-    from zeroulp.reports.text import describe
+    with _default_mode():
+        from zeroulp.conformance.gpu_oracle import choose_oracle
+        from zeroulp.conformance.results import as_dict
+        from zeroulp.conformance.suites.runner import run_case
+        from zeroulp.reports.text import describe
 
-    captures = []
+    case, captures = request.param, []
 
     def keep(result: Any, capture: Any) -> Any:
         captures.append(capture)
         return result
 
-    result = _zeroulp_runner.run(request.param, keep)
+    result = run_case(case, _zeroulp_devices.for_case(case), choose_oracle(), keep)
     note(request.node, result, *captures)
     if result.status != "exact":
         print(*describe(result), sep="\n")

@@ -5,7 +5,6 @@ import inspect
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +12,12 @@ import pytest
 
 from zeroulp.api import check_call, mismatch_error
 from zeroulp.conformance.dumps.own_models import load_model
-from zeroulp.conformance.observe.devices import NoObservation, Observation
+from zeroulp.conformance.observe.observations import NoObservation, Observation
 from zeroulp.conformance.observe.user.cases import UserCase
-from zeroulp.conformance.observe.user.devices import load_recording, save_recording
+from zeroulp.conformance.observe.user.devices import choose_device
 from zeroulp.conformance.observe.user.files import FRAMEWORKS
 from zeroulp.conformance.observe.user.kernels import UserKernel, host_inputs
-from zeroulp.conformance.observe.user.tracing import TRACER, Code
+from zeroulp.conformance.observe.user.tracing import Code
 from zeroulp.conformance.results import Result, Source
 from zeroulp.pytest_plugin import gpus
 from zeroulp.pytest_plugin.findings import note
@@ -48,34 +47,30 @@ def check(
         named = [sources] if isinstance(sources, str | Path) else sources
         files = {Path(name).as_posix(): (item.path.parent / name).resolve() for name in named}
         launcher = UserKernel(kernel, arrays, options or {})
-        case = UserCase(launcher, inputs, files, item.path.resolve(), *_test_code(item))
+        case = UserCase(launcher, model, inputs, files, item.path.resolve(), *_test_code(item))
     except InputError as error:
         raise _plain_failure(error) from None
-    device: Source = "gpu"
+    record = item.config.getoption("zeroulp_record")
+    choice = "gpu" if record else item.config.getoption("zeroulp_device")
+    source: Source = "gpu"
     try:
-        if gpu := _live_gpu(item.config, arrays):
-            case.require_file()
-            if item.config.getoption("zeroulp_record"):
-                with TRACER.launching() as launch:
-                    seen = launcher.observe(model, inputs, gpu)
-                save_recording(path, case, launch, seen)
-            else:
-                seen = launcher.observe(model, inputs, gpu)
-        else:
-            device = "recorded"
-            seen = load_recording(path, case)
+        device = choose_device(
+            choice, None if choice == "recorded" else gpus.first_gpu(), arrays, path, record
+        )
+        source = device.source
+        seen = device.observe(case)
         _require_architecture(model, arguments, seen)
         outputs = [seen.outputs[name] for name in model.all_outputs if name in seen.outputs]
         got = tuple(outputs) if outputs[1:] else outputs[0]
         result, capture = check_call(got, model, oracle, arguments | inputs)
     except NoObservation as missing:
-        note(item, Result("", model.name, missing.status, device, message=str(missing)))
-        raise _plain_failure(f"{missing.status}: {missing}") from None
+        note(item, Result("", model.name, missing.status, source, message=missing.message))
+        raise _plain_failure(f"{missing.status}: {missing.message}") from None
     except InputError as error:
         raise _plain_failure(error) from None
-    result = replace(result, device=device, origin=seen.origin)
-    if seen.faults:
-        result = replace(result, status="differs", causes=[*seen.faults, *result.causes])
+    result = replace(result, device=source, origin=seen.origin)
+    if seen.defects:
+        result = replace(result, status="differs", causes=[*seen.defects, *result.causes])
     if result.status == "exact":
         return note(item, result)
     note(item, result, replace(capture, origin={"source": item.nodeid, "gpu": seen.origin.get("gpu", "")}))
@@ -100,20 +95,6 @@ def _test_code(item: pytest.Function) -> tuple[list[Code], list[Code]]:
 def _plain_failure(reason: object) -> BaseException:
     """No `MismatchError`, so that a test which expects one does not pass for another reason."""
     return pytest.fail.Exception(f"zeroulp: {reason}", pytrace=False)
-
-
-def _live_gpu(config: pytest.Config, arrays: str) -> dict[str, str] | None:
-    """The GPU to run on, or None to replay."""
-    choice = "gpu" if config.getoption("zeroulp_record") else config.getoption("zeroulp_device")
-    if choice == "recorded":
-        return None
-    gpu = gpus.first_gpu()
-    if gpu and find_spec(arrays):
-        return gpu
-    if choice == "gpu":
-        reason = f"{arrays} is not installed" if gpu else "CUDA finds no GPU; check nvidia-smi"
-        raise NoObservation("not run", f"a live run was asked for, but {reason}")
-    return None
 
 
 def _require_architecture(model: Model, arguments: Mapping[str, Any], seen: Observation) -> None:

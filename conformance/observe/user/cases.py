@@ -28,6 +28,7 @@ from zeroulp.conformance.observe.user.python import read_source, statements
 from zeroulp.conformance.observe.user.sources import Sources
 from zeroulp.conformance.observe.user.tracing import TRACER, Code, Event, Launch
 from zeroulp.simulator.errors import InputError
+from zeroulp.simulator.models.model import Model
 
 _COMPILER = re.compile(r"(.*-)?(nvcc|ptxas|gcc|g\+\+|cc|c\+\+|clang|clang\+\+)(-[\d.]+)?(\.exe)?")
 _SHELL_SYNTAX = re.compile(r"[;|&$`*]|^@")
@@ -36,6 +37,7 @@ _SHELL_SYNTAX = re.compile(r"[;|&$`*]|^@")
 @dataclass(frozen=True)
 class UserCase:
     kernel: UserKernel
+    model: Model
     inputs: Mapping[str, Any]
     named: Mapping[str, Path]
     """The user's `sources`."""

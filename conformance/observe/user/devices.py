@@ -1,69 +1,78 @@
-"""What a user's kernel gave on a GPU: one safetensors file, with all else in its metadata."""
+"""Where the outputs of a user's kernel come from: its launches, or the recording of them."""
 
-import json
-from dataclasses import asdict
-from datetime import UTC, datetime
+from dataclasses import dataclass
+from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import ClassVar
 
-from zeroulp.conformance.observe.cases import Tensors
-from zeroulp.conformance.observe.devices import NoObservation, Observation
-from zeroulp.conformance.observe.digests import tensors_digest
+from zeroulp.conformance.observe.observations import Device, NoObservation, Observation, unrepeatable
+from zeroulp.conformance.observe.recordings import Entry, Recording
 from zeroulp.conformance.observe.user.cases import UserCase
 from zeroulp.conformance.observe.user.freshness import changed_files, changed_in_format_1, stored_files
-from zeroulp.conformance.observe.user.tracing import Launch
-from zeroulp.conformance.results import Cause
-from zeroulp.conformance.tensor_files import open_tensors, write_tensors
+from zeroulp.conformance.observe.user.tracing import TRACER
+from zeroulp.conformance.results import Source
 from zeroulp.simulator.errors import InputError
-from zeroulp.simulator.formats import bits
 
-KEY, FORMAT = "zeroulp_recording", 2
-_AGAIN = "on a GPU, run pytest with --zeroulp-record, and commit the file"
+_HOW_TO_RECORD = "on a GPU, run pytest with --zeroulp-record, and commit the file"
 
 
-def _codes_digest(outputs: Tensors) -> str:
-    return tensors_digest({name: bits(x) for name, x in outputs.items()})
+def choose_device(
+    choice: str, gpu: dict[str, str] | None, arrays: str, path: Path, record: bool
+) -> Device[UserCase]:
+    """`choice` is gpu, recorded or auto. A live run needs a GPU, and the library that `arrays` names."""
+    recording = Recording(path, (1, 2), _HOW_TO_RECORD)
+    if gpu and find_spec(arrays):
+        return _LiveKernel(gpu, recording if record else None)
+    if choice == "gpu":
+        reason = f"{arrays} is not installed" if gpu else "CUDA finds no GPU; check nvidia-smi"
+        raise NoObservation("not run", f"a live run was asked for, but {reason}")
+    return _RecordedKernel(recording)
 
 
-def save_recording(path: Path, case: UserCase, launch: Launch, seen: Observation) -> None:
-    """Write a recording, or raise `InputError` if the kernel's files cannot be known."""
-    entry = {
-        "format": FORMAT,
-        "origin": {**seen.origin, "date": datetime.now(UTC).date().isoformat()},
-        "digests": case.digests,
-        "files": stored_files(case, case.traced_sources(launch)),
-        "outputs": _codes_digest(seen.outputs),
-        "faults": [asdict(fault) for fault in seen.faults],
-    }
-    write_tensors(path, seen.outputs, {KEY: json.dumps(entry)})
+@dataclass(frozen=True)
+class _LiveKernel:
+    """Launches twice, on fresh copies of the inputs."""
+
+    origin: dict[str, str]
+    recording: Recording | None
+    source: ClassVar[Source] = "gpu"
+
+    def observe(self, case: UserCase) -> Observation:
+        """To record, it raises `InputError` where the kernel's files cannot be known."""
+        case.require_file()
+        if not self.recording:
+            return self._launch_twice(case)
+        with TRACER.launching() as launch:
+            seen = self._launch_twice(case)
+        files = stored_files(case, case.traced_sources(launch))
+        self.recording.save(seen, {"digests": case.digests, "files": files})
+        return seen
+
+    def _launch_twice(self, case: UserCase) -> Observation:
+        outputs, again = (case.kernel.launch(case.model, case.inputs) for _ in range(2))
+        return Observation(case.inputs, outputs, self.origin, unrepeatable(outputs, again))
 
 
-def _changes(case: UserCase, entry: dict[str, Any]) -> set[str]:
+@dataclass(frozen=True)
+class _RecordedKernel:
+    recording: Recording
+    source: ClassVar[Source] = "recorded"
+
+    def observe(self, case: UserCase) -> Observation:
+        seen = self.recording.load(case.inputs, partial(_changes, case), {})
+        if "out" not in seen.outputs:
+            raise NoObservation("error", f"the recording {self.recording.path} has no out; {_HOW_TO_RECORD}")
+        return seen
+
+
+def _changes(case: UserCase, entry: Entry) -> list[str]:
     """Name what is no longer as it was recorded."""
     changed = {part for part, digest in case.digests.items() if entry["digests"][part] != digest}
     try:
-        if entry["format"] == FORMAT:
-            return changed | changed_files(case, entry["files"])
+        if entry["format"] > 1:
+            return sorted(changed | changed_files(case, entry["files"]))
         files = {label: x for label, x in entry["digests"].items() if label not in case.digests}
-        return changed | changed_in_format_1(case, files)
-    except InputError as error:  # the fault is a source's, not the recording's
+        return sorted(changed | changed_in_format_1(case, files))
+    except InputError as error:  # the error is in a source, not in the recording
         raise NoObservation("error", str(error)) from None
-
-
-def load_recording(path: Path, case: UserCase) -> Observation:
-    if not path.exists():
-        raise NoObservation("not run", f"no kernel ran, and there is no recording {path}; {_AGAIN}")
-    try:
-        file = open_tensors(path)
-        entry = json.loads(file.metadata[KEY])
-        if entry["format"] not in (1, FORMAT):
-            raise NoObservation("error", f"{path} has format {entry['format']!r:.20}; update zeroulp")
-        if changed := sorted(_changes(case, entry)):
-            raise NoObservation("stale", f"changed since the recording: {', '.join(changed)}; {_AGAIN}")
-        outputs = {name: file.read(name) for name in file.entries}
-        if "out" not in outputs or _codes_digest(outputs) != entry["outputs"]:
-            raise InputError("its outputs are not the ones recorded")
-        origin = {str(key): str(value) for key, value in entry["origin"].items()}
-        return Observation(outputs, origin, [Cause(**fault) for fault in entry["faults"]])
-    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-        raise NoObservation("error", f"the recording {path} is damaged ({error}); {_AGAIN}") from error

@@ -8,9 +8,7 @@ from typing import Any
 import numpy as np
 
 from zeroulp.conformance.dumps.own_models import REFERENCE
-from zeroulp.conformance.observe.devices import Observation
 from zeroulp.conformance.observe.host import from_numpy, to_numpy
-from zeroulp.conformance.results import Cause
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, bits, find_format
 from zeroulp.simulator.models.model import Model
@@ -48,17 +46,8 @@ class UserKernel:
         if self.arrays not in ("numpy", "cupy", "torch"):
             raise InputError(f"arrays is {self.arrays!r:.60}, but must be numpy, cupy or torch")
 
-    def observe(self, model: Model, inputs: Mapping[str, Any], origin: dict[str, str]) -> Observation:
-        """It launches twice, on fresh copies of the inputs."""
-        outputs, again = self._launch(model, inputs), self._launch(model, inputs)
-        faults = [
-            Cause("unrepeatable", f"{name} differs between two launches: unwritten, or a race", True)
-            for name, x in outputs.items()
-            if not np.array_equal(bits(x), bits(again[name]))
-        ]
-        return Observation(outputs, origin, faults)
-
-    def _launch(self, model: Model, inputs: Mapping[str, Any]) -> dict[str, Array]:
+    def launch(self, model: Model, inputs: Mapping[str, Any]) -> dict[str, Array]:
+        """Call the kernel on copies of the inputs, and name its outputs as the model does."""
         function = self.function if callable(self.function) else resolve_name(self.function)
         placed = {name: _placed(x, self.arrays) if np.ndarray is type(x) else x for name, x in inputs.items()}
         got = function(**placed, **self.options)

@@ -11,11 +11,12 @@ import pytest
 
 import zeroulp
 from benchmarks.sweep_libraries import SWEEPS, some_heads, some_tiles
-from zeroulp.conformance.observe.devices import Recordings
+from zeroulp.conformance.observe.devices import DeviceChoice
 from zeroulp.conformance.observe.host import from_numpy, to_numpy
 from zeroulp.conformance.observe.libraries import calls, watching
+from zeroulp.conformance.observe.recordings import Recordings
 from zeroulp.conformance.suites import libraries
-from zeroulp.conformance.suites.runner import Runner, run_case
+from zeroulp.conformance.suites.runner import run_case
 from zeroulp.simulator import InputError, gemm, torch_scaled_mm
 from zeroulp.simulator.models.registry import get_model
 from zeroulp.simulator.oracles import get_oracle
@@ -25,8 +26,8 @@ CASES = {case.name.removeprefix("libraries/"): case for case in libraries.cases(
 
 @cache
 def recorded(name):
-    inputs = CASES[name].inputs()
-    return inputs, Recordings().observe(CASES[name], inputs)
+    seen = Recordings().observe(CASES[name])
+    return seen.inputs, seen
 
 
 @pytest.mark.parametrize(
@@ -81,8 +82,8 @@ def test_recordings_name_the_library_and_its_kernels():
 
 
 def test_a_mismatch_names_the_kernel_and_blames_nobody(tmp_path):
-    (x, seen), case, store = recorded("matmul_f16_long"), CASES["matmul_f16_long"], Recordings(tmp_path)
-    store.save(case, x, replace(seen, params={}), ())
+    (_, seen), case, store = recorded("matmul_f16_long"), CASES["matmul_f16_long"], Recordings(tmp_path)
+    store.save(case, replace(seen, params={}))
     result = run_case(case, store, get_oracle())
     (cause,) = result.causes
     assert (result.status, cause.kind, cause.proved) == ("differs", "unmodelled", False)
@@ -92,7 +93,7 @@ def test_a_mismatch_names_the_kernel_and_blames_nobody(tmp_path):
 @pytest.mark.parametrize("params", [{"split_length": "long"}, {"splits": 2}, []], ids=str)
 def test_damaged_choices_are_an_error(tmp_path, params):
     case, store = CASES["matmul_f16"], Recordings(tmp_path)
-    store.save(case, *recorded("matmul_f16"), ())
+    store.save(case, recorded("matmul_f16")[1])
     path = tmp_path / f"{case.name}.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"params": params}))
     assert run_case(case, store, get_oracle()).status == "error"
@@ -107,10 +108,10 @@ def test_a_changed_call_is_stale():
 def test_without_the_library_a_case_is_replayed_and_says_why(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
     monkeypatch.setattr(watching, "driver_version", lambda: "CUDA 13.0")
-    runner = Runner("auto", get_oracle())
-    result = runner.run(CASES["int_mm"])
+    devices = DeviceChoice("auto")
+    result = run_case(CASES["int_mm"], devices.for_case(CASES["int_mm"]), get_oracle())
     assert (result.status, result.device) == ("exact", "recorded")
-    assert "PyTorch is not installed" in runner.notes[-1]
+    assert "PyTorch is not installed" in devices.notes[-1]
 
 
 @pytest.mark.parametrize(("k", "warned"), [(384, True), (512, False)])

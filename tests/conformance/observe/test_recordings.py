@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from zeroulp.conformance.observe.devices import SHIPPED_RECORDINGS, Recordings
 from zeroulp.conformance.observe.digests import cuda_form, python_form
+from zeroulp.conformance.observe.recordings import SHIPPED_RECORDINGS, Recordings
 from zeroulp.conformance.results import Cause
 from zeroulp.conformance.suites import all_cases
 from zeroulp.conformance.suites.runner import run_case
@@ -30,7 +30,7 @@ def replay(case=CASE, recordings=None):
 def copied(tmp_path):
     """A folder with the one case's recording."""
     recordings = Recordings(tmp_path)
-    recordings.save(CASE, CASE.inputs(), Recordings().observe(CASE, CASE.inputs()), ())
+    recordings.save(CASE, Recordings().observe(CASE))
     return recordings
 
 
@@ -67,12 +67,13 @@ def checkout(tmp_path):
     shutil.copytree(Path(__file__).parents[3] / "zeroulp", root, ignore=shutil.ignore_patterns("__pycache__"))
     script = """
 import sys
-from zeroulp.conformance.observe.devices import NoObservation, Recordings
+from zeroulp.conformance.observe.observations import NoObservation
+from zeroulp.conformance.observe.recordings import Recordings
 from zeroulp.conformance.suites import all_cases
 for case in all_cases():
     try:
         if case.name in sys.argv:
-            Recordings().observe(case, case.inputs())
+            Recordings().observe(case)
     except NoObservation as error:
         print(case.name.partition("/")[0] if error.status == "stale" else error)
 """
@@ -154,11 +155,11 @@ def test_python_digests_ignore_only_what_cannot_matter():
 
 
 def test_a_recorded_fault_or_wrong_bit_stays_a_failure(copied):
-    seen = copied.observe(CASE, CASE.inputs())
-    copied.save(CASE, CASE.inputs(), replace(seen, faults=[Cause("guard", "wrote outside out", True)]), ())
+    seen = copied.observe(CASE)
+    copied.save(CASE, replace(seen, defects=[Cause("guard", "wrote outside out", True)]))
     assert (replay(recordings=copied).status, replay(recordings=copied).mismatches) == ("differs", 0)
     bits(seen.outputs["out"])[1, 2] ^= 1
-    copied.save(CASE, CASE.inputs(), seen, ())
+    copied.save(CASE, seen)
     assert replay(recordings=copied).first[0].index == [1, 2]
     copied.drop_unused_outputs()
     assert len([*copied.folder.glob("outputs/*")]) == 1

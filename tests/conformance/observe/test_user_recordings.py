@@ -160,9 +160,9 @@ PROJECTS = {
             "test_it.py": a_test("operator", "from lab.ops import operator"),
             "lab/ops.py": OPERATOR,
             "lab/core.py": KERNEL,
-            "conftest.py": "import torch\nfrom zeroulp.conformance import user_kernels\n\n"
+            "conftest.py": "import torch\nfrom zeroulp.conformance.observe.user import kernels\n\n"
             "import pytest\n@pytest.fixture(autouse=True)\ndef on_cpu(monkeypatch):\n"
-            "    monkeypatch.setattr(user_kernels, '_placed', lambda x, _: torch.from_numpy(x))",
+            "    monkeypatch.setattr(kernels, '_placed', lambda x, _: torch.from_numpy(x))",
         },
     ),
     "torch_ops": (

@@ -7,16 +7,15 @@ from typing import get_args
 import pytest
 
 from zeroulp.conformance.diagnosis.kinds import Kind
-from zeroulp.conformance.observe.devices import SHIPPED_RECORDINGS, Recordings
-from zeroulp.conformance.planted.planting import all_planted, assess, controls, recorded_sightings
+from zeroulp.conformance.observe.recordings import SHIPPED_RECORDINGS, Recordings
+from zeroulp.conformance.planted.planting import all_planted, assess, controls, observe_cases
 from zeroulp.simulator.oracles import get_oracle
 
 RECORDED, PLANTED = Recordings(SHIPPED_RECORDINGS / "faults"), all_planted()
 
 
 def replayed(planted):
-    (seen,) = recorded_sightings([planted], RECORDED)
-    return assess(planted, seen, "recorded", get_oracle())
+    return assess(planted, observe_cases(planted, RECORDED), "recorded", get_oracle())
 
 
 def test_every_kind_is_planted_and_recorded_on_an_h100():
@@ -57,9 +56,9 @@ def test_the_command_and_a_survivor(cli):
 
     shutil.copytree(RECORDED.folder, "mine/faults")
     planted = next(planted for planted in PLANTED if planted.name == "fp8_gemm/truncated")
-    (right,) = recorded_sightings(controls([planted]), RECORDED)
+    right = observe_cases(controls([planted])[0], RECORDED)
     for case, seen in zip(planted.cases, right, strict=True):
-        Recordings(Path("mine/faults")).save(case, case.inputs(), seen, ())
+        Recordings(Path("mine/faults")).save(case, seen)
     done = cli("faults", "-k", planted.name, "--device", "recorded", "--recordings", "mine", "--json")
     assert (done.code, done.json["faults"][0]["status"]) == (1, "survived")
     assert cli("faults", "-k", planted.name, "--device", "recorded", "--recordings", ".").code == 3
