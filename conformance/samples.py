@@ -9,8 +9,8 @@ import numpy as np
 
 from zeroulp.conformance.inputs import Draws
 from zeroulp.simulator.formats import Array, exponents, find_format, widen
+from zeroulp.simulator.models.codes import as_format
 from zeroulp.simulator.models.model import Problem
-from zeroulp.simulator.models.storage.codes import as_format
 
 SIDE = 256
 OPERAND_ELEMENTS = 1 << 21

@@ -11,8 +11,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import zeroulp
+from zeroulp.conformance.dumps.readers.tensor_files import open_tensors, serialise
 from zeroulp.conformance.files import write_atomically
-from zeroulp.conformance.tensor_files import open_tensors, serialise
 from zeroulp.simulator import FORMATS
 from zeroulp.simulator.formats import E4M3, bits
 

@@ -13,9 +13,9 @@ import pytest
 import zeroulp
 from zeroulp.conformance.dumps import own_models as own
 from zeroulp.conformance.dumps.capture_files import load_capture
+from zeroulp.conformance.dumps.readers.tensor_files import open_tensors, serialise
 from zeroulp.conformance.observe.digests import tensors_digest
 from zeroulp.conformance.suites.hard_cases import hard_cases
-from zeroulp.conformance.tensor_files import open_tensors, serialise
 from zeroulp.pytest_plugin import gpus
 from zeroulp.simulator import InputError, Model, register_model
 from zeroulp.simulator.models import registry as models

@@ -13,7 +13,7 @@ from PIL import Image
 import zeroulp
 from zeroulp.commands import bench, predict, semaphore, sfu_tables
 from zeroulp.conformance.bench.timing import Measurement
-from zeroulp.conformance.tensor_files import open_tensors, write_tensors
+from zeroulp.conformance.dumps.readers.tensor_files import open_tensors, write_tensors
 from zeroulp.simulator.semaphore.protocol import FAULTS
 
 A, B = np.ones((3, 16), np.float16), np.ones((5, 16), np.float16)

@@ -9,10 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from zeroulp.conformance.dumps.ambiguities import as_known_nk, require_settings
-from zeroulp.conformance.dumps.capture import Capture, assemble, original_names, typed_outputs, with_originals
+from zeroulp.conformance.dumps.assumptions import as_known_nk, is_known_nk, refuse_guesses
+from zeroulp.conformance.dumps.capture import (
+    Capture,
+    interpret,
+    original_names,
+    typed_outputs,
+    with_originals,
+)
 from zeroulp.conformance.dumps.capture_files import save_capture
-from zeroulp.conformance.dumps.known_layouts import is_known_nk
 from zeroulp.conformance.dumps.own_models import load_model
 from zeroulp.conformance.gpu_oracle import choose_oracle, predict_with
 from zeroulp.conformance.observe.host import to_numpy
@@ -53,7 +58,7 @@ def predict(
 
     `rows` and `cols` choose part of a matrix's output, and only that part is computed.
     """
-    problem = _assemble(model, arguments).problem
+    problem = _interpret_arguments(model, arguments).problem
     outputs, _ = predict_with(choose_oracle(oracle), partial(problem.predict, rows=rows, cols=cols))
     return outputs["out"] if len(outputs) == 1 else namedtuple("Outputs", outputs)(**outputs)
 
@@ -92,7 +97,7 @@ def check_call(
     if missing := [name for name in names if (arguments | outputs).get(name) is None]:
         form = ", in a tuple" if len(names) > 1 else ""
         raise InputError(f"no {' or '.join(missing)} was given; {advice}{form}")
-    made = _assemble(model, arguments | outputs)
+    made = _interpret_arguments(model, arguments | outputs)
     return check_capture("got", made, choose_oracle(oracle), measure="failures"), made
 
 
@@ -101,7 +106,7 @@ def capture(
     path: str | os.PathLike[str], model: str | Model, *, source: str = "", gpu: str = "", **arguments: Any
 ) -> None:
     """Write a kernel's inputs, and `out` if given, as a capture. `source` and `gpu` are free text."""
-    made = _assemble(model, arguments | _named(arguments.get("out"), model))
+    made = _interpret_arguments(model, arguments | _named(arguments.get("out"), model))
     origin = {key: str(text) for key, text in (("source", source), ("gpu", gpu)) if text}
     save_capture(
         Path(path),
@@ -115,7 +120,7 @@ def _named(out: Any, model: str | Model) -> dict[str, Any]:
     return dict(zip(names, out, strict=False)) if several else {"out": out}
 
 
-def _assemble(name: str | Model, arguments: dict[str, Any]) -> Capture:
+def _interpret_arguments(name: str | Model, arguments: dict[str, Any]) -> Capture:
     model, tensors, params = load_model(name), {}, {}
     for key, value in arguments.items():
         if key not in (*model.inputs, *model.all_outputs, *original_names(model)):
@@ -124,8 +129,8 @@ def _assemble(name: str | Model, arguments: dict[str, Any]) -> Capture:
             tensors[key] = np.array([value], np.float32)  # as a launch would round it
         elif value is not None:
             tensors[key] = to_numpy(key, value)
-    made = assemble(model, tensors, params)
-    if made.doubts and "b" in tensors and is_known_nk(made.problem.inputs["b"]):
+    made = interpret(model, tensors, params)
+    if made.assumptions and "b" in tensors and is_known_nk(made.problem.inputs["b"]):
         made = as_known_nk(made)
-    require_settings(made)
+    refuse_guesses(made)
     return with_originals(made, tensors, params.get("b_layout"))

@@ -69,7 +69,7 @@ def _int8(size: int, name: str) -> Measurement:
     def peer(torch: Any) -> Callable[[], object]:
         return partial(torch._int_mm, torch.from_dlpack(arrays["a"]), torch.from_dlpack(arrays["b"]).T)
 
-    ours, want = partial(gemm_int8, **arrays, out=out), predicted("sglang.gemm_int8", x, b_layout="nk")
+    ours, want = partial(gemm_int8, **arrays, out=out), predicted("sglang.gemm_int8", x)
     return kernel_beside_torch(
         name, "TOP/s", 2 * size**3, 4 * size**2, ours, "torch._int_mm", peer, out, want
     )

@@ -47,7 +47,7 @@ def _kernel(m: int, n: int, k: int, name: str) -> Measurement:
     x = random_problem(m, n, k)
     arrays, out = on_gpu(x), import_cupy().zeros((m, n), np.uint16)
     ours, peer = partial(gemm_fp8, **arrays, out=out), partial(torch_peer, arrays=arrays)
-    want = predicted("lmdeploy.gemm_fp8", x, b_layout="nk")
+    want = predicted("lmdeploy.gemm_fp8", x)
     moved = out.nbytes + sum(array.nbytes for array in x.values())
     return kernel_beside_torch(
         name, "TFLOP/s", 2 * m * n * k, moved, ours, "torch._scaled_mm", peer, out, want
@@ -82,7 +82,7 @@ def _grouped(groups: int, m: int, n: int, k: int, name: str) -> Measurement:
             calls.append(torch_peer(torch, own))
         return lambda: [call() for call in calls]
 
-    want = predicted("lmdeploy.gemm_fp8", x, b_layout="nk")
+    want = predicted("lmdeploy.gemm_fp8", x)
     moved = out.nbytes + sum(array.nbytes for array in x.values())
     return kernel_beside_torch(
         name, "TFLOP/s", 2 * m * n * k, moved, ours, "a loop of torch._scaled_mm", peer, out, want

@@ -1,19 +1,22 @@
 """A capture in memory: tensors as a user stores them, made into a problem and its outputs."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from math import prod
 from typing import Any
 
 from zeroulp.conformance.dumps.ignored import ignore_flags
+from zeroulp.conformance.dumps.interpretation import Assumption, Interpretation, Support, settable
+from zeroulp.conformance.dumps.scales import fits, restore_scales
+from zeroulp.conformance.dumps.shapes import drop_spare_axes, orient_b, orient_heads
 from zeroulp.conformance.dumps.tensor_names import listed
+from zeroulp.conformance.dumps.true_types import restore_types
 from zeroulp.simulator.errors import InputError
-from zeroulp.simulator.formats import Array, NibbleOrder, find_format, spelt_name, type_name
+from zeroulp.simulator.float_mode import in_default_mode
+from zeroulp.simulator.formats import FORMATS, Array, NibbleOrder, find_format, spelt_name, type_name
+from zeroulp.simulator.models.codes import as_format, is_codes, is_nibbles, stored_name
 from zeroulp.simulator.models.matrices import shape_text
 from zeroulp.simulator.models.model import Model, Outline, Problem
-from zeroulp.simulator.models.storage.codes import as_format, is_codes, is_nibbles, stored_name
-from zeroulp.simulator.models.storage.records import Doubt
-from zeroulp.simulator.models.storage.scales import fits
 
 VERSION_KEY, VERSION = "zeroulp_format", "1"  # a file without the key is version 1
 _ORIGINALS = {f"{name}_original": name for name in "abkv"}
@@ -31,7 +34,9 @@ class Capture:
     notes: list[str] = field(default_factory=list)
     originals: Mapping[str, Array] = field(default_factory=dict)
     """Operands before their quantisation, under the operands' names. No verdict depends on them."""
-    doubts: list[Doubt] = field(default_factory=list)
+    assumptions: list[Assumption] = field(default_factory=list)
+    read_again: Callable[[Mapping[str, Any]], "Capture"] | None = None
+    """Reads its file with further settings, to test the assumptions. Arrays from Python are not tested."""
     nibble_order: NibbleOrder | None = None
     """For outputs that are still packed."""
     unused: list[str] = field(default_factory=list)
@@ -46,7 +51,8 @@ class Capture:
 
     @property
     def remarks(self) -> list[str]:
-        return self.notes + [doubt.text for doubt in self.doubts]
+        """What was inferred and what was assumed."""
+        return self.notes + [x.text for x in self.assumptions if x.support is not Support.KNOWN]
 
     @property
     def unused_notes(self) -> list[str]:
@@ -79,21 +85,36 @@ def original_names(model: Model) -> list[str]:
     return [key for key, name in _ORIGINALS.items() if name in model.inputs]
 
 
-def assemble(model: Model, tensors: Mapping[str, Array], params: Mapping[str, Any]) -> Capture:
-    """Split tensors into inputs and outputs."""
+@in_default_mode
+def interpret(model: Model, tensors: Mapping[str, Array], params: Mapping[str, Any]) -> Capture:
+    """Bring tensors that have the model's names into logical form. `params` may hold storage settings."""
     if tensors.keys() & model.on_request:
         params = {**params, "partials": True}
-    state = model.restore(tensors, params)
-    inputs, outputs = (
-        {name: state.tensors[name] for name in names if name in tensors}
-        for names in (model.inputs, model.all_outputs)
-    )
-    problem = Problem(model, inputs, state.params)
-    return Capture(problem, outputs, {}, state.notes, {}, state.doubts, state.given("nibble_order"))
+    values = model.checked_params(params, settable(model))
+    model.require_inputs(tensors)
+    names = (*model.inputs, *model.all_outputs)
+    state = Interpretation({name: tensors[name] for name in names if name in tensors}, values)
+    drop_spare_axes(state, model.storage.axes)
+    restore_types(state, model)
+    if model.storage.has_heads:
+        orient_heads(state)
+    if {"a", "b"} <= tensors.keys():
+        restore_scales(state, model.storage.scalings, orient_b(state, model.storage.library_takes_kn))
+    outputs = {name: state.tensors[name] for name in model.all_outputs if name in tensors}
+    if (rule := model.parameters.get("out_dtype")) and "out" in outputs and "out_dtype" not in values:
+        values["out_dtype"] = stored_name(outputs["out"])
+        if values["out_dtype"] not in (rule.choices or FORMATS):
+            raise InputError(
+                f"out is {values['out_dtype']}, but this model gives {rule.rule}; "
+                "for integer codes, name their format with out_dtype"
+            )
+    problem = model.bind(state.tensors, {name: x for name, x in values.items() if name in model.parameters})
+    order = values.get("nibble_order")
+    return Capture(problem, outputs, notes=state.notes, assumptions=state.assumptions, nibble_order=order)
 
 
 def with_originals(capture: Capture, tensors: Mapping[str, Array], b_layout: str | None) -> Capture:
-    """With the originals among the tensors that it was assembled from. Each is laid out like its operand."""
+    """With the originals among the tensors that it was made from. Each is laid out like its operand."""
     originals, is_kn = {}, spelt_name(b_layout) == "kn"
     for key in original_names(capture.problem.model):
         if (x := tensors.get(key)) is None:

@@ -10,18 +10,18 @@ import numpy as np
 
 from zeroulp.conformance.dumps.capture import VERSION, VERSION_KEY, Capture, typed_outputs
 from zeroulp.conformance.dumps.readers.kinds import SUFFIXES
-from zeroulp.conformance.dumps.sources import Opener
-from zeroulp.conformance.tensor_files import serialise, write_tensors
+from zeroulp.conformance.dumps.readers.tensor_files import serialise, write_tensors
+from zeroulp.conformance.dumps.sources import DumpLoader
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, type_name
-from zeroulp.simulator.models.storage.codes import is_nibbles
+from zeroulp.simulator.models.codes import is_nibbles
 from zeroulp.simulator.oracles import get_oracle
 
 
 def load_capture(
     path: Path, model_name: str | None = None, overrides: Mapping[str, Any] | None = None
 ) -> Capture:
-    return Opener().open((path,)).capture(model_name, overrides)
+    return DumpLoader().load((path,)).capture(model_name, overrides)
 
 
 def capture_bytes(capture: Capture) -> bytes:

@@ -12,16 +12,17 @@ from typing import Any
 
 import numpy as np
 
-from zeroulp.conformance.dumps.ambiguities import as_known_nk, settle
+from zeroulp.conformance.dumps.assumptions import as_known_nk, refuse_guesses
 from zeroulp.conformance.dumps.capture import (
     VERSION,
     VERSION_KEY,
     Capture,
-    assemble,
+    interpret,
     original_names,
     with_originals,
 )
 from zeroulp.conformance.dumps.ignored import Ignored
+from zeroulp.conformance.dumps.interpretation import settable
 from zeroulp.conformance.dumps.own_models import REFERENCE, load_model
 from zeroulp.conformance.dumps.readers.base import Contents, Entry
 from zeroulp.conformance.dumps.tensor_names import (
@@ -133,16 +134,17 @@ class Dump:
         ]
 
         def read(more: Mapping[str, Any]) -> Capture:
-            capture = assemble(model, tensors, params | dict(more))
+            capture = interpret(model, tensors, params | dict(more))
             if self.is_capture and not (notes or capture.notes):
-                return replace(capture, doubts=[])
+                return replace(capture, assumptions=[])
             b = names.get("b", "")  # a linear layer's weight is [N, K], and so is a capture's b
             if last_part(b) == "weight" or (b == "b" and b in self.logical):
                 return as_known_nk(capture)
             return capture
 
-        capture = settle(read)
-        notes += capture.remarks
+        capture = replace(read({}), read_again=read)
+        refuse_guesses(capture)
+        notes += capture.notes
         try:
             originals = {own: self._tensor(names[own]) for own in original_names(model) if own in names}
             capture = with_originals(capture, tensors | originals, params.get("b_layout"))
@@ -164,7 +166,6 @@ class Dump:
             capture,
             origin={key: self.metadata[key] for key in ("source", "gpu") if self.metadata.get(key)},
             notes=notes,
-            doubts=[],
             unused=unused + dropped,
             waived=frozenset(self.ignored.among([name for name in model.outputs[1:] if name not in names])),
         )
@@ -177,7 +178,7 @@ class Dump:
         is_honoured: Callable[[str, Any], bool],
     ) -> list[str]:
         """A value named as a parameter is in use, wherever it lies, if the parameter has that value."""
-        entries, rules = {**self.entries, **self.other_metadata}, model.parameters | model.settings
+        entries, rules = {**self.entries, **self.other_metadata}, settable(model)
         outputs = [self._tensor(names[own]) for own in model.all_outputs if own in names]
         chosen = {name for own, name in names.items() if own in (*self.mapped, *self.mapped.values())}
         chosen -= could_name(model.inputs)  # found without --map too, so it tells nothing of its file
@@ -239,13 +240,13 @@ class Dump:
         params = {name: value for name, value in params.items() if f"params.{name}" not in left_out}
         if (meant := find_model(self.metadata.get("model", model.name))) is model:
             return params, []
-        kept = {name: value for name, value in params.items() if name in model.parameters | model.settings}
+        kept = {name: value for name, value in params.items() if name in settable(model)}
         dropped = [x for x in params if x not in kept and _matters(meant, x, params[x])]
         return kept, [f"params.{name}" for name in dropped]
 
     def _values(self, model: Model, names: Mapping[str, str]) -> dict[str, tuple[str, Any]]:
         """Single values that are named as parameters, such as `causal` in a dict that was saved."""
-        known, found = model.parameters | model.settings, {}
+        known, found = settable(model), {}
         for name in () if self.is_capture else self.entries:
             key = _parameter_name(name.lower().removeprefix("params."), known)
             if (

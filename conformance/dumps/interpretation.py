@@ -1,46 +1,66 @@
-"""All the steps from stored tensors to logical ones, and the settings that steer them."""
+"""Stored tensors on their way to logical form, and the settings with which a user steers that."""
 
-from collections.abc import Iterable
-from typing import get_args
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any, get_args
 
-from zeroulp.simulator.errors import InputError
-from zeroulp.simulator.formats import FORMATS, NibbleOrder
+from zeroulp.simulator.formats import FORMATS, Array, NibbleOrder
+from zeroulp.simulator.models.model import Model
 from zeroulp.simulator.models.parameters import Parameter
-from zeroulp.simulator.models.storage.codes import stored_name
-from zeroulp.simulator.models.storage.records import Restored, Storage
-from zeroulp.simulator.models.storage.scales import LAYOUTS, restore_scales
-from zeroulp.simulator.models.storage.shapes import drop_spare_axes, orient_b, orient_heads
-from zeroulp.simulator.models.storage.true_types import restore_types
+
+LAYOUTS = {"b": ("nk", "kn"), "scale_a": ("mk", "km"), "scale_b": ("nk", "kn")}
+"""The values of `b_layout` and its like: as the models take the tensor, and transposed."""
 
 
-def storage_settings(tensor_names: Iterable[str], storage: Storage) -> dict[str, Parameter]:
-    layouts, choices = {"b": ("nk", "kn"), **LAYOUTS}, {"nibble_order": get_args(NibbleOrder)}
-    for name in tensor_names:
+class Support(Enum):
+    """How well founded an assumption is. An output can refute any of them."""
+
+    KNOWN = auto()
+    """Something other than the shapes tells it, so the user is not asked about it."""
+    USUAL = auto()
+    NEEDS_OUTPUT = auto()
+    """It is no better than a guess unless an output bears it out."""
+    NEEDS_SETTING = auto()
+    """Another reading is as usual, so an output that fits this one may be the fault that is looked for."""
+
+
+@dataclass(frozen=True)
+class Assumption:
+    """A reading that was taken although others fit too."""
+
+    text: str
+    setting: str
+    others: tuple[str, ...]
+    """The values of the setting that give the other readings."""
+    support: Support = Support.USUAL
+
+
+@dataclass
+class Interpretation:
+    """Each step replaces some of the tensors, and says what it inferred or assumed."""
+
+    tensors: dict[str, Array]
+    values: dict[str, Any]
+    """Of the model's parameters and of the storage settings."""
+    notes: list[str] = field(default_factory=list)
+    assumptions: list[Assumption] = field(default_factory=list)
+
+
+def storage_settings(model: Model) -> dict[str, Parameter]:
+    """The settings that say how a model's tensors are stored, and not what is computed."""
+    choices = {"nibble_order": get_args(NibbleOrder)}
+    for name in (*model.inputs, *model.all_outputs):
         choices[f"{name}_dtype"] = (*FORMATS, "tf32", "int8")
-        if name in layouts:
-            choices[f"{name}_layout"] = layouts[name]
-    if storage.has_heads:
+        if name in LAYOUTS:
+            choices[f"{name}_layout"] = LAYOUTS[name]
+    if model.storage.has_heads:
         choices["qkv_layout"] = ("bhsd", "bshd")
-    return {name: Parameter(name, None, str, values) for name, values in choices.items()}
+    return {
+        name: Parameter(name, None, str, x) for name, x in choices.items() if name not in model.parameters
+    }
 
 
-def restore(state: Restored, storage: Storage, out_dtype: Parameter | None) -> Restored:
-    """`out_dtype` is the model's own parameter, if it has one."""
-    formats = dict(storage.formats)
-    if out_dtype and out_dtype.choices and not any("out" in key.split() for key in formats):
-        formats["out"] = out_dtype.choices
-    drop_spare_axes(state, storage.axes)
-    restore_types(state, formats, out_dtype.default if out_dtype else "f32")
-    if storage.has_heads:
-        orient_heads(state)
-    if {"a", "b"} <= state.tensors.keys():
-        restore_scales(state, storage.scalings, orient_b(state, storage.library_takes_kn))
-    if out_dtype and "out" in state.tensors and "out_dtype" not in state.params:
-        stored = stored_name(state.tensors["out"])
-        if stored not in (out_dtype.choices or FORMATS):
-            raise InputError(
-                f"out is {stored}, but this model gives {out_dtype.rule}; "
-                "for integer codes, name their format with out_dtype"
-            )
-        state.params["out_dtype"] = stored
-    return state
+def settable(model: Model) -> Mapping[str, Parameter]:
+    """All that `--set` takes for a model."""
+    return {**model.parameters, **storage_settings(model)}

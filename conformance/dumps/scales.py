@@ -5,13 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from zeroulp.conformance.dumps.interpretation import LAYOUTS, Assumption, Interpretation
 from zeroulp.simulator.formats import Array, bits, type_name, widen
 from zeroulp.simulator.models.matrices import ceil_div, shape_text
-from zeroulp.simulator.models.storage.records import SCALINGS, Doubt, Granularity, Restored
+from zeroulp.simulator.models.storage import SCALINGS, Granularity
 
-LAYOUTS = {"scale_a": ("mk", "km"), "scale_b": ("nk", "kn")}
-"""The values of `scale_a_layout` and `scale_b_layout`: as the models take them, and transposed."""
-
+_SCALES = ("scale_a", "scale_b")
 _ALIGNMENTS = (4, 8, 16, 32, 64, 128, 256)
 _Shape = tuple[int, int]
 
@@ -34,9 +33,9 @@ def fits(x: Array, shape: _Shape, lead: tuple[int, ...] = (), *, padded: bool = 
     for transposed in (False, True) if x.ndim >= 2 else ():
         turned = x.mT if transposed else x
         if turned.shape[-2:] == shape:
-            yield Fit(0, turned, "transposed" * transposed, transposed)
+            yield Fit(0, turned, "transposed" if transposed else "", transposed)
         elif padded and all(map(_is_padding, turned.shape[-2:], shape)):
-            how = "transposed and " * transposed + "without its padding"
+            how = "transposed and without its padding" if transposed else "without its padding"
             yield Fit(4, turned[..., : shape[0], : shape[1]], how, transposed)
 
 
@@ -44,69 +43,68 @@ def _is_padding(stored: int, size: int) -> bool:
     return stored == size or any(stored == ceil_div(size, unit) * unit for unit in _ALIGNMENTS)
 
 
-def restore_scales(state: Restored, scalings: Mapping[str, Granularity], b_transposed: bool) -> None:
-    """Scales that fit no reading are left for the model to refuse.
+def restore_scales(state: Interpretation, scalings: Mapping[str, Granularity], b_transposed: bool) -> None:
+    """Shape both scales as in the scaling that they fit best. If none fits, the model refuses them.
 
     A model that does not describe its scales may have blocks of any size, so they are only ever transposed.
     """
     tensors = state.tensors
-    if not LAYOUTS.keys() <= tensors.keys() or min(tensors["a"].ndim, tensors["b"].ndim) < 2:
+    if not tensors.keys() >= {*_SCALES} or min(tensors["a"].ndim, tensors["b"].ndim) < 2:
         return
-    covers = scalings or SCALINGS
-    covers = {asked: covers[asked]} if (asked := state.params.get("scaling", "")) in covers else covers
+    candidates = scalings or SCALINGS
+    if (asked := state.values.get("scaling", "")) in candidates:
+        candidates = {asked: candidates[asked]}
+    expects_transposed = {"scale_a": False, "scale_b": b_transposed}
     pairs = [
-        [_readings(state, name, cover, bool(scalings), b_transposed) for name in LAYOUTS]
-        for cover in covers.values()
+        [_readings(state, name, scaling, bool(scalings), expects_transposed[name]) for name in _SCALES]
+        for scaling in candidates.values()
     ]
-    pairs = [pair for pair in pairs if all(pair)]
-    if not pairs:
+    if fitting := [pair for pair in pairs if all(pair)]:
+        best = min(fitting, key=lambda pair: pair[0][0].cost + pair[1][0].cost)
+        for name, readings in zip(_SCALES, best, strict=True):
+            _take_first(state, name, readings, expects_transposed[name])
+
+
+def _take_first(state: Interpretation, name: str, readings: list[Fit], expects_transposed: bool) -> None:
+    x, (taken, *others) = state.tensors[name], readings
+    state.tensors[name] = taken.x
+    if f"{name}_layout" in state.values:
         return
-    best = min(pairs, key=lambda pair: sum(readings[0].cost for readings in pair))
-    for name, (taken, *others) in zip(LAYOUTS, best, strict=True):
-        x, tensors[name] = tensors[name], taken.x
-        if state.given(f"{name}_layout") or (x.size > 1 and taken.x is x and not others):
-            continue
-        other = others[0] if others and others[0].cost <= taken.cost + 1 else None
-        if other and not np.array_equal(bits(taken.x), bits(other.x)):
-            layout, alternative = (LAYOUTS[name][fit.transposed] for fit in (taken, other))
-            form = "square" if x.shape[-1] == x.shape[-2] else "padded"
-            text = (
-                f"{name} is {form}, so its shape does not tell {layout}, which is assumed, "
-                f"from {alternative}; set {name}_layout to say which"
-            )
-            state.doubts.append(Doubt(text, ({f"{name}_layout": alternative},)))
-        if taken.x.shape != x.shape and not (
-            taken.how == "transposed" and name == "scale_b" and b_transposed
-        ):
-            state.notes.append(
-                f"{name} is {shape_text(x)}, read as {shape_text(taken.x)} {taken.how}".rstrip()
-            )
+    if others and others[0].cost <= taken.cost + 1 and not np.array_equal(bits(taken.x), bits(others[0].x)):
+        layout, other = (LAYOUTS[name][fit.transposed] for fit in readings[:2])
+        form = "square" if x.shape[-1] == x.shape[-2] else "padded"
+        text = (
+            f"{name} is {form}, so its shape does not tell {layout}, which is assumed, "
+            f"from {other}; set {name}_layout to say which"
+        )
+        state.assumptions.append(Assumption(text, f"{name}_layout", (other,)))
+    lies_as_b_does = expects_transposed and taken.x.shape == x.shape[:-2] + x.shape[:-3:-1]
+    if taken.x.shape != x.shape and not lies_as_b_does:
+        state.notes.append(f"{name} is {shape_text(x)}, read as {shape_text(taken.x)} {taken.how}".rstrip())
 
 
 def _readings(
-    state: Restored, name: str, cover: Granularity, described: bool, b_transposed: bool
+    state: Interpretation, name: str, scaling: Granularity, described: bool, expects_transposed: bool
 ) -> list[Fit]:
-    """The cheapest first."""
-    x, operand = state.tensors[name], state.tensors[name[-1]]
-    lead, shape = operand.shape[:-2], cover.shape(name, *operand.shape[-2:])
-    if cover.only_format not in (None, type_name(x)):
+    """The ways to read one scale under a scaling, the cheapest first."""
+    x, operand = state.tensors[name], state.tensors[name.removeprefix("scale_")]
+    lead, shape = operand.shape[:-2], scaling.shape(name, *operand.shape[-2:])
+    if scaling.only_format not in (None, type_name(x)):
         return []
-    if cover == SCALINGS["tensor"]:
+    if scaling == SCALINGS["tensor"]:
         return [Fit(0, x)] if x.size == 1 else []
-    if cover == SCALINGS["row"] and x.shape == shape[:1]:  # the models take this vector as it is
+    if scaling == SCALINGS["row"] and x.shape == shape[:1]:  # the models take this vector as it is
         return [Fit(0, x)]
-    found = [
-        *fits(
-            x, shape, lead if name == "scale_b" else (), padded=described and not _is_finer(name, x, operand)
-        )
-    ]
+    may_be_padded = described and not _is_finer(name, x, operand)
+    found = list(fits(x, shape, lead if name == "scale_b" else (), padded=may_be_padded))
     if x.size == 1 and described and not any(fit.cost <= 1 for fit in found):
         found = [Fit(3, np.broadcast_to(x.reshape(()), (*lead, *shape)), "by repeating it")]
-    if layout := state.given(f"{name}_layout"):
+    if layout := state.values.get(f"{name}_layout"):
         return [fit for fit in found if x.ndim < 2 or x.size == 1 or LAYOUTS[name][fit.transposed] == layout]
-    expected = name == "scale_b" and b_transposed
-    costed = (fit._replace(cost=fit.cost + (x.ndim > 1 and fit.transposed != expected)) for fit in found)
-    return sorted(costed, key=lambda fit: fit.cost)
+    for index, fit in enumerate(found):
+        if x.ndim > 1 and fit.transposed != expects_transposed:
+            found[index] = fit._replace(cost=fit.cost + 1)
+    return sorted(found, key=lambda fit: fit.cost)
 
 
 def _is_finer(name: str, x: Array, operand: Array) -> bool:

@@ -5,30 +5,23 @@ from math import prod
 
 import numpy as np
 
+from zeroulp.conformance.dumps.interpretation import Assumption, Interpretation, Support
 from zeroulp.simulator.errors import AmbiguityError
-from zeroulp.simulator.formats import Array, bits
+from zeroulp.simulator.formats import bits
 from zeroulp.simulator.models.matrices import shape_text
-from zeroulp.simulator.models.storage.records import Doubt, Restored
-
-_LAYOUT_ADVICE = "set b_layout to 'kn' if it is [K, N], as PyTorch takes it, or to 'nk'"
 
 
-def _is_symmetric(x: Array) -> bool:
-    """For a square matrix: whether transposing it changes nothing."""
-    codes = bits(x)
-    return np.array_equal(codes[..., :1, :], codes.mT[..., :1, :]) and np.array_equal(codes, codes.mT)
-
-
-def drop_spare_axes(state: Restored, axes: Mapping[str, int]) -> None:
+def drop_spare_axes(state: Interpretation, axes: Mapping[str, int]) -> None:
     """Axes of size 1 go, from the left. Tokens in batches, as a linear layer takes them, become rows."""
     tensors, tokens = state.tensors, None
     for name, x in tensors.items():
         if name not in axes:
             continue
-        wanted, shape = axes[name] + ("offsets" in tensors and name in ("b", "scale_b")), list(x.shape)
-        if wanted == 2 < x.ndim and (
-            (name == "a" and "b" in axes) or (name != "b" and x.shape[:-1] == tokens)
-        ):
+        wanted, shape = axes[name], list(x.shape)
+        if "offsets" in tensors and name in ("b", "scale_b"):
+            wanted += 1
+        has_tokens = (name == "a" and "b" in axes) or (name != "b" and x.shape[:-1] == tokens)
+        if has_tokens and wanted == 2 < x.ndim:
             tokens, shape = x.shape[:-1], [prod(shape[:-1]), shape[-1]]
             if name == "a" and prod(tensors["b"].shape[:-2]) > 1 and "offsets" not in tensors:
                 return  # a product for each batch, which the model will refuse
@@ -39,9 +32,9 @@ def drop_spare_axes(state: Restored, axes: Mapping[str, int]) -> None:
             state.notes.append(f"{name} is {shape_text(x)}, read as {shape}")
 
 
-def orient_heads(state: Restored) -> None:
+def orient_heads(state: Interpretation) -> None:
     """The flash-attn package keeps tokens before heads. Few keys in many heads are a sign of that."""
-    tensors, layout = state.tensors, state.given("qkv_layout")
+    tensors, layout = state.tensors, state.values.get("qkv_layout")
     q, k = tensors["q"], tensors["k"]
     if any(tensors[name].ndim != 4 for name in "qkv"):
         return
@@ -54,36 +47,31 @@ def orient_heads(state: Restored) -> None:
                 f"k is {shape_text(k)}, which is assumed to be [B, H, S, D] but could be [B, S, H, D]; "
                 "set qkv_layout to bhsd or bshd"
             )
-            state.doubts.append(Doubt(text, ({"qkv_layout": "bshd"},), needs_evidence=True))
+            state.assumptions.append(Assumption(text, "qkv_layout", ("bshd",), Support.NEEDS_OUTPUT))
     if layout == "bshd":
         for name in ("q", "k", "v", "out"):
             if name in tensors and tensors[name].ndim == 4:
                 tensors[name] = tensors[name].swapaxes(1, 2)
 
 
-def packed_axis(name: str, state: Restored) -> int:
+def packed_axis(name: str, state: Interpretation) -> int:
     """Nibbles are packed along the last axis, but for a b that is [K / 2, N]."""
-    b, layout = state.tensors[name], state.given("b_layout")
-    if (
-        name != "b"
-        or b.ndim < 2
-        or layout == "nk"
-        or 2 * b.shape[-2:][0] not in state.tensors["a"].shape[-1:]
-    ):
+    b, layout = state.tensors[name], state.values.get("b_layout")
+    if name != "b" or b.ndim < 2 or layout == "nk" or state.tensors["a"].shape[-1:] != (2 * b.shape[-2],):
         return -1
     if layout is None and b.shape[-2] == b.shape[-1]:
-        _square_b(state)
+        _assume_nk(state, Support.NEEDS_OUTPUT)
         return -1
     return -2
 
 
-def orient_b(state: Restored, library_takes_kn: bool) -> bool:
-    """Whether b was [K, N]."""
-    a, b, layout = state.tensors["a"], state.tensors["b"], state.given("b_layout")
+def orient_b(state: Interpretation, library_takes_kn: bool) -> bool:
+    """Transpose a b that is stored as [K, N], and tell whether it was."""
+    a, b, layout = state.tensors["a"], state.tensors["b"], state.values.get("b_layout")
     if a.ndim < 2 or b.ndim < 2:
         return False
-    if layout is None and b.shape[-2] == a.shape[-1] > 1 and b.shape[-1] == a.shape[-1]:
-        _square_b(state, library_takes_kn)
+    if layout is None and b.shape[-2] == b.shape[-1] == a.shape[-1] > 1:
+        _assume_nk(state, Support.NEEDS_SETTING if library_takes_kn else Support.NEEDS_OUTPUT)
     elif layout is None and b.shape[-2] == a.shape[-1] != b.shape[-1]:
         layout = "kn"
         state.notes.append(f"b is {shape_text(b)}, read as [K, N]")
@@ -92,15 +80,16 @@ def orient_b(state: Restored, library_takes_kn: bool) -> bool:
     return bool(layout == "kn")
 
 
-def _square_b(state: Restored, library_takes_kn: bool = False) -> None:
+def _assume_nk(state: Interpretation, support: Support) -> None:
+    """Take a square b as it is stored, unless its strides speak against that."""
     b = state.tensors["b"]
-    if _is_symmetric(b):
-        return
+    codes = bits(b)
+    if np.array_equal(codes[..., :1, :], codes.mT[..., :1, :]) and np.array_equal(codes, codes.mT):
+        return  # it is symmetric; the first row alone rules most matrices out
+    advice = (
+        "so its shape does not tell [N, K] from [K, N]; "
+        "set b_layout to 'kn' if it is [K, N], as PyTorch takes it, or to 'nk'"
+    )
     if abs(b.strides[-2]) < abs(b.strides[-1]):
-        raise AmbiguityError(
-            f"b is square and a transposed view, so its shape does not tell [N, K] from [K, N]; "
-            f"{_LAYOUT_ADVICE}"
-        )
-    text = f"b is square, so its shape does not tell [N, K] from [K, N]; {_LAYOUT_ADVICE}"
-    others = ({"b_layout": "kn"},)
-    state.doubts.append(Doubt(text, others, needs_evidence=True, needs_setting=library_takes_kn))
+        raise AmbiguityError(f"b is square and a transposed view, {advice}")
+    state.assumptions.append(Assumption(f"b is square, {advice}", "b_layout", ("kn",), support))

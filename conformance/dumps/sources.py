@@ -21,7 +21,7 @@ Source = tuple[Path, ...]
 
 
 @dataclass(frozen=True)
-class Opener:
+class DumpLoader:
     mapped: Mapping[str, str] = field(default_factory=dict)
     raw: Mapping[str, RawLayout] = field(default_factory=dict)
     """By a file's name in lower case, with or without its suffix."""
@@ -30,7 +30,7 @@ class Opener:
     ignored: Ignored = field(default_factory=Ignored)
     _refused: dict[Path, str] = field(default_factory=dict)
 
-    def open(self, source: Source) -> Dump:
+    def load(self, source: Source) -> Dump:
         """Errors leave out the path of a source that is one file or folder."""
         files = {}
         for path in self.files(source):

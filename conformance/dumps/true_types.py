@@ -1,10 +1,10 @@
 """Which format each tensor stands for: the one that is named, or else the only one that is left."""
 
-from collections.abc import Mapping
-
+from zeroulp.conformance.dumps.interpretation import Assumption, Interpretation, Support
+from zeroulp.conformance.dumps.shapes import packed_axis
 from zeroulp.simulator.errors import AmbiguityError
 from zeroulp.simulator.formats import Array
-from zeroulp.simulator.models.storage.codes import (
+from zeroulp.simulator.models.codes import (
     E2M1_PAIR,
     as_format,
     could_be,
@@ -15,129 +15,123 @@ from zeroulp.simulator.models.storage.codes import (
     is_widened,
     stored_name,
 )
-from zeroulp.simulator.models.storage.records import HALVES, Doubt, Restored
-from zeroulp.simulator.models.storage.shapes import packed_axis
+from zeroulp.simulator.models.model import Model
+from zeroulp.simulator.models.storage import HALVES
 
-_PEERS = {"a": "b", "b": "a"}
+_OTHER_OPERAND = {"a": "b", "b": "a"}
 
 
-def restore_types(state: Restored, formats: Mapping[str, tuple[str, ...]], usual_out: str | None) -> None:
-    """`usual_out` is the default of the model's `out_dtype`."""
-    choice = _Choice(state, formats, usual_out)
-    while choice.settle_one():
+def restore_types(state: Interpretation, model: Model) -> None:
+    """Give each tensor its true type, and refuse one that could have several."""
+    formats = _Formats(state, model)
+    while formats.infer_one():
         pass
-    choice.refuse_the_rest()
-    order = state.given("nibble_order")
+    formats.refuse_undecided()
+    order = state.values.get("nibble_order")
     for name, x in state.tensors.items():
-        if (format_name := choice.known.get(name)) is None:
+        if (format_name := formats.known.get(name)) is None:
             continue
         axis = -1
         if is_nibbles(format_name) and is_packed(x, order):
             axis = packed_axis(name, state)
-        elif is_nibbles(format_name) and stored_name(x) == "u8" and choice.by_parameter(name):
+        elif is_nibbles(format_name) and stored_name(x) == "u8" and formats.by_parameter(name):
             continue  # a capture's own form, which the model takes
         state.tensors[name] = as_format(name, x, format_name, order, axis)
-    choice.doubt_float32()
+    formats.question_float32_operands()
 
 
-class _Choice:
-    def __init__(
-        self, state: Restored, formats: Mapping[str, tuple[str, ...]], usual_out: str | None
-    ) -> None:
-        self.state, self.usual_out = state, usual_out
-        self.allowed = {name: choices for key, choices in formats.items() for name in key.split()}
-        self.group = {name: key.split() for key in formats for name in key.split()}
+class _Formats:
+    """The formats that are known so far, and the tensors that are still undecided."""
+
+    def __init__(self, state: Interpretation, model: Model) -> None:
+        self.state, self.model = state, model
+        groups, out_dtype = model.storage.formats, model.parameters.get("out_dtype")
+        self.allowed = {name: choices for key, choices in groups.items() for name in key.split()}
+        self.group = {name: key.split() for key in groups for name in key.split()}
+        if out_dtype and out_dtype.choices and "out" not in self.allowed:
+            self.allowed["out"], self.group["out"] = out_dtype.choices, ["out"]
+        self.usual_out = out_dtype.default if out_dtype else "f32"
         self.known: dict[str, str] = {}
-        self.open: list[str] = []
-        self.inferred: list[str] = []
+        self.undecided: list[str] = []
         for name, x in state.tensors.items():
-            stored = stored_name(x)
-            if named := state.given(f"{name}_dtype"):
-                self.known[name] = "f32" if named == "tf32" else named
-            elif named := self.by_parameter(name):
-                if could_be(x, named) or name != "c":  # a c that beta leaves unread may be anything
-                    self.known[name] = named
-            elif name.startswith("scale") and stored in ("float64", "int64") and not x.ndim:
-                state.tensors[name] = x.astype(dtype_of("f32"))  # a Python number, rounded as by a launch
-                state.notes.append(f"{name} is a {stored} number, read as f32")
-            elif x.dtype == E2M1_PAIR or (
-                stored in self.allowed.get(name, ()) and stored not in ("f32", "u8")
-            ):
-                self.known[name] = stored
-            elif name == "out" and name in self.allowed and not is_codes(x):
-                self._take_output_as_stored(stored)
-            elif name in self.allowed or stored.startswith("untyped"):
-                self.open.append(name)
+            self._take_if_evident(name, x)
 
-    def _take_output_as_stored(self, stored: str) -> None:
+    def _take_if_evident(self, name: str, x: Array) -> None:
+        stored = stored_name(x)
+        if named := self.state.values.get(f"{name}_dtype"):
+            self.known[name] = "f32" if named == "tf32" else named
+        elif named := self.by_parameter(name):
+            if could_be(x, named) or name != "c":  # a c that beta leaves unread may be anything
+                self.known[name] = named
+        elif name.startswith("scale") and stored in ("float64", "int64") and not x.ndim:
+            self.state.tensors[name] = x.astype(dtype_of("f32"))  # a Python number, rounded as by a launch
+            self.state.notes.append(f"{name} is a {stored} number, read as f32")
+        elif x.dtype == E2M1_PAIR or (stored in self.allowed.get(name, ()) and stored not in ("f32", "u8")):
+            self.known[name] = stored
+        elif name == "out" and name in self.allowed and not is_codes(x):
+            self._take_output_as_stored(x)
+        elif name in self.allowed or stored.startswith("untyped"):
+            self.undecided.append(name)
+
+    def _take_output_as_stored(self, x: Array) -> None:
         """Its values must not narrow it, or a kernel that rounds once too often would vouch for itself."""
-        allowed, x = self.allowed["out"], self.state.tensors["out"]
+        allowed, stored = self.allowed["out"], stored_name(x)
+        advice = "set out_dtype to the format that it was widened from"
         if stored in ("f32", "float64") and "f32" in allowed:
             self.known["out"] = "f32"
             if stored != "f32":
                 self.state.notes.append(f"out is {stored}, read as f32")
-            if others := _narrower(x, allowed):
-                text = (
-                    f"out is f32, but its values fit {' and '.join(others)}; "
-                    "set out_dtype to the format that it was widened from, or to f32"
-                )
-                self.state.doubts.append(Doubt(text, tuple({"out_dtype": other} for other in others)))
+            if others := self._narrower("out"):
+                text = f"out is f32, but its values fit {' and '.join(others)}; {advice}, or to f32"
+                self.state.assumptions.append(Assumption(text, "out_dtype", others))
         elif len(allowed) == 1:
             self.known["out"] = allowed[0]
         elif any(is_widened(x, other) for other in allowed):
-            raise AmbiguityError(
-                f"out is {stored}, but this model gives {' or '.join(allowed)}; "
-                "set out_dtype to the format that it was widened from"
-            )
+            raise AmbiguityError(f"out is {stored}, but this model gives {' or '.join(allowed)}; {advice}")
 
     def by_parameter(self, name: str) -> str | None:
-        """The format that one of the model's own parameters gives it."""
-        names = (key for other in self.group.get(name, [name]) for key in (other, f"{other}_dtype"))
-        return next((value for key in names if isinstance(value := self.state.params.get(key), str)), None)
+        """The format that one of the model's own parameters gives a tensor."""
+        keys = (key for other in self.group.get(name, [name]) for key in (other, f"{other}_dtype"))
+        values = (self.state.values.get(key) for key in keys if key in self.model.parameters)
+        return next((value for value in values if isinstance(value, str)), None)
 
-    def settle_one(self) -> bool:
-        for loosely in (False, True):
-            for name in self.open:
-                if len(left := self._left(name, loosely)) == 1:
+    def infer_one(self) -> bool:
+        """Decide one more tensor, if that is possible. It may decide others in turn."""
+        for candidates in (self._possible, self._likely):
+            for name in self.undecided:
+                if len(left := candidates(name)) == 1:
                     self._take(name, left[0])
                     return True
-        if (
-            "out" in self.open
-            and self.usual_out in self._left("out", True)
-            and is_codes(self.state.tensors["out"])
-        ):
-            self._take("out", str(self.usual_out))
+        out_is_codes = "out" in self.undecided and is_codes(self.state.tensors["out"])
+        if out_is_codes and self.usual_out in self._likely("out"):
+            self._take("out", self.usual_out)
             return True
         return False
 
     def _take(self, name: str, format_name: str) -> None:
-        x = self.state.tensors[name]
-        text = f"{name} is {stored_name(x)}, read as {format_name}"
-        if name == "out" and (others := [other for other in self._left(name, False) if other != format_name]):
-            alternatives = tuple({"out_dtype": other} for other in others)
-            self.state.doubts.append(
-                Doubt(f"{text}; if it is {' or '.join(others)}, set out_dtype", alternatives)
-            )
-        elif stored_name(x) != format_name:
+        stored = stored_name(self.state.tensors[name])
+        text = f"{name} is {stored}, read as {format_name}"
+        if name == "out" and (others := tuple(x for x in self._possible(name) if x != format_name)):
+            text += f"; if it is {' or '.join(others)}, set out_dtype"
+            self.state.assumptions.append(Assumption(text, "out_dtype", others))
+        elif stored != format_name:
             self.state.notes.append(text)
         self.known[name] = format_name
-        self.open.remove(name)
-        self.inferred.append(name)
+        self.undecided.remove(name)
 
-    def _left(self, name: str, loosely: bool) -> list[str]:
-        """The formats that it could stand for. None are left for one that the model takes as it is."""
-        x, stored = self.state.tensors[name], stored_name(self.state.tensors[name])
+    def _possible(self, name: str) -> list[str]:
+        """The formats that a tensor could stand for. There are none for one that the model takes as it is."""
+        x, group = self.state.tensors[name], self.group.get(name, [])
+        stored, allowed = stored_name(x), self.allowed.get(name, ())
         if stored == "untyped (V2)" and "bf16" in self.allowed.get(name, HALVES):
             return ["bf16"]  # NumPy has f16, so this is the only 16-bit type that it forgets
-        allowed, group = self.allowed.get(name, ()), self.group.get(name, [])
-        shared = [
-            self.known[other] for other in group if other in self.known and could_be(x, self.known[other])
-        ]
-        if shared:
-            return shared[:1]
-        if peer := self.known.get(_PEERS.get(name, "")):
+        for other in group:
+            if other in self.known and could_be(x, self.known[other]):
+                return [self.known[other]]
+        if peer := self.known.get(_OTHER_OPERAND.get(name, "")):
             allowed = tuple(other for other in allowed if dtype_of(other).itemsize == dtype_of(peer).itemsize)
-        if is_codes(x) and x.itemsize == 1 and self.state.given("nibble_order") and name not in _PEERS:
+        is_bytes = is_codes(x) and x.itemsize == 1
+        if is_bytes and "nibble_order" in self.state.values and name not in _OTHER_OPERAND:
             allowed = tuple(filter(is_nibbles, allowed)) or allowed
         if name.startswith("scale") and "a" in self.known and not is_nibbles(self.known["a"]):
             allowed = tuple(other for other in allowed if other != "e4m3")  # only NVFP4 has such scales
@@ -145,51 +139,53 @@ class _Choice:
             return []
         if stored == "float64" and "f32" in allowed:
             return ["f32"]
-        mates = [self.state.tensors[other] for other in group if other in self.open and other != "out"]
+        mates = [self.state.tensors[other] for other in group if other in self.undecided and other != "out"]
         left = [other for other in allowed if other != "f32" and could_be(x, other)]
-        left = [other for other in left if all(could_be(mate, other) for mate in mates)] or left
-        halves = {self.known[other] for other in self.known if other != "out"} & {*HALVES}
-        if not (halves or is_codes(x)):  # values mean the same in either, but codes do not
-            halves = {self.known.get("out", "")} & {*HALVES}
-        return [*halves] if loosely and {*left} == {*HALVES} and len(halves) == 1 else left
+        return [other for other in left if all(could_be(mate, other) for mate in mates)] or left
 
-    def refuse_the_rest(self) -> None:
-        """The model refuses what is left after this, if it must."""
-        for name in self.open:
+    def _likely(self, name: str) -> list[str]:
+        """As `_possible`, but between f16 and bf16 a tensor follows the problem's other 16-bit tensors."""
+        possible = self._possible(name)
+        halves = {self.known[other] for other in self.known if other != "out"} & {*HALVES}
+        if not (halves or is_codes(self.state.tensors[name])):  # values mean the same in either; codes do not
+            halves = {self.known.get("out", "")} & {*HALVES}
+        return [*halves] if {*possible} == {*HALVES} and len(halves) == 1 else possible
+
+    def refuse_undecided(self) -> None:
+        """Refuse the tensors that a setting would decide. The model refuses the others, if it must."""
+        for name in self.undecided:
             x, allowed = self.state.tensors[name], self.allowed.get(name, ())
-            if left := self._left(name, True):
+            if left := self._likely(name):
                 kind = "codes" if is_codes(x) else "values widened from those"
-                alike = [
-                    other for other in self.open if self._left(other, True) and other not in self.group[name]
-                ]
+                alike = [y for y in self.undecided if self._likely(y) and y not in self.group[name]]
+                flags = " ".join(f"--set {y}_dtype={self._likely(y)[0]}" for y in (name, *alike))
                 raise AmbiguityError(
                     f"{name} is {stored_name(x)}, which could be {kind} of {' or '.join(left)}; "
-                    f"name its format with {name}_dtype, as in --set {name}_dtype={left[0]}"
-                    + "".join(f" --set {other}_dtype={self._left(other, True)[0]}" for other in alike)
+                    f"name its format with {name}_dtype, as in {flags}"
                 )
             if stored_name(x).startswith("untyped") and (name in self.allowed or not name.startswith("out")):
                 raise AmbiguityError(f"{name} is {stored_name(x)}; name its format with {name}_dtype")
             if allowed and all(is_widened(x, other) for other in allowed) and "f32" not in allowed:
-                as_format(name, x, self.known.get(_PEERS.get(name, ""), allowed[0]))  # it names the value
+                expected = self.known.get(_OTHER_OPERAND.get(name, ""), allowed[0])
+                as_format(name, x, expected)  # its error names the value that does not fit
 
-    def doubt_float32(self) -> None:
-        """Float32 that no setting asked for, and that may have been widened, even as far as float64."""
-        tensors = self.state.tensors
-        plain = [name for name in (*self.open, *self.inferred) if stored_name(tensors[name]) == "f32"]
-        if (
-            {"a", "b"} <= {*plain}
-            and (of_a := _narrower(tensors["a"], self.allowed["a"]))
-            and (of_b := _narrower(tensors["b"], self.allowed["b"]))
-        ):
+    def question_float32_operands(self) -> None:
+        """Operands in float32 that no setting asked for may have been widened, even as far as float64."""
+        for name in "ab":
+            x = self.state.tensors.get(name)
+            is_named = f"{name}_dtype" in self.state.values or self.by_parameter(name)
+            if x is None or is_named or name not in self.allowed or stored_name(x) != "f32":
+                return
+        if (of_a := self._narrower("a")) and (of_b := self._narrower("b")):
             text = (
                 f"a and b are f32, which means tf32, but the values of a fit {' or '.join(of_a)}, "
                 f"and those of b {' or '.join(of_b)}; "
                 "set a_dtype and b_dtype to the formats that they were widened from, or to f32"
             )
-            self.state.doubts.append(Doubt(text, needs_evidence=True))
+            self.state.assumptions.append(Assumption(text, "a_dtype", (), Support.NEEDS_OUTPUT))
 
-
-def _narrower(x: Array, allowed: tuple[str, ...]) -> list[str]:
-    """The formats other than f32 that hold all its values, the narrowest first."""
-    fits = (other for other in allowed if other != "f32" and x.size and could_be(x, other))
-    return sorted(fits, key=lambda other: dtype_of(other).itemsize)
+    def _narrower(self, name: str) -> tuple[str, ...]:
+        """The formats other than f32 that hold all of a tensor's values, the narrowest first."""
+        x = self.state.tensors[name]
+        fitting = (other for other in self.allowed[name] if other != "f32" and x.size and could_be(x, other))
+        return tuple(sorted(fitting, key=lambda other: dtype_of(other).itemsize))

@@ -8,8 +8,10 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from zeroulp.conformance.dumps.assumptions import refuse_misreadings
 from zeroulp.conformance.dumps.capture import Capture, IncompleteError
 from zeroulp.conformance.dumps.dump import Dump
+from zeroulp.conformance.dumps.interpretation import settable, storage_settings
 from zeroulp.conformance.dumps.own_models import REFERENCE
 from zeroulp.conformance.identify.fits import Fit, Fits
 from zeroulp.conformance.identify.search import search
@@ -56,7 +58,7 @@ def identify_dump(
     if model and not REFERENCE.fullmatch(model):
         model = models[0].name
     finder = _Finder(dump, models, pins, family_of, oracle, on_progress)
-    storage = {name: x for name, x in stored.items() if any(name in model.settings for model in models)}
+    storage = {name: x for name, x in stored.items() if any(name in storage_settings(y) for y in models)}
     searched = {name for model in models for name in finder.searched(model)}
     try:
         fits = finder.fits(stored)
@@ -87,14 +89,14 @@ def _stored(dump: Dump) -> dict[str, Any]:
 
 def _respelt(params: Params, models: list[Model]) -> dict[str, Any]:
     """The values in our spelling. Each model refuses for itself those that it does not allow."""
-    rules = {name: rule for model in models for name, rule in (model.settings | model.parameters).items()}
+    rules = {name: rule for model in models for name, rule in settable(model).items()}
     return {name: rules[name].respelt(x) if name in rules else x for name, x in params.items()}
 
 
 def _models(name: str | None, pins: Params) -> list[Model]:
     models = [get_model(name)] if name else list(MODELS.values())
     for pin in pins:
-        if not (models := [model for model in models if pin in model.parameters | model.settings]):
+        if not (models := [model for model in models if pin in settable(model)]):
             whose = (
                 f"model {name}" if name else "a model that has the others" if len(pins) > 1 else "any model"
             )
@@ -161,7 +163,7 @@ class _Finder:
 
     def _capture(self, model: Model, hints: Params) -> Capture:
         """With no value for a parameter that is searched, unless the model must have one."""
-        params = {name: x for name, x in hints.items() if name in model.parameters | model.settings}
+        params = {name: x for name, x in hints.items() if name in settable(model)}
         for name in self.searched(model):
             is_required = model.parameters[name].default is Parameter.empty
             params[name] = choices(model, name)[0] if is_required else None
@@ -174,7 +176,8 @@ class _Finder:
             )
         if not capture.outputs["out"].size:
             raise InputError("its tensors are empty, so there is nothing to reproduce")
-        return capture
+        refuse_misreadings(capture, self.oracle)
+        return replace(capture, notes=capture.remarks, assumptions=[])
 
 
 def _checked(model: Model, pins: Params) -> Params:

@@ -9,7 +9,7 @@ import numpy as np
 
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, bits, find_format
-from zeroulp.simulator.models.storage.codes import E2M1_PAIR
+from zeroulp.simulator.models.codes import E2M1_PAIR
 
 
 def to_numpy(name: str, x: Any) -> Array:

@@ -8,12 +8,12 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, ClassVar
 
+from zeroulp.conformance.dumps.readers.tensor_files import open_tensors, write_tensors
 from zeroulp.conformance.files import write_atomically
 from zeroulp.conformance.observe.cases import Case, Tensors
 from zeroulp.conformance.observe.digests import case_digests, tensors_digest
 from zeroulp.conformance.observe.observations import NoObservation, Observation
 from zeroulp.conformance.results import Cause, Source
-from zeroulp.conformance.tensor_files import open_tensors, write_tensors
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import bits
 from zeroulp.simulator.models.parameters import Parameter

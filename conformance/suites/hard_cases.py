@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from zeroulp.conformance.dumps.known_layouts import remember_nk
+from zeroulp.conformance.dumps.assumptions import remember_nk
 from zeroulp.conformance.families.family import HardCase
 from zeroulp.conformance.families.registry import family_of
 from zeroulp.conformance.observe.digests import tensors_digest

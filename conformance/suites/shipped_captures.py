@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from zeroulp.conformance.dumps.capture_files import load_capture
+from zeroulp.conformance.dumps.readers.tensor_files import open_tensors
 from zeroulp.conformance.inputs import DATA
 from zeroulp.conformance.observe.cases import Case, Tensors
-from zeroulp.conformance.tensor_files import open_tensors
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,7 @@ from zeroulp.simulator.formats import Array
 from zeroulp.simulator.models.coverage import USERS_OWN, Coverage
 from zeroulp.simulator.models.matrices import Selection
 from zeroulp.simulator.models.parameters import Parameter, parameters_of
-from zeroulp.simulator.models.storage.logical import restore, storage_settings
-from zeroulp.simulator.models.storage.records import Restored, Storage
+from zeroulp.simulator.models.storage import Storage
 from zeroulp.simulator.oracles import Oracle
 from zeroulp.simulator.trace import Element, Index, Log, Trace
 
@@ -81,17 +80,9 @@ class Model:
         arguments = inspect.signature(self.function).parameters.values()
         return {p.name: p.default is p.empty for p in arguments if p.kind is p.POSITIONAL_OR_KEYWORD}
 
-    @cached_property
-    def parameters(self) -> dict[str, Parameter]:
-        """Its own, and the settings that are needed most."""
-        usual = {name: x for name, x in self.settings.items() if name in ("a_dtype", "b_dtype", "b_layout")}
-        return {**parameters_of(self.function), **usual}
-
-    @cached_property
-    def settings(self) -> dict[str, Parameter]:
-        """The parameters that say how tensors are stored and not what is computed."""
-        found = storage_settings([*self.inputs, *self.all_outputs], self.storage)
-        return {name: setting for name, setting in found.items() if name not in parameters_of(self.function)}
+    @property
+    def parameters(self) -> Mapping[str, Parameter]:
+        return parameters_of(self.function)
 
     @property
     def all_outputs(self) -> tuple[str, ...]:
@@ -107,38 +98,23 @@ class Model:
                 f"model {self.name} needs the tensor {' and '.join(missing)}; it got {given:.200}"
             )
 
-    def bind(self, tensors: Mapping[str, Any], params: Mapping[str, Any]) -> "Problem":
-        state = self.restore({name: x for name, x in tensors.items() if name not in self.all_outputs}, params)
-        return Problem(self, state.tensors, state.params)
-
     @in_default_mode
-    def restore(self, tensors: Mapping[str, Any], params: Mapping[str, Any]) -> Restored:
-        """Check the names and the parameters, and bring the tensors into logical form.
-
-        The type of `out` stands in for a missing `out_dtype`.
-        """
-        rules = self.parameters | self.settings
+    def checked_params(self, params: Mapping[str, Any], rules: Mapping[str, Parameter]) -> dict[str, Any]:
+        """The values in our spelling, if the rules allow them. None stands for a value that is not given."""
         for name in params:
             if name not in rules:
-                known = suggest(name, [*rules, *self.inputs], self.parameters)
+                known = suggest(name, [*rules, *self.inputs], self.parameters or rules)
                 raise InputError(f"model {self.name} has no parameter {name!r:.60}; {known}")
-        values, settings = (
-            {
-                name: kind[name].check(value)
-                for name, value in params.items()
-                if name in kind and value is not None
-            }
-            for kind in (parameters_of(self.function), self.settings)
-        )
+        return {name: rules[name].check(value) for name, value in params.items() if value is not None}
+
+    def bind(self, tensors: Mapping[str, Any], params: Mapping[str, Any]) -> "Problem":
+        """Check the parameters, and take the inputs from among tensors that are in logical form."""
+        values = self.checked_params(params, self.parameters)
         self.require_inputs(tensors)
-        used = {
-            name: np.asarray(tensors[name]) for name in (*self.inputs, *self.all_outputs) if name in tensors
-        }
-        state = restore(Restored(used, values, settings), self.storage, self.parameters.get("out_dtype"))
         for name, parameter in self.parameters.items():
             if parameter.default is inspect.Parameter.empty and name not in values:
                 raise InputError(f"model {self.name} needs the parameter {name}: {parameter.rule}")
-        return state
+        return Problem(self, {x: np.asarray(tensors[x]) for x in self.inputs if x in tensors}, values)
 
 
 @dataclass(frozen=True)

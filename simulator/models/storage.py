@@ -1,10 +1,9 @@
-"""What a model says about its tensors, and what comes of reading them by it."""
+"""What a model says about its tensors, so that they can be read however they are stored."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from zeroulp.simulator.formats import Array
 from zeroulp.simulator.models.matrices import SCALE_BLOCK, ceil_div
 
 HALVES = ("f16", "bf16")
@@ -49,33 +48,3 @@ class Storage:
     """The call that is modelled takes `b` as [K, N], so a square one is as likely that as [N, K]."""
     not_for_both: tuple[str, ...] = ()
     """Formats that the call takes for `a` or for `b`, but not for both at once."""
-
-
-@dataclass(frozen=True)
-class Doubt:
-    """A reading that was taken although others fit too."""
-
-    text: str
-    others: tuple[Mapping[str, Any], ...] = ()
-    """The settings that give the other readings."""
-    needs_evidence: bool = False
-    """It is no better than a guess unless an output bears it out."""
-    needs_setting: bool = False
-    """Another reading is as usual, so an output that fits this one may be the fault that is looked for."""
-
-
-@dataclass
-class Restored:
-    """Tensors on their way to logical form."""
-
-    tensors: dict[str, Array]
-    params: dict[str, Any]
-    """The model's own."""
-    settings: dict[str, Any]
-    """Those that say how tensors are stored, not what is computed."""
-    notes: list[str] = field(default_factory=list)
-    """Each reading that was inferred."""
-    doubts: list[Doubt] = field(default_factory=list)
-
-    def given(self, name: str) -> Any:
-        return self.settings.get(name, self.params.get(name))

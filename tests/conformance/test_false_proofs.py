@@ -7,8 +7,8 @@ import pytest
 
 import zeroulp
 from benchmarks.false_proofs import trial
+from zeroulp.conformance.dumps.readers.tensor_files import open_tensors
 from zeroulp.conformance.families.matmul.inputs import fp8, halves
-from zeroulp.conformance.tensor_files import open_tensors
 from zeroulp.simulator import round_to
 from zeroulp.simulator.formats import bits, widen
 

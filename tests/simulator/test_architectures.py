@@ -12,12 +12,12 @@ import pytest
 
 import zeroulp
 from zeroulp.commands import doctor
+from zeroulp.conformance.dumps.readers.tensor_files import serialise
 from zeroulp.conformance.inputs import Draws, special_values
 from zeroulp.conformance.observe.observations import NoObservation
 from zeroulp.conformance.observe.recordings import Recordings
 from zeroulp.conformance.suites import steps
 from zeroulp.conformance.suites.architecture_check import check_architecture, probes_of
-from zeroulp.conformance.tensor_files import serialise
 from zeroulp.device.compiler import compile_cubin
 from zeroulp.device.machine import Gpu
 from zeroulp.device.runtime import for_gpu

@@ -8,11 +8,12 @@ from pathlib import Path
 from zeroulp.commands import OUT_OF_MEMORY, Outcome, complain
 from zeroulp.commands.settings import Reading
 from zeroulp.commands.verdicts import conclude, flags
+from zeroulp.conformance.dumps.assumptions import refuse_misreadings
 from zeroulp.conformance.dumps.capture import IncompleteError
 from zeroulp.conformance.dumps.ignored import ignore_flags
 from zeroulp.conformance.gpu_oracle import choose_oracle
 from zeroulp.conformance.results import Result
-from zeroulp.conformance.verdict import check_capture
+from zeroulp.conformance.verdict import Measure, check_capture
 from zeroulp.reports import terminal
 from zeroulp.reports.attachments import is_attachment
 from zeroulp.reports.folder import ReportFolder
@@ -21,18 +22,23 @@ from zeroulp.simulator.errors import InputError
 
 
 def check(paths: list[Path], out: Path | None, reading: Reading, oracle: str, *, quiet: bool) -> Outcome:
-    overrides, opener, form = reading.overrides, reading.opener, choose_oracle(oracle)
-    sources, copies = opener.find(paths, is_attachment)
+    overrides, loader, form = reading.overrides, reading.loader, choose_oracle(oracle)
+    sources, copies = loader.find(paths, is_attachment)
     folder = ReportFolder(out) if out else None
     options = flags(oracle=oracle) + reading.words
+    measure: Measure = "always" if folder or quiet else "failures"  # only a report and the JSON show the rest
     results = []
     with terminal.progress() as show:
         for done, source in enumerate(sources):
             path = source[0]
             on_progress = partial(_show_part, show, str(path), done, len(sources))
             try:
-                capture = opener.open(source).capture(reading.model, overrides)
-                result = check_capture(str(path), capture, replace(form, on_progress=on_progress))
+                capture = loader.load(source).capture(reading.model, overrides)
+                result = check_capture(
+                    str(path), capture, replace(form, on_progress=on_progress), measure=measure
+                )
+                if result.status == "differs":
+                    refuse_misreadings(capture, form)
             except (InputError, MemoryError) as error:  # one bad file does not stop the others
                 message = OUT_OF_MEMORY if isinstance(error, MemoryError) else str(error)
                 if path not in paths and not isinstance(error, IncompleteError):
@@ -49,7 +55,7 @@ def check(paths: list[Path], out: Path | None, reading: Reading, oracle: str, *,
             if not quiet and result.status != "error":
                 terminal.print_result(result)
             results.append(result)
-    notes = opener.ignored.notes
+    notes = loader.ignored.notes
     if copies:
         notes.append(
             f"Left out: {count(copies, 'capture')} that a report saved. To check such files, name them."

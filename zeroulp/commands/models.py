@@ -6,11 +6,13 @@ import sys
 from typing import Any
 
 from zeroulp.commands import Outcome
+from zeroulp.conformance.dumps.interpretation import settable
 from zeroulp.conformance.dumps.own_models import load_installed, load_model
 from zeroulp.reports import terminal
 from zeroulp.simulator.architectures import ARCHITECTURES, NO_FLOOR, TensorCore
 from zeroulp.simulator.models.registry import all_models
 
+_USUAL_SETTINGS = ("a_dtype", "b_dtype", "b_layout")
 _EVIDENCE = {
     "measured": "measured by us on an H100",
     "public vectors": "confirmed on hardware vectors that F. A. Khattak and M. Mikaitis published",
@@ -31,7 +33,8 @@ def models(only: str | None, *, quiet: bool) -> Outcome:
                 "required": p.default is inspect.Parameter.empty,
                 "default": None if p.default is inspect.Parameter.empty else p.default,
             }
-            for p in model.parameters.values()
+            for p in settable(model).values()
+            if p.name in (*model.parameters, *_USUAL_SETTINGS)
         ]
         inputs = [{"name": name, "required": required} for name, required in model.inputs.items()]
         listing.append(

@@ -16,9 +16,9 @@ from zeroulp.commands.settings import Reading, load_file
 from zeroulp.conformance.dumps.capture import Capture
 from zeroulp.conformance.dumps.capture_files import require_capture_name, save_capture
 from zeroulp.conformance.dumps.readers.checkpoints import shards_of
+from zeroulp.conformance.dumps.readers.tensor_files import open_tensors
 from zeroulp.conformance.files import require_replaceable
 from zeroulp.conformance.gpu_oracle import choose_oracle, predict_with
-from zeroulp.conformance.tensor_files import open_tensors
 from zeroulp.reports import terminal
 from zeroulp.reports.text import printable
 from zeroulp.simulator.errors import InputError
@@ -42,13 +42,13 @@ def predict(
 ) -> Outcome:
     form = choose_oracle(oracle)
     require_capture_name(out)
-    inputs = reading.opener.files((file,)) if os.path.exists(out) else []
+    inputs = reading.loader.files((file,)) if os.path.exists(out) else []
     inputs += [shard for path in inputs for shard in shards_of(path)]
     if any(os.path.exists(path) and out.samefile(path) for path in inputs):
         raise InputError(f"{out} is an input file, whose tensors would be lost; give -o another name")
     require_replaceable(out, "predict", force, _is_prediction)
     try:
-        capture = load_file(file, reading)
+        capture = load_file(file, reading, form)
         if capture.unused:
             raise InputError(*capture.unused_notes)
         problem, chosen = capture.problem, [None, None]

@@ -6,13 +6,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from zeroulp.conformance.dumps.assumptions import refuse_misreadings
 from zeroulp.conformance.dumps.capture import Capture
-from zeroulp.conformance.dumps.dump import Dump
 from zeroulp.conformance.dumps.ignored import Ignored
 from zeroulp.conformance.dumps.own_models import load_installed, load_model
 from zeroulp.conformance.dumps.readers.raw import RawLayout
-from zeroulp.conformance.dumps.sources import Opener
+from zeroulp.conformance.dumps.sources import DumpLoader
 from zeroulp.simulator.errors import InputError
+from zeroulp.simulator.oracles import Oracle
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Reading:
         return parse_settings(self.model, list(self.settings))
 
     @cached_property
-    def opener(self) -> Opener:
+    def loader(self) -> DumpLoader:
         parts = (part for text in self.names for part in text.split(","))
         mapped, raw = dict(_split("--map", part, "OURS=THEIRS, e.g. b=w1") for part in parts), {}
         for text in self.raw:
@@ -40,7 +41,7 @@ class Reading:
                 raw[Path(name).name.lower()] = RawLayout.parse(layout)
             except InputError as error:
                 raise InputError(f"--raw {text!r:.60}: {error}") from None
-        return Opener(mapped, raw, self.others, Ignored(self.ignore))
+        return DumpLoader(mapped, raw, self.others, Ignored(self.ignore))
 
     @property
     def words(self) -> list[object]:
@@ -56,15 +57,11 @@ class Reading:
         return [word for flag, values in flags.items() for value in values for word in (flag, value)]
 
 
-def open_file(file: Path, reading: Reading) -> Dump:
-    """For a command that chooses the model itself. Errors leave the path out."""
-    return reading.opener.open((file,))
-
-
-def load_file(file: Path, reading: Reading) -> Capture:
-    """Errors leave the path out."""
-    capture = open_file(file, reading).capture(reading.model, reading.overrides)
-    return replace(capture, notes=capture.notes + reading.opener.ignored.notes)
+def load_file(file: Path, reading: Reading, oracle: str | Oracle = "auto") -> Capture:
+    """Read one dump and test its assumptions. Its notes are complete, and errors leave the path out."""
+    capture = reading.loader.load((file,)).capture(reading.model, reading.overrides)
+    refuse_misreadings(capture, oracle)
+    return replace(capture, notes=capture.remarks + reading.loader.ignored.notes, assumptions=[])
 
 
 def parse_settings(model: str | None, settings: list[str]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from zeroulp.conformance.dumps.readers.archives import Archive
 from zeroulp.conformance.dumps.readers.base import Contents, first_bytes
 from zeroulp.conformance.dumps.readers.checkpoints import is_index, read_index
 from zeroulp.conformance.dumps.readers.raw import RAW_SUFFIXES, RawLayout, read_raw
-from zeroulp.conformance.tensor_files import open_tensors
+from zeroulp.conformance.dumps.readers.tensor_files import open_tensors
 from zeroulp.simulator.errors import InputError
 
 _PICKLE_SUFFIXES = (".pkl", ".pickle")

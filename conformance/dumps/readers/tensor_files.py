@@ -26,7 +26,7 @@ from zeroulp.simulator.formats import (
     find_format,
     unpack_nibbles,
 )
-from zeroulp.simulator.models.storage.codes import E2M1_PAIR
+from zeroulp.simulator.models.codes import E2M1_PAIR
 
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 

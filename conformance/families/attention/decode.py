@@ -11,8 +11,8 @@ from zeroulp.conformance.diagnosis.replay import Hint, Hypothesis, Part, Replay,
 from zeroulp.conformance.diagnosis.words import listed
 from zeroulp.simulator.formats import Array, type_name
 from zeroulp.simulator.models.attention.lmdeploy_decode_attention import Attention, Block, decode
+from zeroulp.simulator.models.codes import as_format
 from zeroulp.simulator.models.model import Problem
-from zeroulp.simulator.models.storage.codes import as_format
 from zeroulp.simulator.oracles import Oracle
 
 

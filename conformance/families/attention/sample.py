@@ -8,8 +8,8 @@ import numpy as np
 
 from zeroulp.conformance.samples import OPERAND_ELEMENTS, Sample, evenly_spaced, stand_in
 from zeroulp.simulator.formats import Array, round_to, type_name, widen
+from zeroulp.simulator.models.codes import as_format
 from zeroulp.simulator.models.model import Problem
-from zeroulp.simulator.models.storage.codes import as_format
 
 _SEQUENCES = 8
 

@@ -16,7 +16,7 @@ from zeroulp.simulator.formats import Array, round_to
 from zeroulp.simulator.models.matmul.steps import Tensors
 from zeroulp.simulator.models.matrices import SCALE_BLOCK, ceil_div
 from zeroulp.simulator.models.model import Model, Problem
-from zeroulp.simulator.models.storage.records import HALVES, SCALINGS
+from zeroulp.simulator.models.storage import HALVES, SCALINGS
 
 Shape = tuple[int, ...]
 

@@ -12,7 +12,7 @@ from zeroulp.conformance.diagnosis.stores import through
 from zeroulp.conformance.families.matmul.subject import Multiplying, gathered, operand_rows
 from zeroulp.simulator.formats import Array
 from zeroulp.simulator.models.matrices import ceil_div
-from zeroulp.simulator.models.storage.records import Granularity
+from zeroulp.simulator.models.storage import Granularity
 
 Reader = Callable[[Array, Array, Array], Array]
 """From the stored scales, and the right indices into them, to the scales that the kernel takes."""

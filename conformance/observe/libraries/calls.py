@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from zeroulp.conformance.observe.libraries import launches
-from zeroulp.simulator.models.storage.records import SCALINGS
+from zeroulp.simulator.models.storage import SCALINGS
 
 
 class TensorSpec(NamedTuple):

@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from zeroulp.simulator.formats import Array, type_name
+from zeroulp.simulator.models.codes import as_format
 from zeroulp.simulator.models.quantise.lmdeploy_quantize_kv import collapse_warnings, restore
-from zeroulp.simulator.models.storage.codes import as_format
 from zeroulp.simulator.oracles import get_oracle
 
 _F16_OVERFLOW = 65520

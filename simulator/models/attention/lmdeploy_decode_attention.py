@@ -19,13 +19,13 @@ from zeroulp.simulator.models.attention.softmax import (
     online_softmax,
     sum_neighbours,
 )
+from zeroulp.simulator.models.codes import as_format
 from zeroulp.simulator.models.coverage import HOPPERS_SFU
 from zeroulp.simulator.models.matrices import ceil_div, narrow, require_format, shape_text
 from zeroulp.simulator.models.model import Model, Problem
 from zeroulp.simulator.models.parameters import checked
 from zeroulp.simulator.models.quantise.lmdeploy_quantize_kv import restore, typed_codes
-from zeroulp.simulator.models.storage.codes import as_format
-from zeroulp.simulator.models.storage.records import HALVES, Storage
+from zeroulp.simulator.models.storage import HALVES, Storage
 from zeroulp.simulator.oracles import Oracle, get_oracle
 
 KvFormat = Literal["f16", "bf16", "u8", "u4", "e4m3", "e2m1"]

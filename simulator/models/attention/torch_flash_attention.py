@@ -15,7 +15,7 @@ from zeroulp.simulator.models.coverage import HOPPERS_LIBRARY
 from zeroulp.simulator.models.matrices import ceil_div, narrow, require_format, shape_text
 from zeroulp.simulator.models.model import Model, Problem
 from zeroulp.simulator.models.parameters import checked
-from zeroulp.simulator.models.storage.records import HALVES, Storage
+from zeroulp.simulator.models.storage import HALVES, Storage
 from zeroulp.simulator.oracles import Oracle, get_oracle
 
 MAX_SPLITS = 128

@@ -13,7 +13,7 @@ from zeroulp.simulator.models.matmul.steps import Gemm
 from zeroulp.simulator.models.matrices import Selection
 from zeroulp.simulator.models.model import Model, Problem
 from zeroulp.simulator.models.parameters import OPTIONS, checked
-from zeroulp.simulator.models.storage.records import HALVES, Granularity, Storage
+from zeroulp.simulator.models.storage import HALVES, Granularity, Storage
 from zeroulp.simulator.oracles import Oracle
 
 _P = ParamSpec("_P")

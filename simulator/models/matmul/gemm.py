@@ -20,7 +20,7 @@ from zeroulp.simulator.models.matmul.family import (
 from zeroulp.simulator.models.matmul.product import Product
 from zeroulp.simulator.models.matmul.scales import Scaling, dense_product
 from zeroulp.simulator.models.matmul.steps import Gemm
-from zeroulp.simulator.models.storage.records import SCALINGS
+from zeroulp.simulator.models.storage import SCALINGS
 
 OutDtype = Literal["f32", "f16", "bf16", "e4m3", "e5m2"]
 ScaleOrder = Literal["product", "a_first", "b_first"]

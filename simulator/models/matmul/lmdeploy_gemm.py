@@ -26,7 +26,7 @@ from zeroulp.simulator.models.matrices import (
     shape_text,
 )
 from zeroulp.simulator.models.model import Problem
-from zeroulp.simulator.models.storage.records import HALVES
+from zeroulp.simulator.models.storage import HALVES
 
 _ARCHITECTURES = Coverage(
     ("ampere", "ada", "hopper", "blackwell", "blackwell_rtx"),

@@ -19,7 +19,7 @@ from zeroulp.simulator.models.matmul.product import Product
 from zeroulp.simulator.models.matmul.scales import dense_product
 from zeroulp.simulator.models.matmul.steps import Gemm
 from zeroulp.simulator.models.matrices import as_float32, group_bounds, require_format, shape_text
-from zeroulp.simulator.models.storage.records import SCALINGS
+from zeroulp.simulator.models.storage import SCALINGS
 
 _TILE = 128, 96
 

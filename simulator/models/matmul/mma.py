@@ -17,7 +17,7 @@ from zeroulp.simulator.models.matmul.steps import Gemm
 from zeroulp.simulator.models.matrices import narrow, require_format, shape_text
 from zeroulp.simulator.models.model import Model, Outline
 from zeroulp.simulator.models.parameters import checked
-from zeroulp.simulator.models.storage.records import Storage
+from zeroulp.simulator.models.storage import Storage
 from zeroulp.simulator.oracles import Oracle, get_oracle
 from zeroulp.simulator.trace import Element, Index, Log, Trace
 

@@ -11,7 +11,7 @@ from zeroulp.simulator.formats import Array
 from zeroulp.simulator.models.matmul.product import Product
 from zeroulp.simulator.models.matmul.steps import Gemm
 from zeroulp.simulator.models.matrices import SCALE_BLOCK, as_float32, ceil_div, product_shape, shape_text
-from zeroulp.simulator.models.storage.records import SCALINGS
+from zeroulp.simulator.models.storage import SCALINGS
 
 Scaling = Literal["tensor", "row", "block", "row_block", "block_row"]
 

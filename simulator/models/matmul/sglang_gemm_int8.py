@@ -20,7 +20,7 @@ from zeroulp.simulator.models.matmul.lmdeploy_epilogue import OutDtype
 from zeroulp.simulator.models.matmul.product import Product
 from zeroulp.simulator.models.matmul.steps import Gemm
 from zeroulp.simulator.models.matrices import as_float32, require_format, shape_text
-from zeroulp.simulator.models.storage.records import SCALINGS, Storage
+from zeroulp.simulator.models.storage import SCALINGS, Storage
 
 _ARCHITECTURES = Coverage(
     ("turing", "ampere", "ada", "hopper"),

@@ -14,7 +14,7 @@ from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, widen
 from zeroulp.simulator.models.matmul.cuts import Cut, Ks, along, chains_of, k_groups_of
 from zeroulp.simulator.models.matrices import narrow
-from zeroulp.simulator.models.storage.records import Granularity
+from zeroulp.simulator.models.storage import Granularity
 from zeroulp.simulator.oracles import Oracle
 
 Tensors = Mapping[str, Array]

@@ -15,7 +15,7 @@ from zeroulp.simulator.models.matmul.product import Product
 from zeroulp.simulator.models.matmul.scales import dense_product
 from zeroulp.simulator.models.matmul.steps import Gemm
 from zeroulp.simulator.models.matrices import require_format
-from zeroulp.simulator.models.storage.records import HALVES
+from zeroulp.simulator.models.storage import HALVES
 
 
 @runs_product(HOPPERS_LIBRARY)

@@ -22,7 +22,7 @@ from zeroulp.simulator.models.matmul.product import Product
 from zeroulp.simulator.models.matmul.scales import Scaling, dense_product, scaling_mode
 from zeroulp.simulator.models.matmul.steps import Gemm
 from zeroulp.simulator.models.matrices import as_float32, product_shape, require_format
-from zeroulp.simulator.models.storage.records import SCALINGS
+from zeroulp.simulator.models.storage import SCALINGS
 
 
 @runs_product(HOPPERS_LIBRARY)

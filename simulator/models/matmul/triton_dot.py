@@ -22,7 +22,7 @@ from zeroulp.simulator.models.matmul.scales import dense_product
 from zeroulp.simulator.models.matmul.steps import Gemm
 from zeroulp.simulator.models.matrices import product_shape, require_format
 from zeroulp.simulator.models.model import Problem
-from zeroulp.simulator.models.storage.records import HALVES
+from zeroulp.simulator.models.storage import HALVES
 
 _WGMMA_ROWS = 64
 

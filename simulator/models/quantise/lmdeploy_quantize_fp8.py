@@ -12,7 +12,7 @@ from zeroulp.simulator.models.coverage import HOPPERS_SFU
 from zeroulp.simulator.models.matrices import SCALE_BLOCK, ceil_div, require_format, shape_text
 from zeroulp.simulator.models.model import Model
 from zeroulp.simulator.models.parameters import checked
-from zeroulp.simulator.models.storage.records import HALVES, Storage
+from zeroulp.simulator.models.storage import HALVES, Storage
 from zeroulp.simulator.oracles import Oracle, get_oracle
 
 

@@ -11,12 +11,12 @@ import numpy as np
 
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import FORMATS, Array, Format, bits, get_format, round_to, type_name, widen
+from zeroulp.simulator.models.codes import as_format
 from zeroulp.simulator.models.coverage import HOPPERS_SFU
 from zeroulp.simulator.models.matrices import require_format, require_shape, shape_text
 from zeroulp.simulator.models.model import Model
 from zeroulp.simulator.models.parameters import checked
-from zeroulp.simulator.models.storage.codes import as_format
-from zeroulp.simulator.models.storage.records import HALVES, Storage
+from zeroulp.simulator.models.storage import HALVES, Storage
 from zeroulp.simulator.oracles import Oracle, get_oracle
 
 CodeFormat = Literal["u8", "u4", "e4m3", "e2m1"]

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import zeroulp
+from zeroulp.conformance.dumps.readers.tensor_files import serialise
 from zeroulp.conformance.suites.hard_cases import hard_cases
-from zeroulp.conformance.tensor_files import serialise
 from zeroulp.simulator import Model, round_to
 from zeroulp.simulator.formats import bits
 

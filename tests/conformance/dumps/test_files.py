@@ -9,13 +9,14 @@ import numpy as np
 import pytest
 
 import zeroulp
-from zeroulp.conformance.dumps.capture import assemble, typed_outputs
+from zeroulp.conformance.dumps.capture import interpret, typed_outputs
 from zeroulp.conformance.dumps.capture_files import load_capture
+from zeroulp.conformance.dumps.interpretation import storage_settings
+from zeroulp.conformance.dumps.readers.tensor_files import serialise
 from zeroulp.conformance.families.matmul.inputs.fp8 import ordinary
-from zeroulp.conformance.tensor_files import serialise
 from zeroulp.simulator import Model, pack_nibbles, round_to
 from zeroulp.simulator.formats import BF16, E4M3, bits
-from zeroulp.simulator.models.storage.codes import E2M1_PAIR
+from zeroulp.simulator.models.codes import E2M1_PAIR
 from zeroulp.simulator.oracles import get_oracle
 
 FP8 = "lmdeploy.gemm_fp8"
@@ -354,10 +355,10 @@ def test_tensors_of_any_type_and_shape_are_read_or_refused(name):
                 [x.dtype] * 4 + ["u1", "i2", "i8", "f2", "f4", "f8", "?", "V1", "V2", "V4", E2M1_PAIR]
             )
             tensors[key] = np.zeros(draw.choice(shapes), dtype)
-        for setting in draw.sample([*model.settings.values()], draw.randint(0, 1)):
+        for setting in draw.sample([*storage_settings(model).values()], draw.randint(0, 1)):
             params[setting.name] = draw.choice(setting.choices)
         try:
-            capture = assemble(model, tensors, params)
+            capture = interpret(model, tensors, params)
             typed_outputs(capture, capture.problem.outline(get_oracle()))
             outcomes.add("read")
         except zeroulp.InputError:

@@ -23,9 +23,9 @@ from zeroulp import InputError
 from zeroulp.conformance.dumps.readers import nesting, pickles
 from zeroulp.conformance.dumps.readers.kinds import read_file
 from zeroulp.conformance.dumps.readers.raw import RawLayout
-from zeroulp.conformance.tensor_files import serialise
+from zeroulp.conformance.dumps.readers.tensor_files import serialise
 from zeroulp.simulator.formats import BF16, E4M3, E5M2, E8M0, FORMATS, bits
-from zeroulp.simulator.models.storage.codes import as_format
+from zeroulp.simulator.models.codes import as_format
 
 PT = Path(__file__).parents[2] / "data" / "pt"
 GRID = np.arange(24, dtype=np.float32).reshape(4, 6)

@@ -9,8 +9,8 @@ from textwrap import dedent
 
 import pytest
 
+from zeroulp.conformance.dumps.readers.tensor_files import open_tensors, serialise
 from zeroulp.conformance.observe.user.sources import Part
-from zeroulp.conformance.tensor_files import open_tensors, serialise
 from zeroulp.pytest_plugin import gpus
 
 pytest_plugins = ["pytester"]

@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 import zeroulp
+from zeroulp.conformance.dumps.capture import interpret
 from zeroulp.conformance.dumps.capture_files import load_capture
+from zeroulp.conformance.dumps.readers.tensor_files import serialise
 from zeroulp.conformance.inputs import Draws, special_values
-from zeroulp.conformance.tensor_files import serialise
 from zeroulp.simulator.formats import E4M3, E5M2, bits, round_to, widen
 from zeroulp.simulator.models.matrices import narrow
 from zeroulp.simulator.models.quantise.lmdeploy_quantize_kv import lmdeploy_quantize_kv
@@ -80,7 +81,7 @@ MADE_UP = made_up()
 
 def problem_of(name):
     model, tensors, params = MADE_UP[name]
-    return MODELS[model].bind(tensors, params)
+    return interpret(MODELS[model], tensors, params).problem
 
 
 def write(name, **more):

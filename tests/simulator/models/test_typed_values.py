@@ -10,14 +10,15 @@ import pytest
 
 import zeroulp
 from zeroulp import InputError
+from zeroulp.conformance.dumps.interpretation import settable
 from zeroulp.conformance.dumps.readers.raw import RawLayout
+from zeroulp.conformance.dumps.readers.tensor_files import open_tensors, serialise
 from zeroulp.conformance.suites.hard_cases import hard_cases
-from zeroulp.conformance.tensor_files import open_tensors, serialise
 from zeroulp.simulator.formats import BF16, E4M3, FORMATS, find_format
 from zeroulp.simulator.models.parameters import Parameter
 from zeroulp.simulator.models.registry import MODELS, get_model
 
-RULES = {name: x for model in MODELS.values() for name, x in (model.settings | model.parameters).items()}
+RULES = {name: x for model in MODELS.values() for name, x in settable(model).items()}
 A = np.random.default_rng(0).normal(size=(3, 64)).astype(np.float16)
 B = np.random.default_rng(1).normal(size=(5, 64)).astype(np.float16)
 

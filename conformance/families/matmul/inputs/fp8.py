@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from zeroulp.conformance.dumps.sources import Opener
+from zeroulp.conformance.dumps.capture_files import load_capture
 from zeroulp.conformance.inputs import DATA, Draws, special_values
 from zeroulp.simulator.formats import E4M3, F32, Array, bits, round_to
 from zeroulp.simulator.models.matmul.steps import Tensors
@@ -64,4 +64,4 @@ def specials() -> Tensors:
 
 def gpt2() -> Tensors:
     """A layer of GPT-2."""
-    return Opener().open((DATA / "gpt2_layer.safetensors",)).capture(None, None).problem.inputs
+    return load_capture(DATA / "gpt2_layer.safetensors").problem.inputs

@@ -10,7 +10,7 @@ from zeroulp.simulator.formats import Array, Format, bits, round_to
 from zeroulp.simulator.models.matmul.scales import Scaling
 from zeroulp.simulator.models.matmul.steps import Gemm
 from zeroulp.simulator.models.registry import MODELS
-from zeroulp.simulator.models.storage.records import SCALINGS
+from zeroulp.simulator.models.storage import SCALINGS
 from zeroulp.simulator.oracles import Oracle
 
 COLUMNS = 128
