@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,10 @@ class Part:
     tensors: Tensors = field(default_factory=dict)
     origin: int = 0
     """The row of the output that row 0 of the tensors gives."""
+
+
+def equal_parts(tensors: Sequence[Tensors], height: int) -> list[Part]:
+    return [Part(range(i * height, (i + 1) * height), x, i * height) for i, x in enumerate(tensors)]
 
 
 def _unchanged(_: "Replay", x: Array) -> Array:
@@ -67,8 +71,6 @@ class Replay:
 
     def set(self, **choices: Any) -> "Replay":
         """With other values in fields of its steps."""
-        if isinstance(self.steps, dict):
-            return replace(self, steps=self.steps | choices)
         return replace(self, steps=replace(self.steps, **choices))
 
     def overriding(self, **methods: Callable[..., Any]) -> "Replay":
@@ -91,10 +93,34 @@ class Replay:
 Change = Callable[[Replay], Replay]
 
 
-def with_step(name: str, change: Callable[..., Any], r: Replay) -> Replay:
-    """With one of the steps wrapped. `change` gets the original, then its arguments."""
-    original = getattr(type(r.steps), name)
-    return r.overriding(**{name: lambda steps, *rest: change(partial(original, steps), *rest)})
+def choosing(**choices: Any) -> Change:
+    """Give other values to fields of the steps."""
+    return lambda r: r.set(**choices)
+
+
+def instead(name: str, method: Callable[..., Any]) -> Change:
+    """Replace a step."""
+    return lambda r: r.overriding(**{name: method})
+
+
+def around(name: str, wrapper: Callable[..., Any], *given: Any) -> Change:
+    """Wrap a step. `wrapper` gets what is given here, then the step's method, then the method's arguments."""
+
+    def change(r: Replay) -> Replay:
+        method = getattr(type(r.steps), name)
+        return r.overriding(**{name: lambda *arguments: wrapper(*given, method, *arguments)})
+
+    return change
+
+
+def before(name: str, change: Callable[[Any], Any]) -> Change:
+    """Change a step's first argument."""
+    return around(name, lambda method, steps, first, *rest: method(steps, change(first), *rest))
+
+
+def after(name: str, change: Callable[[Any], Any]) -> Change:
+    """Change a step's result."""
+    return around(name, lambda method, *arguments: change(method(*arguments)))
 
 
 @dataclass(frozen=True)
@@ -168,10 +194,10 @@ class Subject:
         return self.new_replay(index, rows, cols, {}, None, lambda _: right).giving(right)
 
     def new_replay(
-        self, index: int, rows: Array, cols: Array, tensors: Tensors, steps: Any, *stages: Any
+        self, index: int, rows: Array, cols: Array, tensors: Tensors, steps: Any, *stages: Any, **named: Any
     ) -> Replay:
         shared = self.oracle, self.out_dtype, self.want["out"]
-        return Replay(self.parts, index, rows, cols, tensors, steps, *shared, *stages)
+        return Replay(self.parts, index, rows, cols, tensors, steps, *shared, *stages, **named)
 
     def replays(self, window: Window) -> list[Replay]:
         found = []

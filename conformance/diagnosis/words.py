@@ -1,5 +1,8 @@
 """A set of indices, in words."""
 
+from collections.abc import Iterable
+from itertools import islice
+
 import numpy as np
 
 from zeroulp.simulator.formats import Array
@@ -29,6 +32,11 @@ def _pattern(indices: Array, count: int, noun: str) -> str | None:
         if len(_runs(places)) < 3 and 0.9 * would_be <= size and len(places) < period:
             return f"{noun}s {', '.join(_runs(places))} of every {period}"
     return f"{noun}s {', '.join(runs)}" if len(runs) <= 4 else None
+
+
+def first_few(things: Iterable[object], count: int) -> str:
+    words = [*map(str, islice(things, count + 1))]
+    return ", ".join([*words[:count], "…"] if len(words) > count else words)
 
 
 def has_pattern(indices: Array, count: int) -> bool:

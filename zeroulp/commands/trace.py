@@ -12,16 +12,19 @@ from zeroulp.conformance.dumps.capture import typed_outputs
 from zeroulp.reports.trace import trace_lines
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, bits, type_name, widen
-from zeroulp.simulator.models.tracing import checked_outline, trace_output
+from zeroulp.simulator.oracles import get_oracle
 from zeroulp.simulator.trace import Element
 
 
 def trace(file: Path, at: str, reading: Reading, *, quiet: bool) -> Outcome:
     try:
         capture = load_file(file, reading)
-        outline = checked_outline(capture.problem)
+        # With rows to choose it computes none, and need not wait for Numba.
+        outline = capture.problem.outline(
+            get_oracle("numpy" if capture.problem.model.takes("rows") else "auto")
+        )
         captured, index = typed_outputs(capture, outline), _parse_index(at, outline["out"][0])
-        steps, outputs = trace_output(capture.problem, index)
+        steps, outputs = capture.problem.trace(index)
         compared = [_compare(output, captured.get(output.tensor)) for output in outputs]
     except InputError as error:
         raise InputError(f"{file}: {error}") from None

@@ -1,35 +1,43 @@
 """FlashAttention as a subject, with its faults. A row is one query, and a part is one head."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
-from math import e, log2
 from typing import Any
 
 import numpy as np
 
-from zeroulp.conformance.diagnosis.kinds import LEGAL, Kind
+from zeroulp.conformance.diagnosis.kinds import LEGAL
 from zeroulp.conformance.diagnosis.replay import (
-    Change,
     Hypothesis,
-    Part,
     Replay,
     Subject,
     Tensors,
     Window,
-    with_step,
+    around,
+    before,
+    equal_parts,
 )
 from zeroulp.conformance.diagnosis.stores import through
 from zeroulp.conformance.diagnosis.words import listed
+from zeroulp.conformance.families.attention.common_faults import (
+    FINITE_INFINITIES,
+    LOG2_E,
+    setting,
+    softmax_scale_faults,
+)
 from zeroulp.simulator.formats import Array
-from zeroulp.simulator.models.attention.torch_flash_attention import MAX_SPLITS, Flash, Running, key_limits
+from zeroulp.simulator.models.attention.flash_steps import MAX_SPLITS, Flash, Running
+from zeroulp.simulator.models.attention.torch_flash_attention import FlashPlan
 from zeroulp.simulator.models.matrices import ceil_div
 from zeroulp.simulator.models.model import Problem
 from zeroulp.simulator.oracles import Oracle
 
+_place_fault = partial(Hypothesis, "length_or_head")
+
 
 def _attend(r: Replay) -> dict[str, Array]:
-    x = r.tensors
-    out, lse = r.steps.run(x["q"], x["k"], x["v"], x["limits"])
+    out, lse = r.steps.run(**r.tensors)
     return {"out": out, "out_lse": lse[:, None]}
 
 
@@ -39,132 +47,105 @@ class Flashing(Subject):
 
     def __init__(self, problem: Problem, got: Tensors, want: Tensors, oracle: Oracle) -> None:
         super().__init__(got, want, oracle)
-        q, self.k, self.v = (problem.inputs[name] for name in "qkv")
-        self.flash = Flash.of(q, self.k, problem.params, oracle)
-        self.causal, self.is_causal = (problem.params.get(name, False) for name in ("causal", "is_causal"))
-        (self.batch, self.heads, self.queries, _), self.keys = q.shape, self.k.shape[2]
-        self.group = self.heads // self.k.shape[1]
-        limits = key_limits(self.queries, self.keys, self.causal, self.is_causal)
-        self.parts = [
-            Part(
-                range(i * self.queries, (i + 1) * self.queries),
-                {
-                    "q": q[b, h],
-                    "k": self.k[b, h // self.group],
-                    "v": self.v[b, h // self.group],
-                    "limits": limits,
-                },
-                i * self.queries,
-            )
-            for i, (b, h) in enumerate(np.ndindex(self.batch, self.heads))
+        plan: FlashPlan = problem.plan
+        self.plan, self.params, self.steps = plan, problem.params, replace(plan.steps, form=oracle)
+        self.sizes = batch, heads, queries = plan.q.shape[:3]
+        by_head = [
+            {"q": plan.q[b, h], "k": plan.k[b, h // plan.group], "v": plan.v[b, h // plan.group]}
+            for b, h in np.ndindex(batch, heads)
         ]
+        self.parts = equal_parts(by_head, queries)
 
     def replay(self, index: int, rows: Array, cols: Array) -> Replay:
         x = self.parts[index].tensors
-        tensors = {**x, "q": x["q"][rows], "limits": x["limits"][rows]}
-        return self.new_replay(index, rows, cols, tensors, self.flash, _attend)
+        tensors = {**x, "q": x["q"][rows], "limits": self.plan.limits[rows]}
+        return self.new_replay(index, rows, cols, tensors, self.steps, _attend)
 
     def owner(self, index: Sequence[int]) -> str:
         sequence, head, query = index[:3]
-        return f"sequence {sequence}, head {head}, KV head {head // self.group}, query {query}"
+        return f"sequence {sequence}, head {head}, KV head {head // self.plan.group}, query {query}"
 
     def region_words(self, window: Window) -> str:
-        sizes = self.batch, self.heads, self.queries
-        axes = zip(
-            map(np.unique, np.unravel_index(window.rows, sizes)),
-            sizes,
-            ("sequence", "head", "query row"),
-            strict=True,
-        )
-        return (
-            " of ".join(reversed([listed(*axis) for axis in axes if len(axis[0]) < axis[1]]))
-            or f"{len(window.rows):,} queries"
-        )
+        indices = map(np.unique, np.unravel_index(window.rows, self.sizes))
+        axes = zip(indices, self.sizes, ("sequence", "head", "query row"), strict=True)
+        words = [listed(some, count, noun) for some, count, noun in axes if len(some) < count]
+        return " of ".join(reversed(words)) or f"{len(window.rows):,} queries"
 
 
-def _with(**fields: Any) -> Change:
-    return lambda r: r.set(**fields)
+def _masked(lead: int, r: Replay) -> Replay:
+    """Query i sees the keys below i + lead."""
+    return r.put(limits=(r.rows + lead).clip(0, len(r.tensors["k"])))
 
 
-def _limited(limits: Callable[[Replay], Array], r: Replay) -> Replay:
-    return r.put(limits=np.broadcast_to(limits(r), r.rows.shape).clip(0, len(r.tensors["k"])))
+def _cut(keys: int, r: Replay) -> Replay:
+    return r.put(limits=np.minimum(r.tensors["limits"], keys))
 
 
-def _unrescaled(field: str, step: Any, state: Running, *rest: Any) -> Running:
-    """A state that has the new maximum already is not rescaled."""
-    right = step(state, *rest)
-    return Running(
-        *right._replace(**{field: getattr(step(state._replace(maximum=right.maximum), *rest), field)})
-    )
+def _mask_faults(subject: Flashing) -> Iterator[Hypothesis]:
+    keys = subject.plan.k.shape[2]
+    top_left, bottom_right = 1, keys - subject.plan.q.shape[2] + 1
 
+    def mask(text: str, lead: int) -> Hypothesis:
+        return _place_fault(text, partial(_masked, lead))
 
-def _finite_mask(value: float, step: Any, state: Running, scores: Array, *rest: Any) -> Any:
-    return step(state, np.where(scores == -np.inf, np.float32(value), scores), *rest)
-
-
-def _mask_faults(subject: Flashing) -> Iterator[tuple[str, Callable[[Replay], Any]]]:
-    keys, offset = subject.keys, subject.keys - subject.queries
-    if subject.is_causal:
-        yield "there is no causal mask (is_causal=false)", lambda r: keys
-        yield "the causal mask hides the diagonal", lambda r: r.rows
-        yield "the causal mask shows one key too many", lambda r: r.rows + 2
-        yield "the causal mask ends at the last query and the last key", lambda r: r.rows + offset + 1
-    elif subject.causal:
-        yield "there is no causal mask (causal=false)", lambda r: keys
-        yield "the causal mask hides the diagonal", lambda r: r.rows + offset
-        yield "the causal mask shows one key too many", lambda r: r.rows + offset + 2
+    is_top_left = subject.params.get("is_causal")
+    if is_top_left or subject.params.get("causal"):
+        parameter, lead = ("is_causal", top_left) if is_top_left else ("causal", bottom_right)
+        yield mask(f"there is no causal mask ({parameter}=false)", keys)
+        yield mask("the causal mask hides the diagonal", lead - 1)
+        yield mask("the causal mask shows one key too many", lead + 1)
     else:
-        yield "there is a causal mask (causal=true)", lambda r: r.rows + offset + 1
-    yield "the causal mask starts at the first query and the first key", lambda r: r.rows + 1
-    yield "the last key is dropped", lambda r: np.minimum(r.tensors["limits"], keys - 1)
+        yield mask("there is a causal mask (causal=true)", bottom_right)
+    if is_top_left:
+        yield mask("the causal mask ends at the last query and the last key", bottom_right)
+    yield mask("the causal mask starts at the first query and the first key", top_left)
+    yield _place_fault("the last key is dropped", partial(_cut, keys - 1))
     for size in (16, 32, 64, 128, 256):
-        yield (
-            f"the keys are cut to a multiple of {size}",
-            partial(lambda n, r: np.minimum(r.tensors["limits"], keys // n * n), size),
-        )
+        yield _place_fault(f"the keys are cut to a multiple of {size}", partial(_cut, keys // size * size))
 
 
-def _other_head(subject: Flashing, which: Callable[[int, int], tuple[int, int]], r: Replay) -> Replay:
-    b, h = which(*divmod(r.index, subject.heads))
-    return r.put(k=subject.k[b, h % subject.k.shape[1]], v=subject.v[b, h % subject.k.shape[1]])
+def _other_head(plan: FlashPlan, which: Callable[[int, int], tuple[int, int]], r: Replay) -> Replay:
+    b, h = which(*divmod(r.index, plan.q.shape[1]))
+    return r.put(k=plan.k[b, h], v=plan.v[b, h])
+
+
+def _unrescaled(field: str, step: Any, steps: Flash, state: Running, *rest: Any) -> Any:
+    """A state that has the new maximum already is not rescaled."""
+    right = step(steps, state, *rest)
+    unscaled = step(steps, state._replace(maximum=right.maximum), *rest)
+    return right._replace(**{field: getattr(unscaled, field)})
+
+
+def _finite_mask(value: float, step: Any, steps: Flash, state: Running, scores: Array, *rest: Any) -> Any:
+    return step(steps, state, np.where(scores == -np.inf, np.float32(value), scores), *rest)
+
+
+def _in_base_2(combine: Any, steps: Flash, outputs: Array, lses: Array) -> Any:
+    return combine(steps, outputs, lses * np.float32(LOG2_E))
 
 
 def flash_faults(subject: Flashing) -> Iterator[Hypothesis]:
-    flash, most = subject.flash, min(MAX_SPLITS, ceil_div(subject.keys, 64))
-    for splits in (count for count in range(1, most + 1) if count != flash.splits):
-        yield Hypothesis(LEGAL, f"the keys are split in another way (splits={splits})", _with(splits=splits))
-    for words, limits in _mask_faults(subject):
-        yield Hypothesis("length_or_head", words, partial(_limited, limits))
+    plan = subject.plan
+    for splits in range(1, min(MAX_SPLITS, ceil_div(plan.k.shape[2], 64)) + 1):
+        if splits != plan.steps.splits:
+            yield setting(LEGAL, "the keys are split in another way", splits=splits)
+    yield from _mask_faults(subject)
     heads: dict[str, Callable[[int, int], tuple[int, int]]] = {
-        "query head h reads KV head h mod the number of KV heads": lambda b, h: (b, h),
+        "query head h reads KV head h mod the number of KV heads": lambda b, h: (b, h % plan.k.shape[1]),
         "every query head reads KV head 0": lambda b, h: (b, 0),
-        "every sequence reads the first one's K and V": lambda b, h: (0, h // subject.group),
+        "every sequence reads the first one's K and V": lambda b, h: (0, h // plan.group),
     }
-    for words, which in heads.items():
-        yield Hypothesis("length_or_head", words, partial(_other_head, subject, which))
-    scales: tuple[tuple[Kind, str, float], ...] = (
-        ("scale_misuse", "the softmax scale is left out (scale=1)", 1.0),
-        ("scale_misuse", "the softmax scale is applied twice", float(flash.scale) ** 2),
-        ("merge_weights", "exp2 is used without the factor log2(e)", float(flash.scale) / log2(e)),
-        ("merge_weights", "the factor log2(e) is applied twice", float(flash.scale) * log2(e)),
-    )
-    for kind, words, scale in scales:
-        yield Hypothesis(kind, words, _with(scale=np.float32(scale)))
+    for text, which in heads.items():
+        yield _place_fault(text, partial(_other_head, plan, which))
+    yield from softmax_scale_faults("scale", plan.steps.scale, 1.0)
     for field, what in (("output", "output"), ("sums", "sum")):
         text = f"a new maximum does not rescale the running {what}"
-        yield Hypothesis("merge_weights", text, partial(with_step, "step", partial(_unrescaled, field)))
-    for value in (-5e4, -1e4, -65504, -1e9):
+        yield Hypothesis("merge_weights", text, around("step", _unrescaled, field))
+    for value in FINITE_INFINITIES:
         text = f"{value:g} stands in for −∞ in masks"
-        yield Hypothesis("finite_infinity", text, partial(with_step, "step", partial(_finite_mask, value)))
-    for name in ("f16", "bf16") if flash.splits > 1 else ():
-        narrowed = partial(lambda f, combine, outputs, lses: combine(through(outputs, f), lses), name)
-        yield Hypothesis(
-            "narrow_partials",
-            f"each split's output is kept in {name}",
-            partial(with_step, "combine", narrowed),
-        )
+        yield Hypothesis("finite_infinity", text, around("step", _finite_mask, value))
+    for name in ("f16", "bf16") if plan.steps.splits > 1 else ():
+        text = f"each split's output is kept in {name}"
+        yield Hypothesis("narrow_partials", text, before("combine", partial(through, name=name)))
     text = "the splits are merged with log2 taken for the natural logarithm"
-    in_base_2 = partial(
-        with_step, "combine", lambda combine, outputs, lses: combine(outputs, lses * np.float32(log2(e)))
-    )
-    yield Hypothesis("merge_weights", text, in_base_2)
+    yield Hypothesis("merge_weights", text, around("combine", _in_base_2))

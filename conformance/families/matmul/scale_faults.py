@@ -8,8 +8,8 @@ import numpy as np
 
 from zeroulp.conformance.diagnosis.kinds import Kind
 from zeroulp.conformance.diagnosis.replay import Hypothesis, Replay
-from zeroulp.conformance.diagnosis.stores import through
 from zeroulp.conformance.families.matmul.subject import Multiplying, gathered, operand_rows
+from zeroulp.conformance.families.scale_values import VALUE_FAULTS
 from zeroulp.simulator.formats import Array
 from zeroulp.simulator.models.matrices import ceil_div
 from zeroulp.simulator.models.storage import Granularity
@@ -19,23 +19,6 @@ Reader = Callable[[Array, Array, Array], Array]
 
 _SIDES = {"A's": "a", "B's": "b", "A's and B's": "ab"}
 _TILES = (8, 16, 32, 64, 128, 256)
-
-VALUE_FAULTS: tuple[tuple[Kind, str, Callable[[Array], Array]], ...] = (
-    ("scale_misuse", "are ignored", np.ones_like),
-    ("scale_misuse", "are applied twice", np.square),
-    ("scale_misuse", "are inverted", np.reciprocal),
-    ("scale_power_of_two", "are rounded up to a power of two", lambda s: _power_of_two(s, np.ceil)),
-    ("scale_power_of_two", "are rounded down to a power of two", lambda s: _power_of_two(s, np.floor)),
-    ("scale_power_of_two", "are rounded to the nearest power of two", lambda s: _power_of_two(s, np.rint)),
-    ("double_rounding", "are rounded to bf16", partial(through, name="bf16")),
-    ("double_rounding", "are rounded to f16", partial(through, name="f16")),
-)
-
-
-def _power_of_two(scales: Array, whole: Callable[[Array], Array]) -> Array:
-    return np.asarray(
-        np.copysign(np.exp2(whole(np.log2(np.abs(scales), dtype=np.float64))), scales), np.float32
-    )
 
 
 def _read(sides: str, reader: Reader, r: Replay) -> Replay:

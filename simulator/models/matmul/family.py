@@ -1,18 +1,16 @@
 """What makes a model of this family out of a function that checks its arguments and gives a `Product`."""
 
-import functools
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, ParamSpec, TypedDict
 
-from zeroulp.simulator.float_mode import in_default_mode
 from zeroulp.simulator.formats import Array
 from zeroulp.simulator.models.coverage import Coverage
 from zeroulp.simulator.models.matmul.product import Product
 from zeroulp.simulator.models.matmul.steps import Gemm
 from zeroulp.simulator.models.matrices import Selection
 from zeroulp.simulator.models.model import Model, Problem
-from zeroulp.simulator.models.parameters import OPTIONS, checked
+from zeroulp.simulator.models.plans import planner, runs_plan
 from zeroulp.simulator.models.storage import HALVES, Granularity, Storage
 from zeroulp.simulator.oracles import Oracle
 
@@ -36,35 +34,12 @@ class Options(TypedDict, total=False):
 
 def runs_product(architectures: Coverage) -> Callable[[Callable[_P, Product]], Callable[_P, Array]]:
     """Make the function compute the product that it describes. It must end in `**_: Unpack[Options]`."""
-
-    def decorate(describe: Callable[_P, Product]) -> Callable[_P, Array]:
-        *own, _ = inspect.signature(describe).parameters.values()
-        _, *options = inspect.signature(Product.run).parameters.values()
-        options = [option.replace(kind=option.KEYWORD_ONLY) for option in options]
-        signature = inspect.Signature([*own, *options], return_annotation=Array)
-
-        @checked(architectures)
-        @functools.wraps(describe)
-        def plan(*args: _P.args, **kwargs: _P.kwargs) -> Product:
-            if unknown := kwargs.keys() - signature.parameters.keys():
-                raise TypeError(f"{describe.__name__}() got an unexpected keyword argument {min(unknown)!r}")
-            return describe(*args, **kwargs).checked()
-
-        @in_default_mode
-        @functools.wraps(plan)
-        def run(*args: _P.args, **kwargs: _P.kwargs) -> Array:
-            chosen: Any = {name: kwargs[name] for name in OPTIONS if name in kwargs}
-            return plan(*args, **kwargs).run(**chosen)
-
-        vars(run).update(__signature__=signature, plan=plan)
-        return run
-
-    return decorate
+    return runs_plan(architectures, Product.checked)
 
 
 def product_model(name: str, function: Callable[..., Array], storage: Storage, **fields: Any) -> Model:
     """The model of a function that `runs_product`. `fields` are further ones of `Model`."""
-    plan = vars(function)["plan"]
+    plan = planner(function)
 
     def float64(*tensors: Array, rows: Selection = None, cols: Selection = None, **arguments: Any) -> Array:
         product: Product = plan(*tensors, **arguments)

@@ -5,17 +5,19 @@ the same, but with the zero at the middle of the row's range, since their codes 
 """
 
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, Unpack, get_args
 
 import numpy as np
 
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import FORMATS, Array, Format, bits, get_format, round_to, type_name, widen
+from zeroulp.simulator.models.blockwise import Blockwise
 from zeroulp.simulator.models.codes import as_format
 from zeroulp.simulator.models.coverage import HOPPERS_SFU
 from zeroulp.simulator.models.matrices import require_format, require_shape, shape_text
-from zeroulp.simulator.models.model import Model
+from zeroulp.simulator.models.model import Model, Outline
 from zeroulp.simulator.models.parameters import checked
+from zeroulp.simulator.models.plans import OracleOption, planner, runs_plan
 from zeroulp.simulator.models.storage import HALVES, Storage
 from zeroulp.simulator.oracles import Oracle, get_oracle
 
@@ -32,40 +34,44 @@ class QuantizedKv(NamedTuple):
 
 @dataclass(frozen=True)
 class KvSteps:
-    """All that comes before the last rounding."""
-
     fmt: Format
     code_format: Format
-    form: Oracle
-    divisor: int | None = None
-
-    @property
-    def span(self) -> int:
-        return self.divisor or _SPAN[self.code_format.name]
+    span: int
 
     def extremes(self, x: Array) -> tuple[Array, Array]:
         return _lowest(x), -_lowest(-x)
 
-    def normalised(self, x: Array, scale: Array, zero: Array) -> Array:
-        form, fmt = self.form, self.fmt
-        inverse = round_to(form.sfu("rcp.approx.ftz", scale.astype(np.float32)), fmt)
-        y = form.fma16(form.fma16(zero[..., None], -1.0, x, fmt), inverse[..., None], -0.0, fmt)
+    def normalised(self, x: Array, scale: Array, zero: Array, form: Oracle) -> Array:
+        inverse = round_to(form.sfu("rcp.approx.ftz", scale.astype(np.float32)), self.fmt)
+        y = form.fma16(form.fma16(zero[..., None], -1.0, x, self.fmt), inverse[..., None], -0.0, self.fmt)
         return np.where(np.isnan(y), 0, y)
 
-    def scaled(self, x: Array) -> tuple[Array, Array, Array]:
-        form, (low, high) = self.form, self.extremes(x)
+    def scaled(self, x: Array, form: Oracle) -> QuantizedKv:
+        """The outputs for float32 x, before `out` is rounded to codes."""
+        low, high = self.extremes(x)
         scale = round_to(form.mul(form.add(high, -low, ftz=True), 1 / self.span, ftz=True), self.fmt)
-        middle = (
-            form.fma(high, 0.5, form.mul(low, 0.5, ftz=True), ftz=True) if self.code_format.signed else low
-        )
-        zero = round_to(middle, self.fmt)
-        return self.normalised(x, scale, zero), scale, zero
+        zero = form.fma(high, 0.5, form.mul(low, 0.5, ftz=True), ftz=True) if self.code_format.signed else low
+        zero = round_to(zero, self.fmt)
+        return QuantizedKv(self.normalised(x, scale, zero, form), scale, zero)
+
+    def outline(self, x: Array) -> Outline:
+        by_row = x.shape[:2], x.dtype
+        return {"out": (x.shape, self.code_format.dtype), "out_scale": by_row, "out_zero": by_row}
+
+    def run(self, x: Array, form: Oracle) -> QuantizedKv:
+        codes, scales, zeros = (np.empty(*output) for output in self.outline(x).values())
+        stride = max(_CHUNK_ELEMENTS // max(x.shape[1] * x.shape[2], 1), 1)
+        for start in range(0, len(x), stride):
+            tokens = slice(start, start + stride)
+            values, scales[tokens], zeros[tokens] = self.scaled(x[tokens].astype(np.float32), form)
+            codes[tokens] = form.round_to(values, self.code_format, saturate=True)
+        return QuantizedKv(codes, scales, zeros)
 
 
-@checked(HOPPERS_SFU)
+@runs_plan(HOPPERS_SFU)
 def lmdeploy_quantize_kv(
-    x: Array, *, kv_format: CodeFormat, arch: str = "hopper", oracle: str | Oracle = "auto"
-) -> QuantizedKv:
+    x: Array, *, kv_format: CodeFormat, arch: str = "hopper", **_: Unpack[OracleOption]
+) -> Blockwise[QuantizedKv]:
     """Codes for f16 or bf16 x [tokens, H, D], and a scale and zero of its type for each row of D.
 
     In f16 a scale of 2^-16 or less has no finite reciprocal, and the row collapses to its extreme codes.
@@ -73,16 +79,8 @@ def lmdeploy_quantize_kv(
     require_format("x", x, "f16", "bf16")
     if x.ndim != 3 or not x.shape[2]:
         raise InputError(f"x is {shape_text(x)}, but must be [tokens, heads, D]")
-    code_format = FORMATS[kv_format]
-    steps = KvSteps(get_format(x.dtype), code_format, get_oracle(oracle))
-    result = QuantizedKv(np.empty(x.shape, code_format.dtype), *np.empty((2, *x.shape[:2]), x.dtype))
-    stride = max(_CHUNK_ELEMENTS // max(x.shape[1] * x.shape[2], 1), 1)
-    for start in range(0, len(x), stride):
-        values, scale, zero = steps.scaled(x[start : start + stride].astype(np.float32))
-        parts = steps.form.round_to(values, code_format, saturate=True), scale, zero
-        for whole, part in zip(result, parts, strict=True):
-            whole[start : start + stride] = part
-    return result
+    steps = KvSteps(get_format(x.dtype), FORMATS[kv_format], _SPAN[kv_format])
+    return Blockwise(steps, x, (1, 1, x.shape[2]))
 
 
 def _lowest(x: Array) -> Array:
@@ -151,6 +149,7 @@ MODEL = Model(
     ("out", "out_scale", "out_zero"),
     hazards=_hazards,
     storage=Storage({"x": HALVES}, {"x": 3}),
-    family="quantise",
+    family="quantise_kv",
+    plan=planner(lmdeploy_quantize_kv),
     searched={"kv_format": get_args(CodeFormat)},
 )

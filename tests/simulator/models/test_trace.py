@@ -14,9 +14,9 @@ from zeroulp.conformance.dumps.readers.tensor_files import serialise
 from zeroulp.conformance.inputs import Draws, special_values
 from zeroulp.simulator.formats import E4M3, E5M2, bits, round_to, widen
 from zeroulp.simulator.models.matrices import narrow
+from zeroulp.simulator.models.model import outline_of
 from zeroulp.simulator.models.quantise.lmdeploy_quantize_kv import lmdeploy_quantize_kv
 from zeroulp.simulator.models.registry import MODELS
-from zeroulp.simulator.models.tracing import trace_output
 from zeroulp.simulator.oracles import get_oracle
 
 CAPTURED = sorted((Path(zeroulp.conformance.__file__).parent / "data").glob("*_*/*.safetensors"))
@@ -102,7 +102,7 @@ def test_a_trace_ends_in_what_predict_gives(source):
     want = problem.predict(get_oracle())
     for flat in {0, want["out"].size * 4 // 7, want["out"].size - 1}:
         index = tuple(map(int, np.unravel_index(flat, want["out"].shape)))
-        steps, outputs = trace_output(problem, index)
+        steps, outputs = problem.trace(index)
         assert [output.tensor for output in outputs] == list(problem.model.outputs)
         for tensor, at, value in outputs:
             assert value.tobytes() == want[tensor][at].tobytes()
@@ -113,11 +113,22 @@ def test_a_trace_ends_in_what_predict_gives(source):
             np.testing.assert_equal(steps[-1]["value"], widen(stored))
 
 
+@pytest.mark.parametrize("name", MADE_UP)
+def test_an_outline_computes_nothing_and_is_that_of_the_outputs(name):
+    problem = problem_of(name)
+    if problem.model.on_request:
+        problem = problem.with_params(partials=True)
+    if problem.model.plan:
+        assert problem.outline(None) == outline_of(problem.predict(get_oracle()))
+    else:
+        assert problem.model.name == "mma"
+
+
 def test_a_step_tells_what_it_cut():
     a, b = np.zeros((2, 1, 64), E4M3.dtype)
     a[0, :3], b[0, :3] = [256, 1.125, 8], [256, 1, 1]  # the grid is 2^(16 - 13), so 1.125 goes and 8 stays
     a[0, 32], b[0, 32] = 256, 256  # the carry then pushes 8 off the sum
-    first, second = trace_output(MODELS["gemm"].bind({"a": a, "b": b}, {}), (0, 0)).steps
+    first, second = MODELS["gemm"].bind({"a": a, "b": b}, {}).trace((0, 0)).steps
     keys = "k", "exponent", "terms_cut", "term_bits_lost", "sum_bits_lost", "lost", "value"
     assert [first[key] for key in keys] == [[0, 31], 16, 1, 6, 0, 1.125, 65544]
     assert [second[key] for key in keys] == [[32, 63], 16, 0, 0, 1, 8, 131072]
@@ -126,7 +137,7 @@ def test_a_step_tells_what_it_cut():
 def test_steps_name_the_k_that_they_take():
     problem = problem_of("gated")
     a, b = widen(problem.inputs["a"][2]), widen(problem.inputs["b"][1])
-    steps = [step for step in trace_output(problem, (3, 1)).steps if step["op"] == "mma"]
+    steps = [step for step in problem.trace((3, 1)).steps if step["op"] == "mma"]
     assert sum(step["k"][1] + 1 - step["k"][0] for step in steps) == 2 * 200
     for before, step in zip([None, *steps], steps, strict=False):
         ks, start = slice(step["k"][0], step["k"][1] + 1), 0 if step["starts_chain"] else before["value"]
@@ -136,7 +147,7 @@ def test_steps_name_the_k_that_they_take():
 
 def test_scales_are_named_and_belong_to_the_batch():
     problem = problem_of("batch")
-    total, scales, *_ = trace_output(problem, (2, 1, 4)).steps
+    total, scales, *_ = problem.trace((2, 1, 4)).steps
     assert total["value"] == widen(problem.inputs["a"][2, 1]) @ widen(problem.inputs["b"][4])
     assert dict(zip(scales["names"], scales["operands"], strict=True)) == {
         "scale_a": problem.inputs["scale_a"][2, 1, 0],
@@ -147,7 +158,7 @@ def test_scales_are_named_and_belong_to_the_batch():
 def test_attention_gives_tiles_then_the_splits_that_predict_gives():
     problem = problem_of("merge")
     want = replace(problem, params={**problem.params, "partials": True}).predict(get_oracle())
-    steps = trace_output(problem, (2, 3, 5)).steps
+    steps = problem.trace((2, 3, 5)).steps
     assert [step["op"] for step in steps] == ["tile", "tile", "split"] * 3 + ["merge", "store"]
     assert [step["tokens"] for step in steps[6:9]] == [[320, 329], [256, 319], [256, 329]]
     for slot in range(3):

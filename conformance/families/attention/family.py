@@ -1,0 +1,21 @@
+"""The two families of attention: decoding over a cache, and FlashAttention."""
+
+from collections.abc import Iterator
+
+from zeroulp.conformance.diagnosis.replay import Hypothesis
+from zeroulp.conformance.families.attention.cache_faults import cache_faults
+from zeroulp.conformance.families.attention.decode import Decoding
+from zeroulp.conformance.families.attention.flash import Flashing, flash_faults
+from zeroulp.conformance.families.attention.sample import cache_sample
+from zeroulp.conformance.families.attention.search import cache_readings, decode_spaces, flash_spaces
+from zeroulp.conformance.families.attention.softmax_faults import legal_softmaxes, softmax_faults
+from zeroulp.conformance.families.family import Family
+
+
+def _decode_faults(subject: Decoding) -> Iterator[Hypothesis]:
+    for listed in (legal_softmaxes, softmax_faults, cache_faults):
+        yield from listed(subject)
+
+
+DECODE = Family(Decoding, _decode_faults, decode_spaces, ("arch",), cache_readings, cache_sample)
+FLASH = Family(Flashing, flash_faults, flash_spaces)
