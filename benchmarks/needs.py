@@ -2,9 +2,8 @@
 
 import sys
 
-from zeroulp.conformance.bench.timing import cuda_torch
+from zeroulp.conformance.bench.timing import cuda_torch, hopper_cupy
 from zeroulp.device.errors import DeviceUnavailable
-from zeroulp.device.machine import find_gpu, import_cupy, require_hopper
 
 
 def _stop(reason):
@@ -14,8 +13,7 @@ def _stop(reason):
 
 def cupy_on_hopper():
     try:
-        require_hopper(find_gpu())
-        return import_cupy()
+        return hopper_cupy()
     except DeviceUnavailable as error:
         _stop(error)
 

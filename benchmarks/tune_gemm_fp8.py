@@ -7,7 +7,8 @@ from dataclasses import replace
 from functools import partial
 
 from benchmarks.needs import cupy_on_hopper, torch_on_gpu
-from zeroulp.conformance.bench.gemm_fp8 import SHAPES, on_gpu, random_problem, torch_peer
+from zeroulp.conformance.bench.gemms import FP8_SHAPES, fp8_on_gpu, torch_scaled_mm
+from zeroulp.conformance.bench.inputs import fp8_problem
 from zeroulp.conformance.bench.timing import gpu_seconds
 from zeroulp.device import GemmFp8Config, gemm_fp8
 from zeroulp.device.kernels.gemm_fp8 import COSTS
@@ -22,8 +23,8 @@ CANDIDATES = [
 
 def speeds(m, n, k):
     """Each candidate's speed over PyTorch's, marked with ! where any bit differs from PyTorch's."""
-    arrays = on_gpu(random_problem(m, n, k))
-    peer = torch_peer(torch, arrays)
+    arrays = fp8_on_gpu(fp8_problem(m, n, k))
+    peer = torch_scaled_mm(arrays, torch)
     want = cupy.from_dlpack(peer().view(torch.int16)).view("uint16")
     launches = [
         partial(gemm_fp8, **arrays, out=cupy.zeros_like(want), config=config) for config in CANDIDATES
@@ -35,7 +36,7 @@ def speeds(m, n, k):
 
 
 if __name__ == "__main__":
-    print(*SHAPES)
-    columns = [speeds(*shape) for shape in SHAPES]
+    print(*FP8_SHAPES)
+    columns = [speeds(*shape) for shape in FP8_SHAPES]
     for label, *cells in zip(["PyTorch, TFLOP/s", *CANDIDATES], *columns, strict=True):
         print(*cells, label)

@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from benchmarks.needs import cupy_on_hopper, torch_on_gpu
-from zeroulp.conformance.bench.epilogues import halves, in_rotation, int8_problem
+from zeroulp.conformance.bench.gemms import in_rotation, torch_int_mm, torch_matmul
+from zeroulp.conformance.bench.inputs import halves, int8_problem
 from zeroulp.conformance.bench.timing import LAUNCHES, gpu_seconds
 from zeroulp.conformance.observe.host import all_to_cupy
 from zeroulp.device import SplitKWorkspace, Tiling, gemm_int8, gemm_split_k
@@ -68,14 +69,14 @@ def tune_split_k(m, n, k):
             gemm_split_k, a, out=out, tiling=tiling(shape), workspace=SplitKWorkspace(), **params
         )
         candidates[shape, cut] = in_rotation(launch, weights)
-    peer = in_rotation(partial(torch.matmul, torch.from_dlpack(a)), [torch.from_dlpack(w).T for w in weights])
+    peer = torch_matmul(a, weights, torch)
     report(f"f16 {m}×{n}×{k}", peer, candidates)
 
 
 def tune_int8(size):
     arrays = all_to_cupy(int8_problem(size))
     launch = partial(gemm_int8, **arrays, out=cupy.zeros((size, size), "u2"))
-    peer = partial(torch._int_mm, torch.from_dlpack(arrays["a"]), torch.from_dlpack(arrays["b"]).T)
+    peer = torch_int_mm(arrays, torch)
     tilings = {"wgmma": "wgmma"} | {shape: tiling(shape) for shape in INT8}
     report(f"int8 {size}³", peer, {label: partial(launch, tiling=value) for label, value in tilings.items()})
 

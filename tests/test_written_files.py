@@ -37,7 +37,7 @@ def lab(cli, monkeypatch):
     point = {"operations": 1e12, "bytes": 1e9, "seconds": 1e-3}
     monkeypatch.setattr(bench, "select", lambda benchmarks, *_: list(benchmarks)[:1])
     monkeypatch.setattr(
-        bench, "measure", lambda x: Measurement(x.name, "µs", 1.0, hardware="H100", roofline=point)
+        bench, "measure", lambda x: Measurement("µs", 1.0, name=x.name, hardware="H100", roofline=point)
     )
     return cli
 

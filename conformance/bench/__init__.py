@@ -1,17 +1,26 @@
 """What `zeroulp bench` measures."""
 
-from zeroulp.conformance.bench import attention, epilogues, gemm_fp8, gpu_oracle, launches, oracle
-from zeroulp.conformance.bench.timing import Benchmark, Measurement
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from zeroulp.conformance.bench import attention, gemms, launches, oracle
+from zeroulp.conformance.bench.timing import Measurement
 from zeroulp.device.errors import DeviceUnavailable
 
 
+@dataclass(frozen=True)
+class Benchmark:
+    name: str
+    run: Callable[[], Measurement]
+
+
 def all_benchmarks() -> list[Benchmark]:
-    modules = gemm_fp8, epilogues, attention, launches, oracle, gpu_oracle
-    return [benchmark for module in modules for benchmark in module.benchmarks()]
+    modules = gemms, attention, launches, oracle
+    return [Benchmark(name, run) for module in modules for name, run in module.benchmarks()]
 
 
 def measure(benchmark: Benchmark) -> Measurement:
     try:
-        return benchmark.measure(benchmark.name)
+        return replace(benchmark.run(), name=benchmark.name)
     except DeviceUnavailable as error:
-        return Measurement(benchmark.name, note=f"not run: {error}")
+        return Measurement(name=benchmark.name, note=f"not run: {error}")

@@ -3,26 +3,27 @@
 import platform
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from zeroulp.conformance.gpu_oracle import choose_oracle, predict_with
-from zeroulp.device.machine import find_gpu, import_cupy
+from zeroulp.device.machine import find_gpu, import_cupy, require_hopper
 from zeroulp.simulator.formats import Array, bits
 from zeroulp.simulator.models.registry import get_model
 
 LAUNCHES = 8  # in one graph
 ROUNDS = 9
+NO_TORCH = "no peer: PyTorch with CUDA is not installed"
 
 
 @dataclass(frozen=True)
 class Measurement:
-    name: str
+    name: str = field(default="", kw_only=True)
     unit: str = ""
     ours: float | None = None
     peer: float | None = None
@@ -35,10 +36,14 @@ class Measurement:
     """Of a kernel's launch: `operations`, the least `bytes` that it moves, and `seconds`."""
 
 
-@dataclass(frozen=True)
-class Benchmark:
-    name: str
-    measure: Callable[[str], Measurement]
+Work = Callable[[], Any]
+Benchmarks = Iterator[tuple[str, Callable[[], Measurement]]]
+
+
+def hopper_cupy() -> Any:
+    """CuPy, if the GPU is a Hopper. Raises `DeviceUnavailable` otherwise."""
+    require_hopper(find_gpu())
+    return import_cupy()
 
 
 def cuda_torch() -> Any:
@@ -50,19 +55,29 @@ def cuda_torch() -> Any:
     return torch if torch.cuda.is_available() else None
 
 
-def cpu_seconds(works: Sequence[Callable[[], object]], rounds: int = 7) -> list[float]:
-    """The median time of each, after one run to warm up."""
+class Timed(NamedTuple):
+    seconds: float
+    outputs: list[Any]
 
-    def seconds(work: Callable[[], object]) -> float:
+
+def in_turn(works: Sequence[Work], runs: int) -> list[Timed]:
+    """Run each so many times on the CPU. Gives all its outputs, and its median time after the first run."""
+    outputs: list[list[Any]] = [[] for _ in works]
+    seconds = np.empty((runs, len(works)))
+    for run, which in np.ndindex(seconds.shape):
         start = time.perf_counter()
-        work()
-        return time.perf_counter() - start
-
-    times = [[seconds(work) for work in works] for _ in range(rounds + 1)]
-    return [statistics.median(column) for column in zip(*times[1:], strict=True)]
+        outputs[which].append(works[which]())
+        seconds[run, which] = time.perf_counter() - start
+    return list(map(Timed, np.median(seconds[1:], axis=0).tolist(), outputs))
 
 
-def gpu_seconds(launches: Sequence[Callable[[], object]], per_graph: int = LAUNCHES) -> list[float]:
+def medians(clock: Callable[[Any], float], works: Sequence[Any]) -> list[float]:
+    """The median of what `clock` gives for each work, over rounds in which they take turns."""
+    times = [[clock(work) for work in works] for _ in range(ROUNDS)]
+    return [statistics.median(column) for column in zip(*times, strict=True)]
+
+
+def gpu_seconds(launches: Sequence[Work]) -> list[float]:
     """The median time of one launch of each, from replays of a CUDA graph. They run on the current stream."""
     cuda, torch = import_cupy().cuda, cuda_torch()
     cuda.runtime.deviceSynchronize()
@@ -72,7 +87,7 @@ def gpu_seconds(launches: Sequence[Callable[[], object]], per_graph: int = LAUNC
             launch()  # compiles, and fills the allocators' pools, neither of which a capture allows
             stream.synchronize()
             stream.begin_capture()
-            for _ in range(per_graph):
+            for _ in range(LAUNCHES):
                 launch()
             graphs.append(stream.end_capture())
 
@@ -86,10 +101,9 @@ def gpu_seconds(launches: Sequence[Callable[[], object]], per_graph: int = LAUNC
         graph.launch(stream)
         end.record(stream)
         end.synchronize()
-        return float(cuda.get_elapsed_time(start, end)) / 1000 / per_graph
+        return float(cuda.get_elapsed_time(start, end)) / 1000 / LAUNCHES
 
-    times = [[replay(graph) for graph in graphs] for _ in range(ROUNDS)]
-    return [statistics.median(column) for column in zip(*times, strict=True)]
+    return medians(replay, graphs)
 
 
 def copy_bytes_a_second() -> float:
@@ -119,37 +133,8 @@ def count_differing(got: Array, want: Array) -> int:
     return int(np.count_nonzero(bits(got) != bits(want)))
 
 
-def kernel_beside_torch(
-    name: str,
-    unit: str,
-    operations: float,
-    moved_bytes: float,
-    ours: Callable[[], object],
-    peer_name: str,
-    make_peer: Callable[[Any], Callable[[], object]],
-    out: Any,
-    want: Array,
-) -> Measurement:
-    """A unit of GB/s counts the bytes, and any other the operations. `out` must come to equal `want`."""
-    launches, note = [ours], "no peer: PyTorch with CUDA is not installed"
-    if torch := cuda_torch():
-        try:
-            (peer := make_peer(torch))()
-        except (RuntimeError, ValueError):
-            note = f"no peer: PyTorch {torch.__version__} refuses this call"
-        else:
-            launches, note = [ours, peer], ""
-    times, work = gpu_seconds(launches), moved_bytes / 1e9 if unit == "GB/s" else operations / 1e12
-    rate, peer_rate, *_ = *(work / seconds for seconds in times), None
-    roofline = {"operations": operations, "bytes": moved_bytes, "seconds": times[0]}
-    mismatches = count_differing(bits(out.get()), bits(want))
-    peer_name = "" if note else f"{peer_name} {torch.__version__}"
-    return Measurement(name, unit, rate, peer_rate, peer_name, mismatches, find_gpu().name, note, roofline)
-
-
 def cpu_name() -> str:
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
-    return next(
-        (line.partition(":")[2].strip() for line in lines if "model name" in line), platform.machine()
-    )
+    names = [line.partition(":")[2].strip() for line in lines if "model name" in line]
+    return names[0] if names else platform.machine()

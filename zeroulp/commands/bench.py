@@ -21,35 +21,24 @@ def bench(keyword: str | None, plot: Path | None, force: bool, *, quiet: bool) -
             measured.append(measure(benchmark))
     ran = [m for m in measured if m.ours is not None]
     if not quiet and ran:
-        rows = [("benchmark", "unit", "ours", "peer", "ratio", "mismatches", "peer and hardware")]
-        for m in ran:
-            peer, ratio = (f"{m.peer:.4g}", f"{_speed_up(m):.3g}×") if m.peer else ("", "")
-            rows.append(
-                (
-                    m.name,
-                    m.unit,
-                    f"{m.ours:.4g}",
-                    peer,
-                    ratio,
-                    str(m.mismatches),
-                    f"{m.peer_name or m.note}; {m.hardware}",
-                )
-            )
-        terminal.print_table(rows)
+        header = "benchmark", "unit", "ours", "peer", "ratio", "mismatches", "peer and hardware"
+        terminal.print_table([header, *map(_row, ran)])
     for note in dict.fromkeys(m.note for m in measured if m.ours is None):
         complain(f"{', '.join(m.name for m in measured if m.note == note)}: {note}")
-    code = 1 if any(m.mismatches for m in ran) else 0 if ran else 3
-    entries = [asdict(m) for m in measured]
     if plot and any(m.roofline for m in ran):
         from zeroulp.reports.roofline import roofline  # matplotlib is slow to import
 
-        write_atomically(plot, signed(roofline(entries), "bench"))
+        write_atomically(plot, signed(roofline(measured), "bench"))
     elif plot:
         complain("no kernel was timed, so there is no roofline to draw")
-    return code, {"benchmarks": entries}
+    code = int(any(m.mismatches for m in ran)) if ran else 3
+    return code, {"benchmarks": [asdict(m) for m in measured]}
 
 
-def _speed_up(measured: Measurement) -> float:
-    assert measured.ours is not None
-    assert measured.peer is not None
-    return measured.peer / measured.ours if measured.unit == "µs" else measured.ours / measured.peer
+def _row(m: Measurement) -> list[str]:
+    peer = ratio = ""
+    if m.ours and m.peer:
+        speed_up = m.peer / m.ours if m.unit == "µs" else m.ours / m.peer
+        peer, ratio = f"{m.peer:.4g}", f"{speed_up:.3g}×"
+    against = f"{m.peer_name or m.note}; {m.hardware}"
+    return [m.name, m.unit, f"{m.ours:.4g}", peer, ratio, str(m.mismatches), against]

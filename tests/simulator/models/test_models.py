@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import zeroulp
-from zeroulp.conformance.bench.gemm_fp8 import random_problem
+from zeroulp.conformance.bench.inputs import fp8_problem
 from zeroulp.conformance.dumps.capture_files import load_capture
 from zeroulp.conformance.inputs import Draws
 from zeroulp.conformance.suites import gemm_fp8 as suite
@@ -109,7 +109,7 @@ def test_bad_offsets(offsets):
 
 def test_memory_stays_within_four_times_the_float32_size(monkeypatch):
     monkeypatch.setenv("ZEROULP_THREADS", "2")
-    x = random_problem(1024, 1024, 1024)
+    x = fp8_problem(1024, 1024, 1024)
     lmdeploy_gemm_fp8(**x, rows=0)
     tracemalloc.start()
     lmdeploy_gemm_fp8(**x)
