@@ -8,8 +8,8 @@ from typing import get_args
 
 import numpy as np
 
+from benchmarks.bank_probe import cycles_per_load
 from benchmarks.needs import cupy_on_hopper
-from zeroulp.device.probes.banks import cycles_per_load
 from zeroulp.simulator.layouts.banks import Access, SharedTile, access_shape, bank_conflicts
 
 LANE = np.arange(32)

@@ -1,5 +1,6 @@
 """Launcher of the probe that times loads from shared memory."""
 
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,12 +11,13 @@ from zeroulp.device.errors import LaunchError
 from zeroulp.device.machine import import_cupy
 from zeroulp.device.runtime import launch
 
+SOURCE = str(Path(__file__).resolve().with_suffix(".cu"))
 _WARPS, _ROUNDS, _UNROLL = 32, 256, 16
 _SHARED_BYTES = 200 << 10  # so that no two blocks share a multiprocessor
 
 KERNELS = {
     f"ldmatrix.x{words}" if matrix else f"ld{4 * words}": Kernel(
-        "probe_banks.cu",
+        SOURCE,
         "time_loads",
         (("CFG_MATRIX", matrix), ("CFG_WORDS", words), ("CFG_UNROLL", _UNROLL)),
     )

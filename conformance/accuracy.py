@@ -5,12 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from zeroulp.conformance.results import ErrorBudget, ErrorProfile
+from zeroulp.conformance.results import ERROR_BINS, ErrorBudget, ErrorProfile
 from zeroulp.conformance.samples import SIDE, Sample
 from zeroulp.simulator.formats import Array, exponents, find_format, type_name, widen
 from zeroulp.simulator.oracles import Oracle
 
-_ERROR_BINS = (-8, 24)
 _CHUNK_ELEMENTS = 1 << 18
 
 
@@ -22,7 +21,7 @@ def error_profile(name: str, got: Array, exact: Array) -> ErrorProfile | None:
     finite = np.isfinite(values) & np.isfinite(exact)
     exact, error = exact[finite], np.abs(values[finite] - exact[finite])
     log_ulps = np.frexp(error)[1] - 1 - (exponents(exact, fmt) - fmt.fraction_bits)
-    counts = Counter(np.clip(log_ulps[error > 0], *_ERROR_BINS).tolist())
+    counts = Counter(np.clip(log_ulps[error > 0], *ERROR_BINS).tolist())
     return ErrorProfile(
         name,
         sampled=values.size,

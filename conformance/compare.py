@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from zeroulp.conformance.results import Comparison, Difference, MismatchMap, Result
+from zeroulp.conformance.results import SPECIAL_LABELS, Comparison, Difference, MismatchMap, Result
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, bits, find_format, type_name, widen
 from zeroulp.simulator.models.matrices import shape_text
@@ -15,15 +15,6 @@ FIRST_COUNT = 10
 _CHUNK_ELEMENTS = 1 << 18
 _MAP_CELLS = 128  # along each axis, at most
 _ULP_LABELS = ["1", "2", *(f"{2**e + 1}–{2 ** (e + 1)}" for e in range(1, 8)), ">256"]
-_SPECIAL_LABELS = {
-    "zero_sign": "±0",
-    "unexpected_infinity": "∞",
-    "missing_infinity": "∞",
-    "infinity_sign": "∞",
-    "unexpected_nan": "NaN",
-    "missing_nan": "NaN",
-    "nan_bits": "NaN",
-}
 
 
 def compare(result: Result, got: Mapping[str, Array], want: Mapping[str, Array]) -> Result:
@@ -41,10 +32,9 @@ def compare(result: Result, got: Mapping[str, Array], want: Mapping[str, Array])
     elements, mismatches = sum(t.elements for t in tensors), sum(t.mismatches for t in tensors)
     if not elements:
         raise InputError("the output has no elements, so there is nothing to compare")
-    status = "differs" if mismatches or result.causes else "exact"
     return replace(
         result,
-        status=status,  # type: ignore[arg-type]
+        status="differs" if mismatches or result.causes else "exact",
         elements=elements,
         mismatches=mismatches,
         first=first[:FIRST_COUNT],
@@ -78,9 +68,9 @@ def _compare_tensor(name: str, got: Array, want: Array) -> tuple[Comparison, lis
     if not cells:
         return comparison, first
     histogram = {label: classes[label] for label in _ULP_LABELS}
-    for kind, label in _SPECIAL_LABELS.items():
+    for kind, label in SPECIAL_LABELS.items():
         histogram[label] = histogram.get(label, 0) + classes[kind]
-    special = {kind: classes[kind] for kind in _SPECIAL_LABELS}
+    special = {kind: classes[kind] for kind in SPECIAL_LABELS}
     where = MismatchMap(shape, cell, cells)
     return replace(comparison, ulp_histogram=histogram, map=where, special=special), first
 

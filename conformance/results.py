@@ -8,6 +8,18 @@ import msgspec
 from msgspec import Meta
 
 FORMAT = 1
+ERROR_BINS = (-8, 24)
+"""The end bins of an `ErrorProfile`."""
+SPECIAL_LABELS = {
+    "zero_sign": "±0",
+    "unexpected_infinity": "∞",
+    "missing_infinity": "∞",
+    "infinity_sign": "∞",
+    "unexpected_nan": "NaN",
+    "missing_nan": "NaN",
+    "nan_bits": "NaN",
+}
+"""The kinds of mismatch that have no distance, each with its label in a histogram of ULPs."""
 
 Status = Literal["exact", "differs", "stale", "not run", "error"]
 Source = Literal["gpu", "recorded", "capture"]

@@ -1,42 +1,43 @@
 """The pictures of a result, each as PNG bytes. No name from a user's file is drawn in them."""
 
 import io
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import cycle
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
-from zeroulp.conformance.results import CacheError, Curve, ErrorBudget, ErrorProfile, MismatchMap
+from zeroulp.conformance.results import (
+    ERROR_BINS,
+    SPECIAL_LABELS,
+    CacheError,
+    Curve,
+    ErrorBudget,
+    ErrorProfile,
+    MismatchMap,
+)
+from zeroulp.reports.palette import BLUE, GREY, ORANGE
 from zeroulp.reports.text import printable
 
-_BLUE, _ORANGE, _GREY = "#0072b2", "#d55e00", "#666666"  # told apart under every common colour blindness
-_SERIES = list(zip(("#000000", _BLUE, "#56b4e9", _ORANGE, "#e69f00"), "osD^v", strict=True))
-_LOWEST_BIN, _HIGHEST_BIN = -8, 24
-_SPECIAL_LABELS = ("±0", "∞", "NaN")
+_SERIES = list(zip(("#000000", BLUE, "#56b4e9", ORANGE, "#e69f00"), "osD^v", strict=True))
+_EQUAL_BIN = -11  # apart from the others
+_ERROR_TICKS = {_EQUAL_BIN: "0", -6: "1/64", -1: "½", 4: "16", 8: "256", 12: "4k", 16: "64k", 20: "1M"}
 _BESIDE: dict[str, Any] = {"fontsize": 8, "frameon": False, "loc": "upper left", "bbox_to_anchor": (1, 1)}
 _MOST_RINGS = 32
 _MOST_TILE_LINES = 64  # along each axis
 
 
-def canvas(
-    width: float,
-    height: float,
-    left: float = 0.5,
-    bottom: float = 0.42,
-    top: float = 0.08,
-    right: float = 0.15,
-) -> Axes:
-    """Margins are fixed, in inches: automatic layout would take most of a report's time."""
-    figure = Figure((width, height), dpi=130)
-    axes = figure.add_axes(
-        (left / width, bottom / height, 1 - (left + right) / width, 1 - (bottom + top) / height)
-    )
+def canvas(width: float, height: float, left: float = 0.5, top: float = 0.08, right: float = 0.15) -> Axes:
+    """Axes with fixed margins, in inches: automatic layout would take most of a report's time."""
+    figure, bottom = Figure((width, height), dpi=130), 0.42
+    size = 1 - (left + right) / width, 1 - (bottom + top) / height
+    axes = figure.add_axes((left / width, bottom / height, *size))
     axes.tick_params(labelsize=8, length=2, pad=2)
     axes.xaxis.label.set_fontsize(8)
     axes.yaxis.label.set_fontsize(8)
@@ -58,30 +59,26 @@ def png(axes: Axes) -> bytes:
 def float64_error(profile: ErrorProfile) -> bytes:
     axes, share = canvas(3.6, 1.3), 100 / profile.sampled
     axes.spines[["top", "right"]].set_visible(False)
-    counts = [profile.histogram.get(str(e), 0) * share for e in range(_LOWEST_BIN, _HIGHEST_BIN + 1)]
-    axes.stairs(counts, range(_LOWEST_BIN, _HIGHEST_BIN + 2), fill=True, color=_BLUE)
-    axes.bar(_LOWEST_BIN - 3, profile.equal * share, 1, color=_GREY)
-    axes.axvline(-1, color=_ORANGE, linewidth=0.8, linestyle="--")
-    axes.set_xticks(
-        [_LOWEST_BIN - 3, -6, -1, 4, 8, 12, 16, 20, 24],
-        ["0", "1/64", "½", "16", "256", "4k", "64k", "1M", "≥16M"],
-    )
-    axes.set(
-        xlim=(_LOWEST_BIN - 4.5, _HIGHEST_BIN + 2),
-        xlabel="error against float64, in ULPs",
-        ylabel="% of outputs",
-    )
+    low, high = ERROR_BINS
+    counts = [profile.histogram.get(str(e), 0) * share for e in range(low, high + 1)]
+    axes.stairs(counts, range(low, high + 2), fill=True, color=BLUE)
+    axes.bar(_EQUAL_BIN, profile.equal * share, 1, color=GREY)
+    axes.axvline(-1, color=ORANGE, linewidth=0.8, linestyle="--")
+    axes.set_xticks([*_ERROR_TICKS, high], [*_ERROR_TICKS.values(), "≥16M"])
+    axes.set_xlim(low - 4.5, high + 2)
+    axes.set(xlabel="error against float64, in ULPs", ylabel="% of outputs")
     axes.yaxis.set_major_locator(MaxNLocator(3))
     return png(axes)
 
 
 def error_budget(budget: ErrorBudget) -> bytes:
     parts = {
-        "quantisation": (budget.quantisation, _GREY),
-        "accumulation": (budget.accumulation, _BLUE),
-        "output rounding": (budget.output_rounding, _BLUE),
-        **({"kernel's excess": (budget.excess, _ORANGE)} if budget.excess else {}),
+        "quantisation": (budget.quantisation, GREY),
+        "accumulation": (budget.accumulation, BLUE),
+        "output rounding": (budget.output_rounding, BLUE),
     }
+    if budget.excess:
+        parts["kernel's excess"] = budget.excess, ORANGE
     # The bars are drawn as exponents, since a logarithmic axis takes several times as long.
     exponents = [np.log10(value) for value, _ in parts.values() if value]
     low, high = int(np.floor(min([-8, *exponents]) - 0.5)), max([-1, *exponents])
@@ -105,14 +102,12 @@ def error_budget(budget: ErrorBudget) -> bytes:
 def mismatch_map(where: MismatchMap) -> bytes:
     """A cell has its full colour if one element in it differs, and a ring if it stands alone."""
     (rows, columns), (height, width) = where.shape, where.cell
-    heights, widths = (
-        np.diff([*range(0, size, step), size]).astype(float)
-        for size, step in ((rows, height), (columns, width))
-    )
+    heights = np.diff([*range(0, rows, height), rows]).astype(float)
+    widths = np.diff([*range(0, columns, width), columns]).astype(float)
     hit, counts = np.array(where.cells), np.zeros((len(heights), len(widths)))
     counts[hit[:, 0], hit[:, 1]] = hit[:, 2]
     shade = (counts > 0).astype(int) + (2 * counts > np.outer(heights, widths))
-    palette = np.array([to_rgb(colour) for colour in ("#f5f5f5", _BLUE, _ORANGE)])
+    palette = np.array([to_rgb(colour) for colour in ("#f5f5f5", BLUE, ORANGE)])
 
     axes = canvas(3.6, 3.4, left=0.6, top=0.3)
     extent = (-0.5, len(widths) * width - 0.5, len(heights) * height - 0.5, -0.5)
@@ -125,39 +120,38 @@ def mismatch_map(where: MismatchMap) -> bytes:
         axes.scatter(*centres, s=110, facecolors="none", edgecolors="black", clip_on=False, zorder=3)
         axes.scatter(*centres, s=12, c=palette[shade[i, j]], marker="s", lw=0, clip_on=False, zorder=3)
     if where.tile:
-        _tile_lines(axes, where.shape, where.tile)
+        _tile_lines(axes.yaxis, axes.axhline, "row", rows, where.tile[0])
+        _tile_lines(axes.xaxis, axes.axvline, "column", columns, where.tile[1])
     else:
         axes.set(xlabel="column", ylabel="row")
         for axis in (axes.xaxis, axes.yaxis):
             axis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
     axes.set(xlim=(-0.5, columns - 0.5), ylim=(rows - 0.5, -0.5))
-    keys = {"some of a cell differs": _BLUE, "most of it": _ORANGE}
-    keys = keys if height * width > 1 else {"differs": _ORANGE}
+    keys = (
+        {"some of a cell differs": BLUE, "most of it": ORANGE} if height * width > 1 else {"differs": ORANGE}
+    )
     handles = [Patch(color=colour, label=label) for label, colour in keys.items()]
     place: Any = {"loc": "lower left", "bbox_to_anchor": (0, 1.01), "borderaxespad": 0, "ncols": 2}
     axes.legend(handles=handles, fontsize=8, frameon=False, handlelength=0.8, **place)
     return png(axes)
 
 
-def _tile_lines(axes: Axes, shape: list[int], tile: list[int]) -> None:
-    for axis, draw, noun, size, length in zip(
-        (axes.yaxis, axes.xaxis), (axes.axhline, axes.axvline), ("row", "column"), shape, tile, strict=True
-    ):
-        tiles = -(-size // (length * _MOST_TILE_LINES))
-        edges = range(0, size, length * tiles)
-        for edge in edges[1:]:
-            draw(edge - 0.5, color="black", alpha=0.35 if len(edges) <= 16 else 0.15, linewidth=0.5, zorder=2)
-        axis.set_ticks([*edges[:: -(-len(edges) // 4)], *([size - 1] if len(edges) == 1 else [])])
-        every = f"a line every {tiles} tiles" if tiles > 1 else "tiles"
-        axis.set_label_text(f"{noun} ({every} of {length})")
+def _tile_lines(axis: Axis, draw_line: Callable[..., object], noun: str, size: int, length: int) -> None:
+    tiles = -(-size // (length * _MOST_TILE_LINES))
+    edges = range(0, size, length * tiles)
+    for edge in edges[1:]:
+        draw_line(edge - 0.5, color="black", alpha=0.35 if len(edges) <= 16 else 0.15, lw=0.5, zorder=2)
+    axis.set_ticks(edges[:: -(-len(edges) // 4)] if len(edges) > 1 else [0, size - 1])
+    every = f"a line every {tiles} tiles" if tiles > 1 else "tiles"
+    axis.set_label_text(f"{noun} ({every} of {length})")
 
 
 def ulp_histogram(histogram: Mapping[str, int]) -> bytes:
     axes, counts = canvas(3.6, 3.4, left=0.75), [float(count) for count in histogram.values()]
     axes.spines[["top", "right"]].set_visible(False)
-    apart = np.isin(list(histogram), _SPECIAL_LABELS)
+    apart = np.isin(list(histogram), list(SPECIAL_LABELS.values()))
     rows = np.arange(len(counts)) + np.cumsum(np.diff(apart, prepend=apart[:1])) * 0.6
-    bars = axes.barh(rows, counts, color=np.where(apart, _GREY, _ORANGE).tolist())
+    bars = axes.barh(rows, counts, color=np.where(apart, GREY, ORANGE).tolist())
     axes.bar_label(bars, [f"{count:,.0f}" if count else "" for count in counts], fontsize=8, padding=2)
     axes.set_yticks(rows, [_literal(label) for label in histogram])
     axes.invert_yaxis()

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from zeroulp.conformance.bench.timing import Measurement
+from zeroulp.reports.palette import BLUE, ORANGE
 from zeroulp.reports.plots import canvas, png
 
 _MEMORY_BYTES_A_SECOND = 3.35e12
@@ -16,10 +17,10 @@ _CEILINGS = {
 }
 """From the data sheet of the H100 SXM, in 10^12 operations a second. Then the label's offset in points."""
 _STYLES = {
-    "gemm_fp8": ("FP8 GEMM", "#0072b2", "o"),
+    "gemm_fp8": ("FP8 GEMM", BLUE, "o"),
     "gemm_int8": ("int8 GEMM", "#e69f00", "D"),
     "split_k": ("split-K f16 GEMM", "#009e73", "s"),
-    "attention": ("decode attention", "#d55e00", "^"),
+    "attention": ("decode attention", ORANGE, "^"),
 }
 _NOTE: dict[str, Any] = {"size": 7.5, "color": "#555555"}
 

@@ -9,7 +9,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
 from zeroulp.conformance.results import Document, Result
-from zeroulp.reports.text import count, describe, printable, provenance, verdict
+from zeroulp.reports.text import aligned, count, describe, printable, provenance, verdict
 
 _STYLES = {"exact": "green", "differs": "bold red"}
 _VALUES_SHOWN = 4
@@ -53,8 +53,5 @@ def print_summary(document: Document) -> None:
 
 
 def print_table(rows: Sequence[Sequence[str]]) -> None:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        _print(
-            "  ".join(printable(cell).ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
-        )
+    for line in aligned([[printable(cell) for cell in row] for row in rows]):
+        _print(line)

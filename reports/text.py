@@ -1,12 +1,16 @@
 """Results in words, for the terminal, the page and failed assertions alike."""
 
+from __future__ import annotations
+
 import os
 import shlex
 import string
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
-from zeroulp.conformance.results import Cause, Comparison, Difference, FaultResult, Result, Status
+if TYPE_CHECKING:  # every command starts with this module, and msgspec is slow to import
+    from zeroulp.conformance.results import Cause, Comparison, Difference, FaultResult, Result, Status
 
 _UNFINISHED: dict[Status, str] = {"stale": "stale", "not run": "not run", "error": "in error"}
 _SOURCES = {
@@ -32,6 +36,12 @@ def printable(text: object) -> str:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def aligned(rows: Sequence[Sequence[str]], justify: Callable[[str, int], str] = str.ljust) -> list[str]:
+    """The lines of a table, with each column as wide as its widest cell."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(justify, row, widths)).rstrip() for row in rows]
 
 
 def with_details(name: str, details: Sequence[str]) -> str:

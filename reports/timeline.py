@@ -1,19 +1,19 @@
 """Searches of the split-K semaphore and their counterexamples: as text, as pictures and as a page."""
 
-import base64
 import struct
 from collections.abc import Mapping, Sequence
-from html import escape
 from itertools import groupby
 from typing import Any
 
-from zeroulp.reports.text import count
+from zeroulp.reports.palette import BLUE, GREY, ORANGE
+from zeroulp.reports.templating import data_url, render
+from zeroulp.reports.text import aligned, count
 
 Data = Mapping[str, Any]
 """A search, a counterexample or a step, as the command's JSON holds it."""
 
 _MOST_STEPS, _MOST_WAITING = 24, 8
-_BLUE, _ORANGE, _GREY, _PALE = "#0072b2", "#d55e00", "#666666", "#eeeeee"
+_PALE = "#eeeeee"
 _ORDERS = {"grid": "grid order", "tile": "split order within each tile", "any": "any order"}
 
 # For each action: its sentence, and the value under its name in a picture.
@@ -29,21 +29,6 @@ _ACTIONS = {
     "reset": ("resets lock {lock}", "lock = 0"),
     "atomic": ("adds {x} atomically", "{x}"),
 }
-_PAGE = """<!doctype html>
-<html lang="en">
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<title>The split-K semaphore</title>
-<style>
-body {{ font: 15px/1.5 system-ui, sans-serif; margin: 2em auto; max-width: 80em; padding: 0 1em }}
-figure, pre {{ margin: 0; overflow-x: auto }}
-img {{ max-width: 100% }}
-</style>
-<h1>The split-K semaphore</h1>
-<p><b>{verdict}</b></p>
-{sections}
-</html>
-"""
 
 
 def _number(bits: str) -> str:
@@ -78,8 +63,9 @@ def describe(search: Data) -> list[str]:
         f"{count(search['splits'], 'split')} of {count(search['tiles'], 'tile')}",
         count(most, "resident block") if fewest == most else f"{fewest} to {most} resident blocks",
         f"started in {_ORDERS[search['order']]}",
-        *([f"{search['launches']} launches"] if search["launches"] > 1 else []),
     ]
+    if search["launches"] > 1:
+        setting.append(f"{search['launches']} launches")
     exhaustive, timeline = search["exhaustive"], search["counterexample"]
     if exhaustive:
         method = f"Exhaustive search of {count(search['states'], 'state')}"
@@ -103,18 +89,11 @@ def render_text(timeline: Data) -> list[str]:
         if step["action"] == "relaunch":
             rows.append([str(number), "", "the next launch begins, with new data", "", ""])
         else:
-            lock, buffer = (
-                step["locks"][timeline["lock_of_tile"][step["tile"]]],
-                step["buffers"][step["tile"]],
-            )
-            rows.append([str(number), _block(step), _words(timeline, step)[0], str(lock), _number(buffer)])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    return [
-        *([f"({count(skipped, 'earlier step')} left out)"] if skipped else []),
-        *lines,
-        _failure(timeline),
-    ]
+            lock = step["locks"][timeline["lock_of_tile"][step["tile"]]]
+            buffer = _number(step["buffers"][step["tile"]])
+            rows.append([str(number), _block(step), _words(timeline, step)[0], str(lock), buffer])
+    lines = [*aligned(rows), _failure(timeline)]
+    return [f"({count(skipped, 'earlier step')} left out)", *lines] if skipped else lines
 
 
 def render_picture(timeline: Data, title: str) -> bytes:
@@ -142,29 +121,29 @@ def render_picture(timeline: Data, title: str) -> bytes:
     figure.text(0.1 / width, 1 - 0.25 / height, title, fontsize=10, weight="bold")
     figure.text(0.1 / width, 1 - 0.48 / height, _failure(timeline), fontsize=9)
 
-    def box(lane: int, column: int, text: str, edge: str, fill: str, span: int = 1) -> None:
+    def box(lane: int, column: int, text: str, fill: str, span: int = 1) -> None:
+        edge = BLUE if fill == "white" else fill
         axes.barh(lane, span - 0.06, 0.84, column - 0.47, color=fill, edgecolor=edge, zorder=2)
-        ink, weight = ("white", "bold") if fill == _ORANGE else ("black", "normal")
+        ink, weight = ("white", "bold") if fill == ORANGE else ("black", "normal")
         axes.text(column, lane, text, ha="center", va="center", fontsize=7, color=ink, weight=weight)
 
     axes.hlines(range(len(blocks)), -0.5, across - 0.5, color="#cccccc", linewidth=0.6, zorder=1)
     for column, step in enumerate(columns[1:], 1):
         if step["action"] == "relaunch":
-            axes.vlines(column, -0.5, len(blocks) - 0.5, color=_GREY, linestyle="--", zorder=1)
-            axes.text(
-                column, (len(blocks) - 1) / 2, "next launch", ha="center", fontsize=7, backgroundcolor="white"
-            )
+            axes.vlines(column, -0.5, len(blocks) - 0.5, color=GREY, linestyle="--", zorder=1)
+            middle = (len(blocks) - 1) / 2
+            axes.text(column, middle, "next launch", ha="center", fontsize=7, backgroundcolor="white")
         else:
             fails = column == last and timeline["failure"]["kind"] == "wrong bits"
             label = f"{step['action']}\n{_words(timeline, step)[1]}"
-            box(lanes.index(_block(step)), column, label, *((_ORANGE,) * 2 if fails else (_BLUE, "white")))
+            box(lanes.index(_block(step)), column, label, ORANGE if fails else "white")
     for entry in waiting:
-        box(lanes.index(_block(entry)), last + 1, f"waits for {entry['split']}\nfor ever", _ORANGE, _ORANGE)
+        box(lanes.index(_block(entry)), last + 1, f"waits for {entry['split']}\nfor ever", ORANGE)
     for lane, values in enumerate(memory.values(), len(blocks)):
         column = 0
         for value, run in groupby(values):
             span = len(list(run))
-            box(lane, column, value, _PALE, _PALE, span)
+            box(lane, column, value, _PALE, span)
             column += span
 
     axes.set(xlim=(-0.5, across - 0.5), ylim=(len(lanes) - 0.5, -0.5))
@@ -178,13 +157,5 @@ def render_picture(timeline: Data, title: str) -> bytes:
 
 def render_page(verdict: str, searches: Sequence[Data], pictures: Mapping[str, bytes]) -> str:
     """One HTML page that needs no other file. `pictures` go by the names of their searches."""
-    parts = []
-    for search in searches:
-        parts.append(f"<h2>{escape(search['name'])}</h2>")
-        parts.append(f"<p>{'<br>'.join(map(escape, describe(search)))}</p>")
-        if timeline := search["counterexample"]:
-            source = "data:image/png;base64," + base64.b64encode(pictures[search["name"]]).decode()
-            steps = escape("\n".join(render_text(timeline)))
-            parts.append(f'<figure><img src="{source}" alt="{escape(_failure(timeline))}"></figure>')
-            parts.append(f"<details><summary>The steps in words</summary><pre>{steps}</pre></details>")
-    return _PAGE.format(verdict=escape(verdict), sections="\n".join(parts))
+    tools = {"describe": describe, "render_text": render_text, "data_url": data_url}
+    return render("semaphore.html", verdict=verdict, searches=searches, pictures=pictures, **tools)

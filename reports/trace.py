@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from zeroulp.reports.text import count, printable
+from zeroulp.reports.text import count, printable, with_params
 
 _Entry = Mapping[str, Any]
 
@@ -16,8 +16,7 @@ _ATTENTION_COLUMNS = {"top_score": "top score", "maximum": "maximum", "sum": "su
 
 
 def trace_lines(document: _Entry) -> list[str]:
-    params = ", ".join(f"{name}={value}" for name, value in document["params"].items())
-    title = f"out{document['index']} of {document['model']}{f' ({params})' if params else ''}"
+    title = f"out{document['index']} of {with_params(document['model'], document['params'])}"
     lines = [*textwrap.wrap(title, _WIDTH), ""]
     ops = {step["op"] for step in document["steps"]}
     if "mma" in ops:
@@ -42,8 +41,8 @@ def _number(value: float | str) -> str:
     return str(np.float32(value) if fits else value)
 
 
-def _mma_columns(op: str, k: str, *cells: object) -> str:
-    return f"{op:16}{k:16}{{:>8}}{{:>11}}{{:>11}}{{:>14}}".format(*cells)
+def _mma_columns(op: str, k: str, top: Any = "", cut: Any = "", bits: str = "", lost: str = "") -> str:
+    return f"{op:16}{k:16}{top:>8}{cut:>11}{bits:>11}{lost:>14}"
 
 
 def _attention_columns(op: str, tokens: str, *cells: str) -> str:
@@ -72,12 +71,10 @@ def _words(step: _Entry) -> str:
 
 
 def _mma_words(step: _Entry) -> str:
-    name, span = (
-        f"{'mma' if step['starts_chain'] else '  +'} {step.get('lane', '')}",
-        "{}–{}".format(*step["k"]),
-    )
+    name = f"{'mma' if step['starts_chain'] else '  +'} {step.get('lane', '')}"
+    span = "{}–{}".format(*step["k"])
     if "lost" not in step:
-        return _mma_columns(name, span, *[""] * 4)
+        return _mma_columns(name, span)
     lost_bits = f"{step['term_bits_lost']} + {step['sum_bits_lost']}"
     return _mma_columns(name, span, step["exponent"], step["terms_cut"], lost_bits, f"{step['lost']:.6g}")
 
@@ -86,9 +83,8 @@ def _comparison(output: _Entry) -> list[str]:
     name = f"{output['tensor']}{output['index']}"
     lines = [f"{name}  oracle    {output['want']} ({output['want_bits']})"]
     if "got" in output:
-        lines.append(
-            f"{'':{len(name)}}  captured  {output['got']} ({output['got_bits']}): {_distance(output)}"
-        )
+        indent = " " * len(name)
+        lines.append(f"{indent}  captured  {output['got']} ({output['got_bits']}): {_distance(output)}")
     return lines
 
 

@@ -14,6 +14,7 @@ import numpy as np
 from zeroulp.reports.layouts import kernels
 from zeroulp.reports.layouts.picture import Picture
 from zeroulp.reports.layouts.shared_memory import shared_tile
+from zeroulp.reports.text import with_params
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import NibbleOrder
 from zeroulp.simulator.layouts.attention import HEAD_SIZES, TILE_TOKENS, paged_cache, simt_attention
@@ -52,8 +53,7 @@ def layout(name: str | Layout, /, **settings: Any) -> Picture:
         raise InputError(f"{item.name} has no setting {min(unknown)!r:.60}; {takes}")
     given = {key: _checked(item, key, value) for key, value in settings.items()}
     picture = item.draw(item.name, **{**item.settings, **given})
-    changes = ", ".join(f"{key}={value}" for key, value in given.items() if key != "addresses")
-    about = f"{item.about}{f' ({changes})' if changes else ''}."
+    about = with_params(item.about, {key: value for key, value in given.items() if key != "addresses"}) + "."
     return replace(picture, notes=[about, *picture.notes]) if item.about else picture
 
 
@@ -70,9 +70,8 @@ def _find(name: object) -> Item:
     if name in catalogue():
         return catalogue()[name]
     text = name[:100].lower()
-    near = [known for known in catalogue() if text in known][:4] or difflib.get_close_matches(
-        text, catalogue()
-    )
+    near = [known for known in catalogue() if text in known][:4]
+    near = near or difflib.get_close_matches(text, catalogue())
     hint = f"did you mean {' or '.join(near)}? " if near else ""
     raise InputError(f"unknown layout {name!r:.60}; {hint}`zeroulp layout` lists them")
 
@@ -94,9 +93,12 @@ def _checked(item: Item, key: str, value: Any) -> Any:
 
 
 def _plain(name: str, about: str, make: Callable[..., Layout], colour_by: str = "", **settings: Any) -> Item:
-    return Item(
-        name, about, lambda name, **given: kernels.of_layout(name, make(**given), colour_by), settings
-    )
+    """The item for a function that makes a `Layout` from the settings."""
+
+    def draw(name: str, **given: Any) -> Picture:
+        return kernels.of_layout(name, make(**given), colour_by)
+
+    return Item(name, about, draw, settings)
 
 
 def _accumulator(n: int) -> Item:
@@ -109,19 +111,21 @@ def _instructions() -> Iterator[Item]:
     for (dtype, types), operand in product((("f16", "f16 and bf16"), ("int8", "int8")), "abc"):
         make: Callable[[], Layout] = partial(mma_fragment, operand, dtype)
         yield _plain(make().name, f"Fragment {operand.upper()} of mma.sync, for {types}", make)
-    for (move, verb), count, transposed in product(((ldmatrix, "from"), (stmatrix, "to")), (1, 2, 4), (0, 1)):
-        make = partial(move, count, bool(transposed))
-        yield _plain(make().name, f"Registers {verb} rows; lane r gives row r's address", make, "register")
+    for move, verb in ((ldmatrix, "from"), (stmatrix, "to")):
+        for count, transposed in product((1, 2, 4), (False, True)):
+            make = partial(move, count, transposed)
+            yield _plain(
+                make().name, f"Registers {verb} rows; lane r gives row r's address", make, "register"
+            )
 
 
 def _shared_memory() -> Iterator[Item]:
     for width in (0, 32, 64, 128):
-        settings = {"rows": 16, "columns": (width or 128) // 2, "element_bytes": 2, "padding_bytes": 0}
+        name = f"smem.swizzle{width}" if width else "smem.plain"
+        how = f"with the {width}-byte swizzle" if width else "row by row"
+        tile = {"rows": 16, "columns": (width or 128) // 2, "element_bytes": 2, "padding_bytes": 0}
         load = {"swizzle": width, "access": "ldmatrix.x4", "along": "column", "addresses": None}
-        name, how = (
-            (f"swizzle{width}", f"with the {width}-byte swizzle") if width else ("plain", "row by row")
-        )
-        yield Item(f"smem.{name}", f"A tile in shared memory, {how}", shared_tile, settings | load)
+        yield Item(name, f"A tile in shared memory, {how}", shared_tile, tile | load)
 
 
 def _kernels() -> Iterator[Item]:
@@ -146,13 +150,9 @@ def _kernels() -> Iterator[Item]:
         yield _plain(f"attention.simt{suffix}", about, make, head_size=128)
     about, pages = "A sequence's tokens in the paged cache", {"pages": 6, "page_tokens": TILE_TOKENS}
     yield _plain("attention.pages", about, paged_cache, "page", page_table=(4, 0, 3), **pages)
-    about, tiles = (
-        "The block that takes each tile in the mma.sync kernels",
-        {"row_tiles": 8, "column_tiles": 8},
-    )
-    yield _plain("grid.swizzle", about, threadblock_swizzle, "y", **tiles, swizzle=2)
+    about = "The block that takes each tile in the mma.sync kernels"
+    yield _plain("grid.swizzle", about, threadblock_swizzle, "y", row_tiles=8, column_tiles=8, swizzle=2)
+    about = "The FP8 GEMM's order of tiles, with clusters"
     problem = {"m": 1536, "n": 1152, "offsets": None, "tile_m": 128, "tile_n": 96}
     order = {"multicast_a": 2, "multicast_b": 1, "swizzle": 2, "raster": None}
-    yield Item(
-        "schedule.v5", "The FP8 GEMM's order of tiles, with clusters", kernels.tile_order, problem | order
-    )
+    yield Item("schedule.v5", about, kernels.tile_order, problem | order)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from zeroulp.reports.layouts.grid import Grid, check_size
-from zeroulp.reports.layouts.palette import COLOURS
+from zeroulp.reports.palette import COLOURS
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array
 from zeroulp.simulator.layouts.core import Axes, Layout
@@ -58,11 +58,20 @@ def formulas(layout: Layout) -> list[str]:
             line = np.moveaxis(table, axis, 0).reshape(size, -1)[:, 0] - table.flat[0]
             for divisor, radix, step in _digits(line.tolist()):
                 total += step * (index[axis] // divisor % radix)
-                digit = source + f" // {divisor}" * (divisor > 1) + f" % {radix}" * (divisor * radix < size)
-                terms.append(digit if step == 1 else f"{step} * {digit if digit == source else f'({digit})'}")
+                terms.append(_term(source, size, divisor, radix, step))
         if (total == table).all() and 0 < len(terms) <= 8:
             found.append(f"{name} = {' + '.join(terms)}")
     return found
+
+
+def _term(source: str, size: int, divisor: int, radix: int, step: int) -> str:
+    """`step * (source // divisor % radix)`, without the parts that do nothing."""
+    digit = f"{source} // {divisor}" if divisor > 1 else source
+    if divisor * radix < size:
+        digit += f" % {radix}"
+    if step == 1:
+        return digit
+    return f"{step} * {digit}" if digit == source else f"{step} * ({digit})"
 
 
 def _digits(line: list[int]) -> Iterator[tuple[int, int, int]]:

@@ -95,9 +95,8 @@ class Grid:
     @cached_property
     def boxes(self) -> list[Box]:
         """In reading order."""
-        down, across = (
-            self.values[name] // step for (name, _), step in zip(self.axes, self.cell, strict=True)
-        )
+        down = self.values[self.axes[0][0]] // self.cell[0]
+        across = self.values[self.axes[1][0]] // self.cell[1]
         cells: dict[tuple[int, int], list[int]] = {}
         for entry, place in enumerate(zip(down.tolist(), across.tolist(), strict=True)):
             cells.setdefault(place, []).append(entry)

@@ -1,4 +1,4 @@
-"""A scene as SVG, written directly, and as PNG. Importing matplotlib would take longer than either."""
+"""A scene as SVG, PNG or HTML, written directly. Importing matplotlib would take longer than any of them."""
 
 import hashlib
 import importlib.util
@@ -10,8 +10,9 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageFont
 
-from zeroulp.reports.layouts.palette import PAPER
+from zeroulp.reports.layouts.grid import Grid
 from zeroulp.reports.layouts.scene import Rectangle, Scene, Text
+from zeroulp.reports.palette import PAPER
 
 _ANCHORS = {"start": "ls", "middle": "ms", "end": "rs"}
 
@@ -50,6 +51,25 @@ def _texts(row: Sequence[Text]) -> str:
         f'<g font-size="{size}" fill="{fill}" text-anchor="{anchor}">{"".join(texts)}</g>'
         for (size, fill, anchor), texts in styles.items()
     )
+
+
+def html(scene: Scene, grids: Sequence[Grid]) -> str:
+    """One offline page that answers on hover and tap."""
+    from zeroulp.reports.templating import render  # Jinja is slow to import
+
+    tables = [
+        {
+            "axes": [name for name, _ in grid.axes],
+            "rows": grid.shape[0],
+            "cell": grid.cell,
+            "thread": grid.thread,
+            "columns": list(grid.columns.items()),
+        }
+        for grid in grids
+    ]
+    data = {"grids": tables, "bands": [band._asdict() for band in scene.bands]}
+    fields = grids[0].holder[: len(grids[0].thread)]
+    return render("layout.html", title=scene.title, svg=svg(scene), fields=fields, data=data)
 
 
 def png(scene: Scene) -> bytes:

@@ -67,16 +67,13 @@ def descriptor_steps(name: str, operand: str, **sizes: int) -> Picture:
 
     values = _indices((*holder, ("row", atom_rows), ("k", OP_K)))
     atom, step = values["atom"], values["step"]
-    values |= {
-        "start": starts[atom, step],
-        "row": atom * atom_rows + values["row"],
-        "k": step * OP_K + values["k"],
-    }
-    values |= {"stored row": offset // gmma.tile_k, "stored byte": offset % gmma.tile_k}
+    values["start"] = starts[atom, step]
+    values["row"] += atom * atom_rows
+    values["k"] += step * OP_K
+    values["stored row"], values["stored byte"] = np.divmod(offset, gmma.tile_k)
     axes = ("stored row", rows), ("stored byte", gmma.tile_k)
-    grid = Grid(
-        axes, holder, values, ("atom", "step"), ("start",), ("k",), step, "step", together=offset // 16
-    )
+    chunk = offset // 16
+    grid = Grid(axes, holder, values, ("atom", "step"), ("start",), ("k",), step, "step", together=chunk)
     note = (
         "Which instruction reads each byte of the swizzled tile. The start in its descriptor moves by "
         f"{along} bytes for each step along K, and by {down} for each atom of {atom_rows} rows. "
@@ -116,7 +113,8 @@ def tile_order(name: str, m: int, n: int, offsets: tuple[int, ...] | None, **opt
     first_rows, row_tile = np.unique(group * m + row, return_inverse=True)
 
     values = {"ticket": ticket, "block": block, "row_tile": row_tile, "column_tile": column // tile_n}
-    values |= {} if offsets is None else {"group": group}
+    if offsets is not None:
+        values["group"] = group
     axes = ("row_tile", len(first_rows)), ("column_tile", column_tiles)
     holder = ("ticket", len(schedule.row)), ("block", schedule.row.shape[1])
     grid = Grid(axes, holder, values, ("ticket",), ("ticket",), (), block, "block")

@@ -38,9 +38,7 @@ class Picture:
             case ".png":
                 content = images.png(self._scene(mark))
             case ".html":
-                from zeroulp.reports.layouts import page  # Jinja is slow to import
-
-                content = page.render(self._scene(mark), self.grids)
+                content = images.html(self._scene(mark), self.grids)
             case _:
                 raise InputError(f"cannot tell what to write to {file}; end its name in .svg, .png or .html")
         write_atomically(file, signed(content, "layout"))

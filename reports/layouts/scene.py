@@ -8,7 +8,7 @@ from math import ceil, gcd
 from typing import Literal, NamedTuple
 
 from zeroulp.reports.layouts.grid import Box, Grid, span
-from zeroulp.reports.layouts.palette import COLOURS, EMPTY, FAINT_INK, INK, PAPER
+from zeroulp.reports.palette import COLOURS, EMPTY, FAINT_INK, INK, PAPER
 from zeroulp.reports.text import printable
 
 _MARGIN, _LEFT, _RIGHT = 14, 50, 78
@@ -88,7 +88,7 @@ def compose(title: str, notes: Sequence[str], grids: Sequence[Grid], mark: tuple
         scene.paragraph(f"{grid.caption} {lettering.key}".strip(), fill=FAINT_INK)
         _draw_legend(scene, grid)
         width = max(lettering.cell_width, min(room // columns, 160 * grid.cell[1]))
-        height = 60 if grid.cell[0] > 1 else 15 if grid.shape[0] > 32 else 19 if grid.shape[0] > 2 else 28
+        height = _row_height(grid)
         for first in range(0, grid.shape[1], columns):
             count = min(columns, grid.shape[1] - first)
             scene.bands.append(Band(number, _LEFT, scene.height + 20, width, height, first, count))
@@ -96,6 +96,14 @@ def compose(title: str, notes: Sequence[str], grids: Sequence[Grid], mark: tuple
             scene.height += 24 + grid.shape[0] * height
     scene.height += _MARGIN
     return scene
+
+
+def _row_height(grid: Grid) -> int:
+    if grid.cell[0] > 1:  # one row stands for many
+        return 60
+    if grid.shape[0] > 32:
+        return 15
+    return 19 if grid.shape[0] > 2 else 28
 
 
 def _band_columns(grid: Grid, lettering: _Lettering) -> int:
@@ -128,17 +136,18 @@ def _letter(grid: Grid, mark: tuple[int, ...]) -> _Lettering:
         texts = [":".join(values[: len(grid.label)]) for values in spans]
         key = f"Each box shows {':'.join(grid.label)}."
     detail_in_marks = crowded and grid.together is None
-    if detail_in_marks:
-        mark = mark or tuple(grid.columns[name][0] for name in grid.thread)
+    if detail_in_marks and not mark:
+        mark = tuple(grid.columns[name][0] for name in grid.thread)
 
     held = set(grid.held_by(mark).tolist()) if mark else set()
     marked = {number for number, box in enumerate(boxes) if not held.isdisjoint(box.entries)}
     if mark:
         key += f" Dark: {_named([name for name, _ in grid.holder], mark)}"
         key += f", whose boxes show their first {':'.join(grid.detail)}." if detail_in_marks else "."
-    for number in marked if detail_in_marks else ():
-        first = min(held.intersection(boxes[number].entries))
-        texts[number] = ":".join(str(grid.columns[name][first]) for name in grid.detail)
+    if detail_in_marks:
+        for number in marked:
+            first = min(held.intersection(boxes[number].entries))
+            texts[number] = ":".join(str(grid.columns[name][first]) for name in grid.detail)
     return _Lettering(texts, cell_width(texts), key.strip(), marked)
 
 

@@ -1,5 +1,7 @@
 """Pictures of shared memory: a tile, the banks that it lands in, and the cycles of one load from it."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from zeroulp.reports.layouts.grid import Grid, check_size
@@ -16,6 +18,7 @@ from zeroulp.simulator.layouts.banks import (
     SharedTile,
     bank_conflicts,
 )
+from zeroulp.simulator.layouts.core import Axes
 
 CHUNK_BYTES = 16
 
@@ -41,34 +44,25 @@ def shared_tile(
     lines = int(line.max()) + 1
     moved_bytes = min(CHUNK_BYTES, 1 << swizzle[1]) if isinstance(swizzle, tuple) else CHUNK_BYTES
 
-    def side(caption: str, down: tuple[str, int], across: tuple[str, int], label: str, detail: str) -> Grid:
-        holder, chunk, piece = ("offset", lines * LINE_BYTES), byte // CHUNK_BYTES, byte // moved_bytes
-        lettering = (label,), (detail,)
-        together = row * tile.row_bytes + piece
-        return Grid(
-            (down, across),
-            (holder,),
-            values,
-            ("offset",),
-            *lettering,
-            chunk,
-            "chunk",
-            caption,
-            together=together,
-        )
+    holder, chunk = (("offset", lines * LINE_BYTES),), byte // CHUNK_BYTES
+    piece = row * tile.row_bytes + byte // moved_bytes
+
+    def side(caption: str, axes: Axes, label: str, detail: str) -> Grid:
+        grid = Grid(axes, holder, values, ("offset",), (label,), (detail,), chunk, "chunk")
+        return replace(grid, caption=caption, together=piece)
 
     pattern = f"lanes going {'down the columns' if along == 'column' else 'along the rows'}"
+    padding = f", with {count(padding_bytes, 'byte')} of padding after each row" if padding_bytes else ""
     notes = [
         f"{access}, {pattern if addresses is None else 'at the given addresses'}: {_verdict(load)}.",
-        f"{rows} × {columns} elements of {count(element_bytes, 'byte')}"
-        + (f", with {count(padding_bytes, 'byte')} of padding after each row." if padding_bytes else ".")
-        + f" Offsets are in bytes. A chunk is {CHUNK_BYTES} bytes of a row, and a line is {LINE_BYTES} bytes"
+        f"{rows} × {columns} elements of {count(element_bytes, 'byte')}{padding}. Offsets are in bytes."
+        f" A chunk is {CHUNK_BYTES} bytes of a row, and a line is {LINE_BYTES} bytes"
         f" of memory: {BANKS} banks of {WORD_BYTES}.",
         _describe_swizzle(swizzle, element_bytes),
     ]
     grids = [
-        side("The tile, and where each part goes.", ("row", rows), ("column", columns), "bank", "line"),
-        side("Shared memory, and what it holds.", ("line", lines), ("bank", BANKS), "row", "column"),
+        side("The tile, and where each part goes.", (("row", rows), ("column", columns)), "bank", "line"),
+        side("Shared memory, and what it holds.", (("line", lines), ("bank", BANKS)), "row", "column"),
         _cycles(load),
     ]
     return Picture(name, notes, grids, load)

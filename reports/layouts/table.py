@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from math import prod
 
 from zeroulp.reports.layouts.grid import Entry, Grid, span
-from zeroulp.reports.text import printable
+from zeroulp.reports.text import aligned, printable
 
 _WIDTH, _ROWS = 110, 18
 
@@ -21,15 +21,19 @@ def overview(name: str, notes: Sequence[str], grid: Grid) -> str:
     rows = [["", *(str(column * grid.cell[1]) for column in starts)]]
     for row in range(height):
         rows.append([str(row * grid.cell[0]), *(texts.get((row, column), ".") for column in starts)])
+
+    def corner(columns: int) -> list[str]:
+        return aligned([row[:columns] for row in rows], str.rjust)
+
     shown = 2
-    while shown <= len(starts) and max(map(len, _aligned([row[: shown + 1] for row in rows]))) <= _WIDTH:
+    while shown <= len(starts) and max(map(len, corner(shown + 1))) <= _WIDTH:
         shown += 1
 
     key = f"{down} down, {across} across. Each entry is {':'.join(names)}."
     if height < grid.shape[0] or shown <= len(starts):
         key += f" This is a corner of {' × '.join(str(size) for _, size in grid.axes)}."
     text = [line for note in (*notes, key) for line in textwrap.wrap(note, _WIDTH)]
-    return "\n".join(map(printable, [name, *text, "", *_aligned([row[:shown] for row in rows])]))
+    return "\n".join(map(printable, [name, *text, "", *corner(shown)]))
 
 
 def answer(grid: Grid, entries: Sequence[Entry]) -> str:
@@ -42,16 +46,10 @@ def answer(grid: Grid, entries: Sequence[Entry]) -> str:
         return span(value + i for value in values for i in range(reach.get(name, 1)))
 
     distinct = {name: {entry[name] for entry in entries} for name in entries[0]}
-    fixed = ", ".join(
-        f"{name} {words(name, values)}" for name, values in distinct.items() if len(values) == 1
-    )
+    phrases = {name: f"{name} {words(name, values)}" for name, values in distinct.items()}
     if prod(map(len, distinct.values())) == len(entries):
-        return printable(", ".join(f"{name} {words(name, values)}" for name, values in distinct.items()))
+        return printable(", ".join(phrases.values()))
     varying = [name for name, values in distinct.items() if len(values) > 1]
+    fixed = ", ".join(phrase for name, phrase in phrases.items() if name not in varying)
     rows = [varying, *([words(name, {entry[name]}) for name in varying] for entry in entries)]
-    return "\n".join(map(printable, filter(None, [fixed, *_aligned(rows)])))
-
-
-def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True)) for row in rows]
+    return "\n".join(printable(line) for line in [fixed, *aligned(rows, str.rjust)] if line)

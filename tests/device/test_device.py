@@ -9,6 +9,7 @@ from itertools import product
 import numpy as np
 import pytest
 
+from benchmarks import bank_probe
 from zeroulp.conformance.observe.digests import cuda_form
 from zeroulp.conformance.observe.harness import Placement
 from zeroulp.conformance.suites import all_cases
@@ -19,7 +20,6 @@ from zeroulp.device.compiler import SOURCES, Kernel, compile_cubin
 from zeroulp.device.kernels import gemm_int8 as int8_launcher
 from zeroulp.device.kernels import split_k as split_k_launcher
 from zeroulp.device.kernels.gemm_fp8 import default_config, kernel_for
-from zeroulp.device.probes import banks as bank_probes
 from zeroulp.device.runtime import for_gpu
 
 KERNELS = [case.kernel for case in all_cases() if isinstance(case.kernel, Kernel)]
@@ -40,10 +40,10 @@ def test_fp8_tiles_are_chosen_by_shape(m, n, groups, want):
 
 def test_every_kernel_compiles_to_a_cubin():
     pytest.importorskip("cuda.bindings")
-    kernels = list({*KERNELS} | {*bank_probes.KERNELS.values()})
+    kernels = list({*KERNELS} | {*bank_probe.KERNELS.values()})
     assert {name for kernel in kernels for name in kernel.sources} == {
         path.name for path in SOURCES.iterdir()
-    } | {"oracle.cu"}
+    } | {"oracle.cu", bank_probe.SOURCE}
     with ThreadPoolExecutor(2) as pool:
         compiled = dict(zip(kernels, pool.map(compile_cubin, kernels), strict=True))
     for kernel, (cubin, log) in compiled.items():

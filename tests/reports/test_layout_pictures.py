@@ -13,7 +13,7 @@ from PIL import Image
 import zeroulp
 from zeroulp.reports.layouts.catalogue import catalogue
 from zeroulp.reports.layouts.from_layout import formulas
-from zeroulp.reports.layouts.palette import COLOURS, INK
+from zeroulp.reports.palette import COLOURS, INK
 from zeroulp.simulator import (
     Descriptor,
     Layout,

@@ -35,18 +35,21 @@ def layout(
         key: _numbers(key, value) if isinstance(value, str) and "," in value else value
         for key, value in parse_settings(None, settings).items()
     }
-    picture, holder = catalogue.layout(name, **values), () if thread is None else _numbers("--thread", thread)
-    answers: dict[str, Any] = {} if at is None else {"at": picture.at(*_numbers("--at", at))}
-    answers |= {"thread": picture.held_by(*holder)} if holder else {}
+    picture, answers = catalogue.layout(name, **values), {}
+    holder = () if thread is None else _numbers("--thread", thread)
+    if at is not None:
+        answers["at"] = picture.at(*_numbers("--at", at))
+    if holder:
+        answers["thread"] = picture.held_by(*holder)
     if out:
         picture.save(out, mark=holder)
     if not quiet:
         lines = [table.answer(picture.grids[0], entries) for entries in answers.values()]
-        lines += [f"Wrote {printable(out)}"] if out else []
+        if out:
+            lines.append(f"Wrote {printable(out)}")
         print("\n".join(lines) or picture)
-    return 0, _document(picture) | {"file": out and str(out)} | (
-        answers or {"table": picture.grids[0].columns}
-    )
+    content: dict[str, Any] = answers or {"table": picture.grids[0].columns}
+    return 0, {**_document(picture), "file": out and str(out), **content}
 
 
 def _list(quiet: bool) -> Outcome:

@@ -4,6 +4,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from zeroulp.commands import Outcome
 from zeroulp.conformance.files import make_folder, require_replaceable, signed, write_atomically
 from zeroulp.reports import terminal, timeline
 from zeroulp.reports.folder import claim
@@ -28,7 +29,7 @@ def semaphore(
     force: bool,
     *,
     quiet: bool,
-) -> tuple[int, dict[str, Any]]:
+) -> Outcome:
     """Without `fault`, the sizes apply to the right protocol, and each fault runs on its smallest problem."""
     plans = _plan(splits, tiles, resident, fault)
     most_runs = _MOST_BLOCKS_RUN // (splits * tiles)
