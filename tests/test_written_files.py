@@ -98,8 +98,10 @@ _LIMITED = """
 import resource, signal, sys
 from pathlib import Path
 import numpy as np
-from zeroulp.conformance.captures import Capture, save_capture
-from zeroulp.simulator.models import MODELS, Problem
+from zeroulp.conformance.dumps.capture import Capture
+from zeroulp.conformance.dumps.capture_files import save_capture
+from zeroulp.simulator.models.model import Problem
+from zeroulp.simulator.models.registry import MODELS
 
 capture = Capture(Problem(MODELS["gemm"], {}, {}), {"out": np.zeros((4096, 4096), np.float32)})
 used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
