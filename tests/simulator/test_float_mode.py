@@ -170,8 +170,8 @@ import pytest
 
 @pytest.mark.zeroulp_cases("torch.matmul", formats="bf16")
 def test_it(zeroulp_case, request):
-    from zeroulp.conformance.digests import tensors_digest
-    from zeroulp.simulator.float32 import SMALLEST_NORMAL
+    from zeroulp.conformance.observe.digests import tensors_digest
+    from zeroulp.simulator.arithmetic.float32 import SMALLEST_NORMAL
 
     assert SMALLEST_NORMAL.hex() == "0x1.0000000000000p-126"
     assert tensors_digest({{x: zeroulp_case[x] for x in "ab"}}) == {wanted}[request.node.callspec.id]
