@@ -11,7 +11,7 @@ from collections.abc import Callable
 import numpy as np
 
 from zeroulp.conformance.compare import compare
-from zeroulp.conformance.diagnosis import diagnose
+from zeroulp.conformance.diagnosis.engine import diagnose
 from zeroulp.conformance.families.registry import family_of
 from zeroulp.conformance.results import Result
 from zeroulp.simulator.formats import bits, get_format, round_to, widen

@@ -6,7 +6,7 @@ from typing import Literal
 
 from zeroulp.conformance.accuracy import error_budget, error_profile
 from zeroulp.conformance.compare import compare
-from zeroulp.conformance.diagnosis import diagnose
+from zeroulp.conformance.diagnosis.engine import diagnose
 from zeroulp.conformance.dumps.capture import Capture, IncompleteError, typed_outputs
 from zeroulp.conformance.families.registry import family_of
 from zeroulp.conformance.gpu_oracle import predict_with

@@ -1,4 +1,4 @@
-"""Where a kernel went wrong, and why. A cause is tested by replaying the oracle with it, on every output."""
+"""From a failed comparison to its place and its causes, for any operator family."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -9,13 +9,13 @@ from typing import Any, Protocol
 import numpy as np
 
 from zeroulp.conformance.diagnosis.hints import hints
-from zeroulp.conformance.diagnosis.kinds import LEGAL
+from zeroulp.conformance.diagnosis.kinds import GUESSES, LEGAL
 from zeroulp.conformance.diagnosis.moves import move_faults, unwritten
 from zeroulp.conformance.diagnosis.place import Tiles, extent, is_rearranged
-from zeroulp.conformance.diagnosis.replay import Hypothesis, Subject, Tensors
+from zeroulp.conformance.diagnosis.replay import Hint, Hypothesis, Subject, Tensors
 from zeroulp.conformance.diagnosis.search import Search
 from zeroulp.conformance.diagnosis.stores import gain_faults, store_faults
-from zeroulp.conformance.results import Cause, Result
+from zeroulp.conformance.results import Cause, Comparison, Result
 from zeroulp.simulator.formats import Array, find_format
 from zeroulp.simulator.layouts.core import Layout
 from zeroulp.simulator.models.model import Problem
@@ -32,6 +32,9 @@ class KnownFaults(Protocol):
 
     @property
     def hypotheses(self) -> Callable[[Any], Iterable[Hypothesis]]: ...
+
+    @property
+    def telltales(self) -> Mapping[str, Hint]: ...
 
 
 def diagnose(
@@ -53,32 +56,26 @@ def diagnose(
     with np.errstate(all="ignore"):
         subject = subject_of(problem, family, got, {name: want[name] for name in own}, oracle)
         tiles = Tiles(subject, tile or subject.usual_tile, tile is None) if subject.usual_tile else None
-        found = _causes(subject, family, tiles, partial(_randomised, problem, family, subject))
-    if "locks" in failed:  # the one output that no model has, and whose right value is known
-        text = "the split-K locks are not back at zero, so the next launch on this workspace will go wrong"
-        found = [Cause("semaphore", text, failed == ["locks"]), *(found if own != ["locks"] else [])]
-    elif set(failed) - set(own):  # the replays say nothing of those
+        explained = problem is None and own[0] in family.telltales
+        found = [] if explained else _causes(subject, problem, family, tiles)
+    shown = [Cause(*hint, failed == [name]) for name, hint in family.telltales.items() if name in failed]
+    if not shown and set(failed) - set(own):  # the replays say nothing of those
         found = [replace(cause, proved=False) for cause in found]
-    rearranged = ["right values in wrong places"] if is_rearranged(subject) else []
-    return replace(
-        result,
-        place=[
-            extent(subject) if failed == ["out"] else f"in {' and '.join(failed)}, {extent(subject)}",
-            *(tiles.patterns() if tiles else ()),
-            *rearranged,
-        ],
-        causes=result.causes + found,
-        first=[
-            replace(first, where=(tiles or subject).owner(first.index)) if first.tensor in own else first
-            for first in result.first
-        ],
-        tensors=[
-            replace(t, map=replace(t.map, tile=list(tiles.shape)))
-            if tiles and t.map and t.tensor == "out"
-            else t
-            for t in result.tensors
-        ],
-    )
+    place = [extent(subject) if failed == ["out"] else f"in {' and '.join(failed)}, {extent(subject)}"]
+    tensors, owner = result.tensors, subject.owner
+    if tiles:
+        place += tiles.patterns()
+        tensors, owner = [_with_tile(tensor, tiles) for tensor in tensors], tiles.owner
+    if is_rearranged(subject):
+        place.append("right values in wrong places")
+    first = [replace(x, where=owner(x.index)) if x.tensor in own else x for x in result.first]
+    return replace(result, place=place, causes=result.causes + shown + found, first=first, tensors=tensors)
+
+
+def _with_tile(tensor: Comparison, tiles: Tiles) -> Comparison:
+    if tensor.tensor != "out" or not tensor.map:
+        return tensor
+    return replace(tensor, map=replace(tensor.map, tile=list(tiles.shape)))
 
 
 def subject_of(
@@ -96,48 +93,48 @@ def subject_of(
 def hypotheses(subject: Subject, family: KnownFaults) -> Iterator[Hypothesis]:
     """Of two that say the same, the earlier is named."""
     yield from move_faults(subject)
-    if type(subject) is not Subject:  # a model's steps can be replayed
+    if subject.steps is not None:
         yield from store_faults(subject)
         yield from family.hypotheses(subject)
         yield from gain_faults(subject)
     yield from unwritten(subject)
 
 
-def _randomised(problem: Problem | None, family: KnownFaults, subject: Subject) -> Subject:
+def _random_like(x: Array, draw: np.random.Generator) -> Array:
+    fmt = find_format(x.dtype)
+    if x.dtype.kind in "iu" and x.itemsize > 1:  # lengths, offsets and indices
+        return x
+    if x.dtype == np.int8:
+        return draw.integers(-128, 128, x.shape, np.int8)
+    if fmt and not fmt.signed and fmt.exponent_bits:  # powers of two
+        return np.exp2(draw.integers(-2, 3, x.shape)).astype(x.dtype)
+    if fmt and not fmt.signed:
+        return draw.integers(1, 16, x.shape, np.uint8).astype(x.dtype)
+    values = draw.random(x.shape, np.float32) * np.float32(4) - np.float32(2)
+    return np.asarray(values + np.copysign(np.float32(0.125), values)).astype(x.dtype)
+
+
+def _randomised(subject: Subject, problem: Problem | None, family: KnownFaults) -> Subject:
     """The same shapes and parameters with random values, as a correct kernel would give them."""
     draw = np.random.default_rng(0)
-
-    def like(x: Array) -> Array:
-        fmt = find_format(x.dtype)
-        if x.dtype.kind in "iu" and x.itemsize > 1:  # lengths, offsets and indices
-            return x
-        if x.dtype == np.int8:
-            return draw.integers(-128, 128, x.shape, np.int8)
-        if fmt and not fmt.signed and fmt.exponent_bits:  # powers of two
-            return np.exp2(draw.integers(-2, 3, x.shape)).astype(x.dtype)
-        if fmt and not fmt.signed:
-            return draw.integers(1, 16, x.shape, np.uint8).astype(x.dtype)
-        values = draw.random(x.shape, np.float32) * np.float32(4) - np.float32(2)
-        return np.asarray(values + np.copysign(np.float32(0.125), values)).astype(x.dtype)
-
-    if problem is None or type(subject) is Subject:
+    if problem is None or subject.steps is None:
         right = {
             name: draw.integers(0, 256, x.nbytes, np.uint8).view(x.dtype).reshape(x.shape)
             for name, x in subject.want.items()
         }
         return Subject(right, right, subject.oracle)
-    problem = replace(problem, inputs={name: like(x) for name, x in problem.inputs.items()})
+    problem = replace(problem, inputs={name: _random_like(x, draw) for name, x in problem.inputs.items()})
     right = problem.predict(subject.oracle)
     return subject_of(problem, family, right, right, subject.oracle)
 
 
 def _causes(
-    subject: Subject, family: KnownFaults, tiles: Tiles | None, randomised: Callable[[], Subject]
+    subject: Subject, problem: Problem | None, family: KnownFaults, tiles: Tiles | None
 ) -> list[Cause]:
+    randomised = partial(_randomised, subject, problem, family)
     search = Search(subject, list(hypotheses(subject, family)), tiles.shape if tiles else None, randomised)
     if found := search.exact_fits():
         return found
-    found = list(islice(search.near_misses(), 2))
-    guesses = ("race", "page_address") if found else ()  # a replay that comes near says more
-    shapes = (Cause(kind, text, False, kind == LEGAL) for kind, text in hints(subject) if kind not in guesses)
-    return [_UNKNOWN, *found, *shapes]
+    near = list(islice(search.near_misses(), 2))
+    hinted = [(kind, text) for kind, text in hints(subject) if not (near and kind in GUESSES)]
+    return [_UNKNOWN, *near, *(Cause(kind, text, False, kind == LEGAL) for kind, text in hinted)]

@@ -7,9 +7,8 @@ import numpy as np
 from zeroulp.conformance.compare import ulp_distance
 from zeroulp.conformance.diagnosis.kinds import LEGAL
 from zeroulp.conformance.diagnosis.moves import edge_or_race
-from zeroulp.conformance.diagnosis.place import is_rearranged
+from zeroulp.conformance.diagnosis.place import is_rearranged, tiles_hit
 from zeroulp.conformance.diagnosis.replay import Hint, Subject
-from zeroulp.conformance.diagnosis.search import tiles_hit
 from zeroulp.simulator.formats import Array, bits, widen
 
 
@@ -26,10 +25,8 @@ def _ratio_hint(ratios: Array) -> Hint | None:
             counted = f"{steady.sum():,} of {np.isfinite(ratios).sum():,} sampled wrong outputs"
             if axis is None:
                 return "scale_misuse", f"{counted} are close to {middle:.4g} times the right value"
-            return (
-                "scale_index",
-                f"{counted} are off by a factor of their {noun}'s, as with another {noun}'s scale",
-            )
+            text = f"{counted} are off by a factor of their {noun}'s, as with another {noun}'s scale"
+            return "scale_index", text
     return None
 
 
@@ -48,10 +45,8 @@ def _small_error_hint(subject: Subject, x: Array, y: Array, ulps: Array) -> Hint
     counted = f"{count:,} of the {subject.wrong.size:,} values of out"
     # A wrong rounding rule changes a good share of the outputs where it acts. Rarer errors show no bias.
     if count < 0.05 * (np.ptp(rows) + 1) * (np.ptp(cols) + 1):
-        text = (
-            f"only {counted} differ, in the last places, as where another order of operations tips a rounding"
-        )
-        return (LEGAL, text) if in_last_places else None
+        why = "as where another order of operations tips a rounding"
+        return (LEGAL, f"only {counted} differ, in the last places, {why}") if in_last_places else None
     shrunk = np.abs(x) < np.abs(y)
     if not 0.25 <= shrunk.mean() <= 0.75:
         lower = f"{shrunk.sum():,} of {shrunk.size:,} sampled"
@@ -65,39 +60,36 @@ def _small_error_hint(subject: Subject, x: Array, y: Array, ulps: Array) -> Hint
     return None
 
 
+def _value_hint(subject: Subject, got: Array, want: Array) -> Hint | None:
+    """From the values of some wrong outputs, if they are no results of arithmetic that went wrong."""
+    if np.isnan(got).all() and np.isnan(want).all():
+        return "range_ends", "both are NaN, with different bits; a GPU's arithmetic gives only one NaN"
+    if np.isnan(got).all():
+        return "padding_leak", "every wrong output is NaN: look for padding that is read, or no store"
+    if (value := subject.one_value) is not None and (len(np.unique(want)) > 1 or widen(value) == 0):
+        text = f"every wrong output is {widen(value).item():.6g}, as if no result had been written there"
+        return edge_or_race(subject), text
+    if is_rearranged(subject):
+        return "permutation", "the wrong outputs hold each other's values, in no known order"
+    return None
+
+
 def hints(subject: Subject) -> Iterator[Hint]:
     window = subject.around_mismatches(64, 256)
     got, want = (window.of(x["out"]) for x in (subject.got, subject.want))
     if not (wrong := bits(got) != bits(want)).any():
         return
     ulps, x, y = ulp_distance(got[wrong], want[wrong]), widen(got), widen(want)
-    size = np.linalg.norm(np.nan_to_num(y[wrong]))
-    slight = np.linalg.norm((x - y)[wrong]) < 2**-6 * size
-    small = bool((ulps >= 0).all() and (slight or (ulps <= 1).all()))  # one step of FP8 is a tenth
-    value, many = subject.one_value, len(ulps) >= 16
-
-    found: list[Hint | None] = []
-    if np.isnan(x[wrong]).all() and np.isnan(y[wrong]).all():
-        found.append(
-            ("range_ends", "both are NaN, with different bits; a GPU's arithmetic gives only one NaN")
-        )
-    elif np.isnan(x[wrong]).all():
-        found.append(
-            ("padding_leak", "every wrong output is NaN: look for padding that is read, or no store")
-        )
-    elif value is not None and (len(np.unique(y[wrong])) > 1 or widen(value) == 0):
-        text = f"every wrong output is {widen(value).item():.6g}, as if no result had been written there"
-        found.append((edge_or_race(subject), text))
-    elif is_rearranged(subject):
-        found.append(("permutation", "the wrong outputs hold each other's values, in no known order"))
-    elif small:
-        found.append(_small_error_hint(subject, x[wrong], y[wrong], ulps) if many else None)
-    else:
-        found.append(_ratio_hint(np.where(wrong, x / y, np.nan)))
-    if not small:
-        found.append(subject.own_hint())
-    if not small and subject.is_at_edge and value is None and subject.by_columns:
-        found.append(("ragged_edge", "only an edge is wrong: look at its bounds, and at what fills it"))
-    elif not small and many and (np.isnan(x[wrong]).all() or not any(found)) and _is_patchy(subject):
-        found.append(("race", "large errors come in patches; see whether they move from run to run"))
-    yield from filter(None, found)
+    slight = np.linalg.norm((x - y)[wrong]) < 2**-6 * np.linalg.norm(np.nan_to_num(y[wrong]))
+    hint, many = _value_hint(subject, x[wrong], y[wrong]), len(ulps) >= 16
+    if (ulps >= 0).all() and (slight or (ulps <= 1).all()):  # one step of FP8 is a tenth
+        if hint is None and many:
+            hint = _small_error_hint(subject, x[wrong], y[wrong], ulps)
+        yield from filter(None, [hint])
+        return
+    found = [*filter(None, [hint or _ratio_hint(np.where(wrong, x / y, np.nan)), subject.own_hint()])]
+    yield from found
+    if subject.is_at_edge and subject.one_value is None and subject.by_columns:
+        yield "ragged_edge", "only an edge is wrong: look at its bounds, and at what fills it"
+    elif many and (np.isnan(x[wrong]).all() or not found) and _is_patchy(subject):
+        yield "race", "large errors come in patches; see whether they move from run to run"

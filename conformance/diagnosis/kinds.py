@@ -34,3 +34,7 @@ Kind = Literal[
 
 LEGAL: Kind = "reduction_order"
 """The one kind that is no bug."""
+GUESSES: tuple[Kind, ...] = ("race", "page_address")
+"""What is hinted at for want of anything better. A replay that comes near says more."""
+LOST_WORK: tuple[Kind, ...] = ("k_tail", "semaphore")
+"""In only a part of the output, these are also what a race looks like."""

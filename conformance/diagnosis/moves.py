@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import combinations, permutations
+from itertools import combinations, permutations, product
 
 import numpy as np
 
 from zeroulp.conformance.diagnosis.kinds import Kind
 from zeroulp.conformance.diagnosis.replay import Hypothesis, Replay, Subject, Window
+from zeroulp.conformance.diagnosis.words import first_few
 from zeroulp.simulator.formats import Array, bits, widen
 
 Move = Callable[[Array, Array], tuple[Array, Array]]
@@ -46,31 +47,27 @@ def _rotated(size: int, ways: int, index: Array) -> Array:
     return np.asarray(index - index % size + index % ways * (size // ways) + index % size // ways)
 
 
+def _line_moves(noun: str) -> Iterator[tuple[str, Callable[[Array], Array]]]:
+    """Moves of whole rows, or of whole columns."""
+    for mask in sorted(range(1, 256), key=int.bit_count):
+        yield f"each {noun} i holds the values of {noun} i xor {mask}", partial(np.bitwise_xor, mask)
+    for low, high in combinations(range(8), 2):
+        yield f"bits {low} and {high} of the {noun} index are swapped", partial(swap_bits, low=low, high=high)
+    for step in (sign << power for power in range(8) for sign in (1, -1)):
+        yield f"each {noun} i holds the values of {noun} i {step:+}", partial(np.add, step)
+    for size, ways in permutations((2, 4, 8, 16, 32, 64, 128), 2):
+        if size > 2 * ways or size == 2 * ways > 4:
+            yield f"each {size} {noun}s are dealt out to {ways} places in turn", partial(_rotated, size, ways)
+
+
 def _moves(height: int, width: int) -> Iterator[tuple[str, Move]]:
     for axis, noun in enumerate(_AXES):
-        for mask in sorted(range(1, 256), key=int.bit_count):
-            yield (
-                f"each {noun} i holds the values of {noun} i xor {mask}",
-                _along(axis, partial(np.bitwise_xor, mask)),
-            )
-        for low, high in combinations(range(8), 2):
-            yield (
-                f"bits {low} and {high} of the {noun} index are swapped",
-                _along(axis, partial(swap_bits, low=low, high=high)),
-            )
-        for step in (sign << power for power in range(8) for sign in (1, -1)):
-            yield f"each {noun} i holds the values of {noun} i {step:+}", _along(axis, partial(np.add, step))
-        for size, ways in permutations((2, 4, 8, 16, 32, 64, 128), 2):
-            if size > 2 * ways or size == 2 * ways > 4:
-                yield (
-                    f"each {size} {noun}s are dealt out to {ways} places in turn",
-                    _along(axis, partial(_rotated, size, ways)),
-                )
-    for row_bit in range(6):
-        for column_bit in range(6):
-            text = f"bit {row_bit} of the row index and bit {column_bit} of the column index are swapped"
-            registers = " (a fragment's registers 1 and 2)" * ((row_bit, column_bit) == (3, 0))
-            yield text + registers, partial(_exchange, row_bit, column_bit)
+        yield from ((text, _along(axis, change)) for text, change in _line_moves(noun))
+    for row_bit, column_bit in product(range(6), repeat=2):
+        text = f"bit {row_bit} of the row index and bit {column_bit} of the column index are swapped"
+        if (row_bit, column_bit) == (3, 0):
+            text += " (a fragment's registers 1 and 2)"
+        yield text, partial(_exchange, row_bit, column_bit)
     yield "the output is written column-major", lambda r, c: np.divmod(r * width + c, height)[::-1]
     yield "the output is read column-major", lambda r, c: np.divmod(c * height + r, width)
     for pitch in {width + -width % multiple for multiple in (4, 8, 16, 32, 64, 128)} - {width}:
@@ -105,7 +102,7 @@ def _lines_moved(subject: Subject, axis: int) -> Hypothesis | None:
         return None
     owners = {hash(line.tobytes()): i for i, line in enumerate(want) if line.any()}
     source[lines] = [owners.get(hash(got[i].tobytes()), i) for i in lines]
-    noun, examples = _AXES[axis], ", ".join(f"{i} ← {source[i]}" for i in lines[:4])
+    noun, examples = _AXES[axis], first_few((f"{i} ← {source[i]}" for i in lines), 4)
 
     def change(r: Replay) -> Replay:
         rows = r.rows + r.parts[r.index].origin
@@ -114,18 +111,17 @@ def _lines_moved(subject: Subject, axis: int) -> Hypothesis | None:
 
     fitted = len(np.unique(source[lines]))  # one value of each line is enough to find it
     repeated = len(set(source[lines].tolist())) == 1 and lines[-1] == len(got) - 1
-    text = (
-        f"{len(lines):,} of the {noun}s hold another {noun}'s values ({examples}{', …' * (len(lines) > 4)})"
-    )
+    text = f"{len(lines):,} of the {noun}s hold another {noun}'s values ({examples})"
     return Hypothesis("ragged_edge" if repeated else "permutation", text, change, fitted_values=fitted)
 
 
 def move_faults(subject: Subject) -> Iterator[Hypothesis]:
+    """The known moves that give most of the screened mismatches, or else one read off the outputs."""
+    if subject.one_value is not None:  # one value everywhere comes from no rearrangement
+        return
     part, window = subject.parts[subject.focus], subject.screen
     right, (i, j) = subject.want["out"][part.origin : part.rows.stop], np.nonzero(window.of(subject.wrong))
     got, found = bits(window.of(subject.got["out"]))[i, j], False
-    if subject.one_value is not None:  # one value everywhere comes from no rearrangement
-        return
     for text, move in _moves(*right.shape):
         if np.mean(bits(_fetch(right, move, window.rows[i] - part.origin, window.cols[j])) == got) > 0.5:
             found = True

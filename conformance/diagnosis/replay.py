@@ -145,11 +145,9 @@ class Window:
     cols: Array
 
     def of(self, x: Array) -> Array:
-        return (
-            x[self.rows][:, self.cols]
-            if len(self.cols) * 4 > x.shape[1]
-            else x[self.rows[:, None], self.cols]
-        )
+        if len(self.cols) * 4 > x.shape[1]:  # whole rows are quicker to copy
+            return x[self.rows][:, self.cols]
+        return x[self.rows[:, None], self.cols]
 
 
 def spread(indices: Array, count: int) -> Array:
@@ -160,6 +158,8 @@ def spread(indices: Array, count: int) -> Array:
 class Subject:
     """A failed comparison, with each output as a matrix. This class serves outputs that have no model."""
 
+    steps: Any = None
+    """The model's frozen object, which replays run."""
     by_columns = True
     """Whether a replay can leave out columns. Only then may there be just one output."""
     screened_rows = 8
@@ -172,6 +172,7 @@ class Subject:
     def __init__(self, got: Tensors, want: Tensors, oracle: Oracle) -> None:
         self.got, self.want, self.oracle = self.as_matrices(got), self.as_matrices(want), oracle
         self.height, self.width = self.want["out"].shape
+        self.everywhere = Window(np.arange(self.height), np.arange(self.width))
         self.out_dtype = type_name(want["out"])
         self.parts: Sequence[Part] = [Part(range(self.height))]
 
@@ -191,13 +192,13 @@ class Subject:
 
     def replay(self, index: int, rows: Array, cols: Array) -> Replay:
         right = Window(rows, cols).of(self.want["out"])
-        return self.new_replay(index, rows, cols, {}, None, lambda _: right).giving(right)
+        return self.new_replay(index, rows, cols, {}, lambda _: right, store=_unchanged)
 
     def new_replay(
-        self, index: int, rows: Array, cols: Array, tensors: Tensors, steps: Any, *stages: Any, **named: Any
+        self, index: int, rows: Array, cols: Array, x: Tensors, *stages: Any, **named: Any
     ) -> Replay:
-        shared = self.oracle, self.out_dtype, self.want["out"]
-        return Replay(self.parts, index, rows, cols, tensors, steps, *shared, *stages, **named)
+        shared = self.steps, self.oracle, self.out_dtype, self.want["out"]
+        return Replay(self.parts, index, rows, cols, x, *shared, *stages, **named)
 
     def replays(self, window: Window) -> list[Replay]:
         found = []
@@ -250,14 +251,14 @@ class Subject:
         return int(np.argmax([np.count_nonzero(self.wrong[p.rows.start : p.rows.stop]) for p in self.parts]))
 
     def around_mismatches(self, height: int, width: int, within: range | None = None) -> Window:
+        """A window of about this size, in those rows, in which many outputs are wrong."""
         rows = self.box.rows
         rows = spread(rows[(rows >= within.start) & (rows < within.stop)] if within else rows, height)
         if not self.by_columns:
-            return Window(rows, np.arange(self.width))
+            return Window(rows, self.everywhere.cols)
         wrong = self.wrong[rows]
-        return Window(
-            rows, np.union1d(spread(np.flatnonzero(wrong.any(axis=0)), width), wrong.argmax(axis=1))
-        )
+        cols = spread(np.flatnonzero(wrong.any(axis=0)), width)
+        return Window(rows, np.union1d(cols, wrong.argmax(axis=1)))  # with a mismatch in every row
 
     @cached_property
     def screen(self) -> Window:
@@ -265,6 +266,5 @@ class Subject:
 
     def region_words(self, window: Window) -> str:
         sides = (window.rows, self.height, "row"), (window.cols, self.width, "column")
-        return (
-            " and ".join(listed(*side) for side in sides if len(side[0]) < side[1]) or "every row and column"
-        )
+        words = [listed(some, count, noun) for some, count, noun in sides if len(some) < count]
+        return " and ".join(words) or "every row and column"

@@ -7,19 +7,16 @@ from functools import cache, cached_property, partial
 import numpy as np
 
 from zeroulp.conformance.diagnosis.evidence import Evidence, weigh
-from zeroulp.conformance.diagnosis.kinds import LEGAL
-from zeroulp.conformance.diagnosis.replay import Hypothesis, Replay, Subject, Window, spread
-from zeroulp.conformance.diagnosis.words import has_pattern
+from zeroulp.conformance.diagnosis.kinds import LEGAL, LOST_WORK
+from zeroulp.conformance.diagnosis.place import Region, regions
+from zeroulp.conformance.diagnosis.replay import Hypothesis, Replay, Subject, Tensors, Window, spread
 from zeroulp.conformance.results import Cause
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, bits, widen
 
 _MOST_ATTEMPTS = 16
 _BAND_ELEMENTS = 1 << 21
-_TILES = ((128, 256), (128, 128), (64, 128), (64, 64), (32, 32), (16, 8))
 _RACE = Cause("race", "if that place moves from run to run, a barrier is missing", False)
-_LEAST_IN_A_PLACE = 8
-"""Fewer mismatches than this mark out no part of the output."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +48,10 @@ class Sample:
 
     def outputs(self, hypothesis: Hypothesis) -> dict[str, Array]:
         runs = [hypothesis.change(replay).run() for replay in self._replays]
+        # Where a fault gives only `out`, the other outputs are right.
+        for name in (self.subject.want.keys() - {"out"}) & set().union(*runs):
+            for run, r in zip(runs, self._replays, strict=True):
+                run.setdefault(name, self.subject.want[name][r.rows + r.parts[r.index].origin])
         return {name: np.concatenate([run[name] for run in runs]) for name in runs[0]}
 
     def fit(self, hypothesis: Hypothesis) -> Fit:
@@ -61,21 +62,6 @@ class Sample:
         differing, (got, error) = self.subject.differing(outputs, self.window), self.errors
         nearer = np.abs(got - widen(outputs["out"][self.wrong])) * 16 < np.fmin(error, np.abs(got))
         return Fit(hypothesis, 1 - differing[self.wrong].mean(), nearer.mean(), differing)
-
-
-@dataclass(frozen=True)
-class _Region:
-    """Where a fault acts: everywhere, or only in a part of the output that holds every mismatch."""
-
-    window: Window
-    words: str = ""
-    tiles: Array | None = None
-    tile: tuple[int, int] = (1, 1)
-
-    def covers(self, window: Window) -> Array:
-        if self.tiles is not None:
-            return Window(window.rows // self.tile[0], window.cols // self.tile[1]).of(self.tiles)
-        return np.isin(window.rows, self.window.rows)[:, None] & np.isin(window.cols, self.window.cols)
 
 
 class Search:
@@ -91,7 +77,6 @@ class Search:
         self._subject, self._tile, self._attempts = subject, tile, 0
         self._randomised = cache(randomised)
         self._small = Sample(subject, subject.screen)
-        self._whole = _Region(Window(np.arange(subject.height), np.arange(subject.width)))
         self._screened = [self._small.fit(hypothesis) for hypothesis in hypotheses]
 
     def exact_fits(self) -> list[Cause]:
@@ -118,14 +103,12 @@ class Search:
     def _large(self) -> Sample:
         """Mismatches from all over the output, and as many outputs again that may be right."""
         subject, rows = self._subject, self._subject.screened_rows * 3
-        near, whole = subject.around_mismatches(rows, 64), self._whole.window
-        cols = np.union1d(near.cols, spread(whole.cols, 64))
-        return Sample(subject, Window(np.union1d(near.rows, spread(whole.rows, rows)), cols))
+        return Sample(subject, _widened(subject.around_mismatches(rows, 64), subject.everywhere, rows, 64))
 
     def _weighed(self, screened: Iterable[Fit], tried: int) -> list[Cause]:
         fits = [self._large.fit(fit.hypothesis) for fit in screened if fit.reproduced == 1]
         fits = [fit for fit in fits if fit.reproduced == 1]
-        for region in self._regions() if fits else ():
+        for region in regions(self._subject, self._tile) if fits else ():
             inside = region.covers(self._large.window)
             candidates = [fit.hypothesis for fit in fits if not (fit.differing & inside).any()]
             if region.words and self._subject.one_value is not None:
@@ -135,26 +118,20 @@ class Search:
                 continue
             holds, evidence = cache(partial(self._holds, region)), self._evidence(region, tried)
             if found := weigh(candidates, evidence, holds, self._is_same_fault, region.words):
-                may_race = region.words and found[0].kind in ("k_tail", "semaphore")
+                may_race = region.words and found[0].kind in LOST_WORK
                 return [*found, *([_RACE] if may_race else [])]
         return []
 
-    def _evidence(self, region: _Region, tried: int) -> Evidence:
+    def _evidence(self, region: Region, tried: int) -> Evidence:
         """Of the region alone, which was drawn round the mismatches. A large one is sampled."""
-        subject, near = self._subject, self._subject.around_mismatches(128, 128)
-        window = Window(
-            np.union1d(near.rows, spread(region.window.rows, 128)),
-            np.union1d(near.cols, spread(region.window.cols, 128)),
-        )
+        window = _widened(self._subject.around_mismatches(128, 128), region.window, 128, 128)
         inside = region.covers(window)
-        got, want = (
-            {
-                name: window.of(x)[inside] if name == "out" else x[window.rows[inside.any(axis=1)]]
-                for name, x in side.items()
-            }
-            for side in (subject.got, subject.want)
-        )
-        return Evidence(got, want, tried)
+
+        def sampled(outputs: Tensors) -> Tensors:
+            rows = window.rows[inside.any(axis=1)]
+            return {name: window.of(x)[inside] if name == "out" else x[rows] for name, x in outputs.items()}
+
+        return Evidence(sampled(self._subject.got), sampled(self._subject.want), tried)
 
     def _evidence_beyond(self, hypothesis: Hypothesis, tried: int) -> Evidence | None:
         """Of the errors that it leaves."""
@@ -178,35 +155,7 @@ class Search:
         agree = all(np.array_equal(bits(x[name]), bits(y[name])) for name in x.keys() & y.keys())
         return agree and (first.kind in (second.kind, LEGAL) or bool(subject.differing(x, window).any()))
 
-    def _filled(self, lines: Array, count: int, across: Array) -> Array:
-        """Scattered lines count as a place only if each is long and mostly wrong. Else their span does."""
-        dense = len(across) >= _LEAST_IN_A_PLACE and 2 * self._subject.wrong.sum() > len(lines) * len(across)
-        return lines if dense or has_pattern(lines, count) else np.arange(lines[0], lines[-1] + 1)
-
-    def _regions(self) -> Iterator[_Region]:
-        subject = self._subject
-        yield self._whole
-        if np.count_nonzero(subject.wrong) < _LEAST_IN_A_PLACE or subject.wrong.all():
-            return
-        box = subject.box if subject.by_columns else Window(subject.box.rows, self._whole.window.cols)
-        box = Window(
-            self._filled(box.rows, subject.height, box.cols), self._filled(box.cols, subject.width, box.rows)
-        )
-        if len(box.rows) * len(box.cols) < subject.wrong.size:
-            yield _Region(box, f", but only in {subject.region_words(box)}")
-        for height, width in dict.fromkeys((self._tile, *_TILES) if self._tile else ()):
-            hit = tiles_hit(subject.wrong, height, width)
-            if 1 < hit.sum() < hit.size:
-                window = Window(
-                    *(
-                        np.flatnonzero(hit.any(axis=1 - axis).repeat(size)[: subject.wrong.shape[axis]])
-                        for axis, size in enumerate((height, width))
-                    )
-                )
-                words = f", but only in {hit.sum()} of the {hit.size} tiles of {height}×{width}"
-                yield _Region(window, words, hit, (height, width))
-
-    def _holds(self, region: _Region, hypothesis: Hypothesis) -> bool | None:
+    def _holds(self, region: Region, hypothesis: Hypothesis) -> bool | None:
         """On every output of the region. A band at a time, so that a false one fails early."""
         if self._attempts >= _MOST_ATTEMPTS:
             return None
@@ -225,8 +174,8 @@ class Search:
 
     def near_misses(self) -> Iterator[Cause]:
         """Hints from the hypotheses that mend most of the errors, the best first."""
-        large = self._large
-        count, places = np.count_nonzero(large.wrong), [r.covers(large.window) for r in self._regions()]
+        large, count = self._large, np.count_nonzero(self._large.wrong)
+        places = [region.covers(large.window) for region in regions(self._subject, self._tile)]
         best = sorted((fit for fit in self._screened if fit.nearer >= 0.2), key=_merit)[:6]
         for fit in sorted((large.fit(fit.hypothesis) for fit in best), key=_merit):
             # Any change of the arithmetic mends some errors by chance, and spoils right outputs nearby.
@@ -245,9 +194,10 @@ class Search:
             yield Cause(fit.hypothesis.kind, text, False, fit.hypothesis.kind == LEGAL)
 
 
-def tiles_hit(wrong: Array, height: int, width: int) -> Array:
-    rows = np.logical_or.reduceat(wrong, np.arange(0, wrong.shape[1], width), axis=1)
-    return np.asarray(np.logical_or.reduceat(rows, np.arange(0, len(wrong), height), axis=0))
+def _widened(window: Window, area: Window, height: int, width: int) -> Window:
+    """With up to so many more rows and columns, spread over the area."""
+    rows, cols = spread(area.rows, height), spread(area.cols, width)
+    return Window(np.union1d(window.rows, rows), np.union1d(window.cols, cols))
 
 
 def _both(first: Hypothesis, second: Hypothesis) -> Hypothesis:

@@ -3,11 +3,13 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import product
+from typing import Any
 
 import numpy as np
 
 from zeroulp.conformance.diagnosis.replay import Change, Hypothesis, Replay, Subject
-from zeroulp.simulator.formats import FORMATS, Array, Format, bits, round_to, widen
+from zeroulp.simulator.formats import BF16, FORMATS, Array, Format, bits, round_to, widen
 from zeroulp.simulator.models.matrices import narrow
 
 _RULES: dict[str, Callable[[Array, Array], Array]] = {
@@ -48,8 +50,8 @@ def flushed(x: Array, fmt: Format) -> Array:
     return np.where(tiny, bits(x) & np.array(fmt.sign_bit, bits(x).dtype), bits(x)).view(fmt.dtype)
 
 
-def storing(store: Callable[[Array], Array]) -> Change:
-    return lambda r: replace(r, store=lambda _, x: store(x))
+def _storing(store: Callable[..., Array], **given: Any) -> Change:
+    return lambda r: replace(r, store=lambda _, x: store(x=x, **given))
 
 
 def _after_store(change: Callable[[Array], Array]) -> Change:
@@ -60,8 +62,31 @@ def _then(change: Callable[[Array], Array]) -> Change:
     return lambda r: r.then(change)
 
 
-def _as_flavour(other: str, saturate: bool, fmt: Format, x: Array) -> Array:
+def _as_flavour(x: Array, other: str, saturate: bool, fmt: Format) -> Array:
     return round_to(x, other, saturate=saturate).view(fmt.dtype)
+
+
+def _upper_half(x: Array) -> Array:
+    return (bits(x.astype(np.float32)) >> 16).astype(np.uint16).view(BF16.dtype)
+
+
+def _wrapped(x: Array, fmt: Format) -> Array:
+    return np.asarray((np.rint(x).astype(np.int64) & fmt.largest_code).astype(np.uint8).view(fmt.dtype))
+
+
+def _range_faults(fmt: Format) -> Iterator[tuple[str, Change]]:
+    conversion, rounding = f"the conversion to {fmt.name}", partial(round_to, fmt=fmt)
+    yield f"{conversion} saturates at its largest value", _storing(rounding, saturate=True)
+    yield f"{conversion} overflows instead of saturating", _storing(rounding, saturate=False)
+    if not fmt.exponent_bits:
+        yield "codes wrap round instead of saturating", _storing(_wrapped, fmt=fmt)
+        return
+    tiny, tiny_results = 2.0**fmt.min_exponent, f"results below {fmt.name}'s least normal value"
+    yield "subnormal outputs are flushed to zero", _after_store(partial(flushed, fmt=fmt))
+    yield f"{tiny_results} are flushed to zero", _then(lambda x: np.where(np.abs(x) < tiny, x * 0, x))
+    yield "−0 is stored as +0", _after_store(lambda x: np.where(widen(x) == 0, 0, bits(x)).view(fmt.dtype))
+    yield f"{tiny_results} become +0", _then(lambda x: np.where(np.abs(x) < tiny, 0, x))
+    yield "NaN is stored as 0", _then(lambda x: np.where(np.isnan(x), 0, x))
 
 
 def store_faults(subject: Subject) -> Iterator[Hypothesis]:
@@ -69,80 +94,52 @@ def store_faults(subject: Subject) -> Iterator[Hypothesis]:
         return
     for rule in _RULES if fmt.name not in ("f32", "e8m0") else ():
         text = f"the result is {rule}, not rounded to the nearest even {fmt.name}"
-        yield Hypothesis("rounding", text, storing(partial(round_by, rule, fmt=fmt)))
-    for name in ("f16", "bf16"):
-        if name != fmt.name:
-            text = f"the result is rounded to {name} before it becomes {fmt.name}"
-            yield Hypothesis("double_rounding", text, _then(partial(through, name=name)))
-    for saturate, words in (
-        (True, "saturates at its largest value"),
-        (False, "overflows instead of saturating"),
-    ):
-        store = storing(partial(round_to, fmt=fmt, saturate=saturate))
-        yield Hypothesis("range_ends", f"the conversion to {fmt.name} {words}", store)
-    if fmt.exponent_bits:
-        yield Hypothesis(
-            "range_ends", "subnormal outputs are flushed to zero", _after_store(partial(flushed, fmt=fmt))
-        )
-        tiny = 2.0**fmt.min_exponent
-        flush = _then(lambda x: np.where(np.abs(x) < tiny, x * 0, x))
-        yield Hypothesis(
-            "range_ends", f"results below {fmt.name}'s least normal value are flushed to zero", flush
-        )
-        yield Hypothesis(
-            "range_ends",
-            "−0 is stored as +0",
-            _after_store(lambda x: np.where(widen(x) == 0, 0, bits(x)).view(fmt.dtype)),
-        )
-        to_plus_zero = _then(lambda x: np.where(np.abs(x) < tiny, 0, x))
-        yield Hypothesis(
-            "range_ends", f"results below {fmt.name}'s least normal value become +0", to_plus_zero
-        )
-        yield Hypothesis("range_ends", "NaN is stored as 0", _then(lambda x: np.where(np.isnan(x), 0, x)))
+        yield Hypothesis("rounding", text, _storing(round_by, rule=rule, fmt=fmt))
+    for name in (name for name in ("f16", "bf16") if name != fmt.name):
+        text = f"the result is rounded to {name} before it becomes {fmt.name}"
+        yield Hypothesis("double_rounding", text, _then(partial(through, name=name)))
+    yield from (Hypothesis("range_ends", *fault) for fault in _range_faults(fmt))
     if fmt.name == "bf16":
-        upper_half = storing(lambda x: (bits(x.astype(np.float32)) >> 16).astype(np.uint16).view(fmt.dtype))
-        yield Hypothesis("rounding", "the result is the upper half of its float32, not rounded", upper_half)
+        text = "the result is the upper half of its float32, not rounded"
+        yield Hypothesis("rounding", text, _storing(_upper_half))
     if fmt.name == "e4m3":
-        yield Hypothesis(
-            "flavour",
-            "values are clamped to ±240, as for e4m3fnuz",
-            _then(partial(np.clip, min=-240, max=240)),
-        )
-    if not fmt.exponent_bits:
-        wrapping = storing(
-            lambda x: (np.rint(x).astype(np.int64) & fmt.largest_code).astype(np.uint8).view(fmt.dtype)
-        )
-        yield Hypothesis("range_ends", "codes wrap round instead of saturating", wrapping)
-    for other in other_flavours(fmt.name):
-        for saturate in (True, False):
-            store = storing(partial(_as_flavour, other, saturate, fmt))
-            yield Hypothesis("flavour", f"the output is written as {other}, not as {fmt.name}", store)
+        text = "values are clamped to ±240, as for e4m3fnuz"
+        yield Hypothesis("flavour", text, _then(partial(np.clip, min=-240, max=240)))
+    for other, saturate in product(other_flavours(fmt.name), (True, False)):
+        text = f"the output is written as {other}, not as {fmt.name}"
+        yield Hypothesis("flavour", text, _storing(_as_flavour, other=other, saturate=saturate, fmt=fmt))
+
+
+def _addends(offsets: Array) -> list[np.float32]:
+    """The offset that most errors share, if there is one, to ever more digits."""
+    if not offsets.size or not np.median(np.abs(offsets - (middle := np.median(offsets)))) < abs(middle) / 4:
+        return []
+    return [np.float32(f"{middle:.{digits}g}") for digits in range(1, 8)]
+
+
+def _gains(ratios: Array) -> list[np.float32]:
+    """The same for a ratio, with the nearest power of two first."""
+    if not ratios.size or (middle := np.median(ratios)) == 0:
+        return []
+    if np.median(np.abs(ratios / middle - 1)) > abs(middle - 1) / 4:
+        return []
+    power_of_two = 2.0 ** np.rint(np.log2(abs(middle))) * np.sign(middle)
+    return [*map(np.float32, [power_of_two, *(f"{middle:.{digits}g}" for digits in range(2, 8)), middle])]
 
 
 def gain_faults(subject: Subject) -> Iterator[Hypothesis]:
     """One factor on every result, or one addend, found from the errors themselves."""
     window = subject.around_mismatches(subject.screened_rows * 2, 64, subject.parts[subject.focus].rows)
-    (replay,) = subject.replays(window)
-    right = replace(replay, store=lambda _, x: x).run()["out"]
-    offsets = (widen(window.of(subject.got["out"])) - right)[window.of(subject.wrong)]
-    if len(offsets) and np.median(np.abs(offsets - (offset := np.median(offsets)))) < abs(offset) / 4:
-        for value in dict.fromkeys(np.float32(f"{offset:.{n}g}") for n in range(1, 8)):
-            text = f"{value!s} is added to the result, as if the output had not been cleared"
-            yield Hypothesis(
-                "bias_per_slice", text, _then(partial(np.add, value)), fitted_values=1, constant=float(value)
-            )
-    ratios = (widen(window.of(subject.got["out"])) / right)[window.of(subject.wrong)]
-    if not (ratios := ratios[np.isfinite(ratios)]).size or (middle := np.median(ratios)) == 0:
-        return
-    if np.median(np.abs(ratios / middle - 1)) > abs(middle - 1) / 4:
-        return
-    rounded = [
-        2.0 ** np.rint(np.log2(abs(middle))) * np.sign(middle),
-        *(float(f"{middle:.{n}g}") for n in range(2, 8)),
-    ]
-    for gain in dict.fromkeys(np.array([*rounded, middle], np.float32).tolist()):
-        text = f"the result is multiplied by {np.float32(gain)!s}"
-        yield Hypothesis("scale_misuse", text, partial(with_gain, gain), fitted_values=1, constant=gain)
+    (replay,), wrong = subject.replays(window), window.of(subject.wrong)
+    unrounded = replace(replay, store=lambda _, x: x).run()["out"][wrong]
+    got, fitted = widen(window.of(subject.got["out"]))[wrong], partial(Hypothesis, fitted_values=1)
+    for addend in dict.fromkeys(_addends(got - unrounded)):
+        text = f"{addend!s} is added to the result, as if the output had not been cleared"
+        yield fitted("bias_per_slice", text, _then(partial(np.add, addend)), constant=float(addend))
+    ratios = got / unrounded
+    for gain in dict.fromkeys(_gains(ratios[np.isfinite(ratios)])):
+        text = f"the result is multiplied by {gain!s}"
+        yield fitted("scale_misuse", text, partial(with_gain, float(gain)), constant=float(gain))
 
 
 def with_gain(gain: float, replay: Replay) -> Replay:

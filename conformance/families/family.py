@@ -1,10 +1,10 @@
 """What the models of one kind of operator share. The engines take it as an argument, and name no model."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from zeroulp.conformance.diagnosis.replay import Hypothesis, Subject, Tensors
+from zeroulp.conformance.diagnosis.replay import Hint, Hypothesis, Subject, Tensors
 from zeroulp.conformance.dumps.capture import Capture
 from zeroulp.conformance.identify.space import Params, SearchSpace
 from zeroulp.conformance.identify.variants import listed_space
@@ -43,5 +43,7 @@ class Family:
     """The part of an output of this shape whose error is measured, given the operands' originals."""
     hard_cases: Callable[[Model, str | None, Mapping[str, int]], Iterable[HardCase]] | None = None
     """For a scaling, and multiples of the sizes. Without any, a model gets the inputs of our own cases."""
+    telltales: Mapping[str, Hint] = field(default_factory=dict)
+    """Outputs that its kernels have beyond their models', and what a mismatch in each shows."""
     general_model: Model | None = None
     """The one of which the others are presets."""

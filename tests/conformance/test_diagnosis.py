@@ -2,12 +2,14 @@ import numpy as np
 import pytest
 
 import zeroulp
-from zeroulp.conformance.diagnosis import hypotheses, subject_of
+from zeroulp.conformance.compare import compare
+from zeroulp.conformance.diagnosis.engine import diagnose, hypotheses, subject_of
 from zeroulp.conformance.diagnosis.replay import Hypothesis, Window
 from zeroulp.conformance.diagnosis.search import Sample
 from zeroulp.conformance.families.matmul.inputs import fp8, halves, int8
 from zeroulp.conformance.families.registry import family_of
 from zeroulp.conformance.inputs import Draws
+from zeroulp.conformance.results import Result
 from zeroulp.conformance.suites import all_cases, attention, quantize_fp8
 from zeroulp.simulator import round_to
 from zeroulp.simulator.formats import bits
@@ -257,6 +259,25 @@ def test_attention_is_placed_by_sequence_and_head():
     result = failure(got, ATTENTION, **x)
     assert result["place"] == ["only the last 2 heads (2 to 3) of sequence 1 (length 5)"]
     assert result["first"][0]["where"] == "sequence 1 (length 5), head 2, KV head 1"
+
+
+def test_nan_from_an_empty_sequence_beside_right_partials():
+    x, params = attention.ordinary("f16", "f16", 64, (150, 0, 70), (4, 2)), {"splits": 2, "partials": True}
+    got = zeroulp.predict(ATTENTION, **x, **params)
+    got[0][1] = np.nan
+    causes = failure(tuple(got), ATTENTION, **x, **params)["causes"]
+    assert any("a sequence of length 0 gives NaN" in cause["text"] for cause in causes)
+
+
+@pytest.mark.parametrize("out_is_right", [True, False])
+def test_dirty_locks_name_their_own_cause(out_is_right):
+    problem = get_model("lmdeploy.gemm").bind(halves.ordinary("f16", 16, 64, 256), {"splits": 2})
+    want = problem.predict(get_oracle()) | {"locks": np.zeros(4, np.int32)}
+    got = {"out": want["out"] if out_is_right else want["out"][::-1], "locks": np.ones(4, np.int32)}
+    result = compare(Result("locks", "lmdeploy.gemm", "error", "capture"), got, want)
+    causes = diagnose(result, got, want, problem, family_of(problem.model), get_oracle()).causes
+    expected = [("semaphore", True)] if out_is_right else [("semaphore", False), ("permutation", True)]
+    assert [(cause.kind, cause.proved) for cause in causes] == expected
 
 
 @pytest.mark.parametrize("code", [0, 0x7FFF, 0x7FC0])

@@ -19,10 +19,7 @@ from zeroulp.simulator.trace import Element
 def trace(file: Path, at: str, reading: Reading, *, quiet: bool) -> Outcome:
     try:
         capture = load_file(file, reading)
-        # With rows to choose it computes none, and need not wait for Numba.
-        outline = capture.problem.outline(
-            get_oracle("numpy" if capture.problem.model.takes("rows") else "auto")
-        )
+        outline = capture.problem.outline(get_oracle("numpy" if capture.problem.plan else "auto"))
         captured, index = typed_outputs(capture, outline), _parse_index(at, outline["out"][0])
         steps, outputs = capture.problem.trace(index)
         compared = [_compare(output, captured.get(output.tensor)) for output in outputs]

@@ -65,7 +65,7 @@ class Decoding(Subject):
     def replay(self, index: int, rows: Array, cols: Array) -> Replay:
         x = self.parts[index].tensors
         tensors = {"q": x["q"][rows], **heads_of(x, rows)}
-        return self.new_replay(index, rows, cols, tensors, self.steps, _attend)
+        return self.new_replay(index, rows, cols, tensors, _attend)
 
     def owner(self, index: Sequence[int]) -> str:
         sequence, head = index[:2]

@@ -59,7 +59,7 @@ class Flashing(Subject):
     def replay(self, index: int, rows: Array, cols: Array) -> Replay:
         x = self.parts[index].tensors
         tensors = {**x, "q": x["q"][rows], "limits": self.plan.limits[rows]}
-        return self.new_replay(index, rows, cols, tensors, self.steps, _attend)
+        return self.new_replay(index, rows, cols, tensors, _attend)
 
     def owner(self, index: Sequence[int]) -> str:
         sequence, head, query = index[:3]

@@ -26,11 +26,8 @@ class CacheSample(Sample):
             scale, zero = (widen(x[f"{name}_{part}"])[..., None] for part in ("scale", "zero"))
             cache[name] = stand_in(cache[name], name) * scale + zero
         plain = {name: round_to(values, type_name(x["q"])) for name, values in cache.items()}
-        inputs, params = (
-            {"q": x["q"], "lengths": x["lengths"], **plain},
-            {**problem.params, "kv_format": None},
-        )
-        return replace(self, problem=replace(problem, inputs=inputs, params=params)).float64()
+        unquantised = replace(problem, inputs={"q": x["q"], "lengths": x["lengths"], **plain})
+        return replace(self, problem=unquantised.with_params(kv_format=None)).float64()
 
 
 def cache_sample(problem: Problem, originals: Mapping[str, Array], shape: tuple[int, ...]) -> Sample:

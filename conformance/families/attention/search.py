@@ -1,12 +1,13 @@
 """The search among attention's recipes, which screens them on one head."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
+from zeroulp.conformance.diagnosis.replay import Tensors
 from zeroulp.conformance.dumps.capture import Capture
+from zeroulp.conformance.families.attention.decode import cache_names
 from zeroulp.conformance.identify.space import Params, SearchSpace, mismatches, respelled
 from zeroulp.conformance.identify.variants import listed_space
 from zeroulp.simulator.formats import Array
@@ -15,7 +16,7 @@ from zeroulp.simulator.oracles import Oracle
 _COST_OF_A_CALL = 4e7
 
 
-def cache_readings(tensors: Mapping[str, Array], known: Params) -> list[Params]:
+def cache_readings(tensors: Tensors, known: Params) -> list[Params]:
     """A cache of bytes is read in each format that it could have."""
     if "kv_format" in known or "k" not in tensors or tensors["k"].dtype != np.uint8:
         return [{}]
@@ -36,36 +37,29 @@ def flash_spaces(capture: Capture, pins: Params, oracle: Oracle) -> Iterator[Sea
 
 
 def _screened_by_head(
-    space: SearchSpace, one_head: Callable[[Capture, int, int], Capture], cost: float, oracle: Oracle
+    space: SearchSpace, kv_of: Callable[[Tensors, int, int], Tensors], cost: float, oracle: Oracle
 ) -> SearchSpace:
+    """`kv_of` gives the inputs other than q, for one sequence and one KV head."""
+
     def screen(recipes: Sequence[Hashable], capture: Capture, wrong: Array) -> list[Hashable]:
         # The head with the most mismatches tells the most.
         worst = np.unravel_index(wrong.reshape(*wrong.shape[:2], -1).sum(axis=2).argmax(), wrong.shape[:2])
-        head = one_head(capture, *map(int, worst))
+        b, h = map(int, worst)
+        inputs, at = capture.problem.inputs, np.s_[b, None, h, None]
+        kv_head = h * inputs["k"].shape[1] // inputs["q"].shape[1]
+        problem = replace(capture.problem, inputs={"q": inputs["q"][at], **kv_of(inputs, b, kv_head)})
+        head = Capture(problem, {"out": capture.outputs["out"][at]})
         return [x for x in recipes if not mismatches(respelled(head, space.spell(x)[0]), oracle)["out"].any()]
 
     return replace(space, screen=screen, cost=lambda recipe: _COST_OF_A_CALL + cost)
 
 
-def _one_cache_head(capture: Capture, sequence: int, head: int) -> Capture:
-    inputs = capture.problem.inputs
-    lengths, kv_head = inputs["lengths"], head * inputs["k"].shape[1] // inputs["q"].shape[1]
+def _one_cache_head(inputs: Tensors, sequence: int, kv_head: int) -> Tensors:
+    lengths = inputs["lengths"]
     tokens = slice(int(lengths[:sequence].sum()), int(lengths[: sequence + 1].sum()))
-    return _part(
-        capture, np.s_[sequence, None, head, None], np.s_[tokens, kv_head, None], lengths=lengths[[sequence]]
-    )
+    cache = {name: inputs[name][tokens, kv_head, None] for name in cache_names(inputs)}
+    return cache | {"lengths": lengths[[sequence]]}
 
 
-def _one_flash_head(capture: Capture, batch: int, head: int) -> Capture:
-    inputs = capture.problem.inputs
-    kv_head = head * inputs["k"].shape[1] // inputs["q"].shape[1]
-    return _part(capture, np.s_[batch, None, head, None], np.s_[batch, None, kv_head, None])
-
-
-def _part(capture: Capture, of_queries: Any, of_keys: Any, **whole: Array) -> Capture:
-    inputs = capture.problem.inputs
-    parts = {
-        name: x[of_queries if name == "q" else of_keys] for name, x in inputs.items() if name not in whole
-    }
-    problem = replace(capture.problem, inputs={**parts, **whole})
-    return Capture(problem, {"out": capture.outputs["out"][of_queries]})
+def _one_flash_head(inputs: Tensors, sequence: int, kv_head: int) -> Tensors:
+    return {name: inputs[name][sequence, None, kv_head, None] for name in "kv"}

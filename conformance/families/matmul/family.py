@@ -8,7 +8,15 @@ from zeroulp.conformance.families.matmul.search.spaces import dot_spaces, produc
 from zeroulp.conformance.families.matmul.subject import Multiplying
 from zeroulp.simulator.models.matmul import gemm
 
+_DIRTY_LOCKS = "the split-K locks are not back at zero, so the next launch on this workspace will go wrong"
+
 MATMUL = Family(
-    Multiplying, hypotheses, product_spaces, CORE_PARAMETERS, hard_cases=hard_cases, general_model=gemm.MODEL
+    Multiplying,
+    hypotheses,
+    product_spaces,
+    CORE_PARAMETERS,
+    hard_cases=hard_cases,
+    telltales={"locks": ("semaphore", _DIRTY_LOCKS)},
+    general_model=gemm.MODEL,
 )
 DOT = Family(search_spaces=dot_spaces, core_parameters=CORE_PARAMETERS)

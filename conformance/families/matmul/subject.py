@@ -71,7 +71,7 @@ class Multiplying(Subject):
             self.usual_tile = wgmma_tile(*product.tile) if uses_wgmma else mma_tile()
 
     def replay(self, index: int, rows: Array, cols: Array) -> Replay:
-        replay = self.new_replay(index, rows, cols, {}, self.steps, _sums, _finish, _store)
+        replay = self.new_replay(index, rows, cols, {}, _sums, _finish, _store)
         return gathered(replay, self.parts[index].tensors)
 
     def steps_with(self, **params: Any) -> Gemm | None:

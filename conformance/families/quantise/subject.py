@@ -18,7 +18,7 @@ class Conversion(Subject):
             return np.asarray(r.steps.run(values, r.oracle))
 
         x = widen(Window(rows, cols).of(self.x))
-        return self.new_replay(index, rows, cols, {}, self.steps, lambda _: x, store=store)
+        return self.new_replay(index, rows, cols, {}, lambda _: x, store=store)
 
 
 class Quantising(Subject):
@@ -51,4 +51,4 @@ class Quantising(Subject):
             return round_to(values, r.out_dtype, saturate=True)
 
         tensors = {"x": self.x[needed].astype(np.float32)}
-        return self.new_replay(index, rows, cols, tensors, self.steps, compute, store=store)
+        return self.new_replay(index, rows, cols, tensors, compute, store=store)

@@ -103,12 +103,6 @@ def _key_limits(queries: int, keys: int, causal: bool, is_causal: bool) -> Array
     return np.arange(keys - queries + 1, keys + 1).clip(0) if causal else np.full(queries, keys)
 
 
-def _softmax_scale(head_size: int, scale: float | None) -> np.float32:
-    if scale is not None and not scale > 0:
-        raise InputError(f"scale is {scale}, but only positive scales are modelled")
-    return np.float32(1 / sqrt(head_size) if scale is None else scale)
-
-
 @runs_plan(HOPPERS_LIBRARY)
 def torch_flash_attention(
     q: Array,
@@ -134,32 +128,27 @@ def torch_flash_attention(
     _check_tensors(q, k, v)
     if multiprocessors < 1 or not (splits is None or 1 <= splits <= MAX_SPLITS):
         raise InputError(f"splits must be 1 to {MAX_SPLITS}, and multiprocessors at least 1")
+    if scale is not None and not scale > 0:
+        raise InputError(f"scale is {scale}, but only positive scales are modelled")
     splits = splits or choose_splits(q.shape, k.shape, multiprocessors)
-    steps = Flash(float(_softmax_scale(q.shape[3], scale)), splits, arch, get_oracle("numpy"))
+    steps = Flash(float(np.float32(scale or 1 / sqrt(q.shape[3]))), splits, arch, get_oracle("numpy"))
     limits = _key_limits(q.shape[2], k.shape[2], causal, is_causal)
     return FlashPlan(steps, q, k, v, limits, out_dtype or type_name(q), partials)
 
 
 def torch_flash_attention_float64(
-    q: Array,
-    k: Array,
-    v: Array,
-    *,
-    causal: bool = False,
-    is_causal: bool = False,
-    scale: float | None = None,
-    **_: Any,
+    *tensors: Array, causal: bool = False, is_causal: bool = False, scale: float | None = None, **others: Any
 ) -> Array:
-    out, group = np.empty(q.shape), q.shape[1] // k.shape[1]
-    limits = _key_limits(q.shape[2], k.shape[2], causal, is_causal)
+    plan: FlashPlan = _PLAN(*tensors, causal=causal, is_causal=is_causal, scale=scale, **others)
+    q, k, v, out = plan.q, plan.k, plan.v, np.empty(plan.q.shape)
     for b, h, chunk in np.ndindex(*q.shape[:2], ceil_div(q.shape[2], _ROWS)):
-        rows = slice(chunk * _ROWS, (chunk + 1) * _ROWS)
+        rows, kv = slice(chunk * _ROWS, (chunk + 1) * _ROWS), (b, h // plan.group)
         with np.errstate(all="ignore"):
-            scores = widen(q[b, h, rows]) @ widen(k[b, h // group]).T * _softmax_scale(q.shape[3], scale)
-            scores[np.arange(k.shape[2]) >= limits[rows, None]] = -np.inf
+            scores = widen(q[b, h, rows]) @ widen(k[kv]).T * plan.steps.scale
+            scores[np.arange(k.shape[2]) >= plan.limits[rows, None]] = -np.inf
             weights = np.exp(scores - scores.max(axis=1, keepdims=True))
-            out[b, h, rows] = weights / weights.sum(axis=1, keepdims=True) @ widen(v[b, h // group])
-    out[:, :, limits == 0] = 0
+            out[b, h, rows] = weights / weights.sum(axis=1, keepdims=True) @ widen(v[kv])
+    out[:, :, plan.limits == 0] = 0
     return out
 
 
@@ -201,6 +190,8 @@ def _is_causal_values(problem: Problem) -> tuple[bool, ...]:
     return (False,) if is_square or problem.params["causal"] else (False, True)
 
 
+_PLAN = planner(torch_flash_attention)
+
 MODEL = Model(
     "torch.flash_attention",
     torch_flash_attention,
@@ -208,7 +199,7 @@ MODEL = Model(
     on_request=("out_lse",),
     storage=Storage({"q k v": HALVES}, dict.fromkeys("qkv", 4), has_heads=True),
     family="flash",
-    plan=planner(torch_flash_attention),
+    plan=_PLAN,
     searched={
         "arch": HOPPERS_LIBRARY.archs,
         "splits": _split_counts,
