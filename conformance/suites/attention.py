@@ -124,25 +124,20 @@ def ordinary(
 ) -> dict[str, Array]:
     """Bell-shaped values with (query, KV) heads. `shape` may change the float64 q, k and v in place."""
     draws = Draws((size, tuple(lengths), heads))
-    q, (k, v) = (
-        draws.fine_bell((len(lengths), heads[0], size)),
-        draws.fine_bell((2, sum(lengths), heads[1], size)),
-    )
+    q = draws.fine_bell((len(lengths), heads[0], size))
+    k, v = draws.fine_bell((2, sum(lengths), heads[1], size))
     if shape:
         shape(q, k, v)
-    x = {
-        "q": round_to(q, dtype),
-        "k": round_to(k, dtype),
-        "v": round_to(v, dtype),
-        "lengths": np.array(lengths, np.int32),
-    }
-    return quantised(x, kv_format)
+    x = {"q": round_to(q, dtype), "k": round_to(k, dtype), "v": round_to(v, dtype)}
+    return quantised(x | {"lengths": np.array(lengths, np.int32)}, kv_format)
 
 
-def quantised(original: Tensors, kv_format: Any) -> dict[str, Array]:
+def quantised(original: Tensors, kv_format: Any, oracle: Oracle | str = "auto") -> dict[str, Array]:
     x = dict(original)
-    for side in "kv" if kv_format in CODE_FORMATS else "":
-        x[side], x[f"{side}_scale"], x[f"{side}_zero"] = lmdeploy_quantize_kv(x[side], kv_format=kv_format)
+    if kv_format in CODE_FORMATS:
+        for side in "kv":
+            parts = lmdeploy_quantize_kv(x[side], kv_format=kv_format, oracle=oracle)
+            x[side], x[f"{side}_scale"], x[f"{side}_zero"] = parts
     return x
 
 
@@ -217,19 +212,10 @@ def _launch_append(gpu: Harness, x: Tensors, *, kv_format: Any, lengths: tuple[i
 
 def _predict_append(kv_format: Any, lengths: tuple[int, ...], x: Tensors, oracle: Oracle) -> Tensors:
     """The whole cache, so that a token in the wrong slot shows. V is K backwards."""
-    rows = (
-        [x["x"]]
-        if kv_format not in CODE_FORMATS
-        else lmdeploy_quantize_kv(x["x"], kv_format=kv_format, oracle=oracle)
-    )
-    logical: dict[str, Array] = {}
-    for part, array in zip(("", "_scale", "_zero"), rows, strict=False):
-        logical |= {f"k{part}": array, f"v{part}": array[::-1]}
-    return {
-        name: array
-        for name, array in paged(logical, kv_format, lengths, 64, 0).items()
-        if name != "page_table"
-    }
+    logical = quantised({"k": x["x"], "v": x["x"][::-1]}, kv_format, oracle)
+    arrays = paged(logical, kv_format, lengths, 64, fill=0)
+    del arrays["page_table"]
+    return arrays
 
 
 def append_case(
@@ -257,49 +243,33 @@ def hard_rows(dtype: str, size: int, tokens: int) -> Tensors:
     return {"x": x}
 
 
+def _f16(lengths: tuple[int, ...], heads: tuple[int, int] = (2, 1)) -> Callable[[], Tensors]:
+    return partial(ordinary, "f16", "f16", 64, lengths, heads)
+
+
+def _option_cases() -> Iterator[Case]:
+    about = "One head a block, the unfused sum, and an f16 output"
+    yield case("one_head", about, _f16((200,), (3, 3)), heads=1, fused_sum=False, out_dtype="f16")
+    about = "Three heads a block, on pages of 128 tokens"
+    yield case("three_heads", about, _f16((200, 130), (6, 2)), heads=3, page_tokens=128)
+    about = "Four heads a block, with four stages"
+    yield case("four_heads", about, _f16((200, 70), (8, 2)), heads=4, stages=4)
+    yield case("plain_loads", "Plain loads, as on GPUs without cp.async", _f16((300, 1)), stages=1)
+    yield case("two_stages", "Two stages", _f16((300, 1)), stages=2)
+    yield case("window", "A sliding window that starts inside a tile", _f16((300, 40)), window=100, splits=2)
+    yield case("too_many_splits", "More splits than tiles", _f16((130,)), splits=33)
+    yield case("two_passes", "35 parts, reduced in two passes", _f16((2200,)), splits=35)
+
+
 def cases() -> Iterator[Case]:
     lengths = (0, 1, 63, 64, 65, 700)
     for index, (dtype, code) in enumerate(product(("f16", "bf16"), (None, *CODE_FORMATS))):
         kv_format, size = code or dtype, (64, 128, 192)[index % 3]
-        about, inputs = (
-            f"Lengths 0, 1, 63, 64, 65 and 700 on shuffled pages, D = {size}",
-            partial(ordinary, dtype, kv_format, size, lengths),
-        )
-        yield case(f"{dtype}_{kv_format}", about, inputs, dtype, size, kv_format=kv_format, splits=2)
-        yield append_case(
-            f"{dtype}_{kv_format}", partial(hard_rows, dtype, 64, 40), dtype, kv_format, 64, (3, 37)
-        )
-
-    options: dict[str, Any]
-    for name, about, heads, sequences, options in (
-        (
-            "one_head",
-            "One head a block, the unfused sum, and an f16 output",
-            (3, 3),
-            (200,),
-            {"heads": 1, "fused_sum": False, "out_dtype": "f16"},
-        ),
-        (
-            "three_heads",
-            "Three heads a block, on pages of 128 tokens",
-            (6, 2),
-            (200, 130),
-            {"heads": 3, "page_tokens": 128},
-        ),
-        ("four_heads", "Four heads a block, with four stages", (8, 2), (200, 70), {"heads": 4, "stages": 4}),
-        ("plain_loads", "Plain loads, as on GPUs without cp.async", (2, 1), (300, 1), {"stages": 1}),
-        ("two_stages", "Two stages", (2, 1), (300, 1), {"stages": 2}),
-        (
-            "window",
-            "A sliding window that starts inside a tile",
-            (2, 1),
-            (300, 40),
-            {"window": 100, "splits": 2},
-        ),
-        ("too_many_splits", "More splits than tiles", (2, 1), (130,), {"splits": 33}),
-        ("two_passes", "35 parts, reduced in two passes", (2, 1), (2200,), {"splits": 35}),
-    ):
-        yield case(name, about, partial(ordinary, "f16", "f16", 64, sequences, heads), **options)
+        name, inputs = f"{dtype}_{kv_format}", partial(ordinary, dtype, kv_format, size, lengths)
+        about = f"Lengths 0, 1, 63, 64, 65 and 700 on shuffled pages, D = {size}"
+        yield case(name, about, inputs, dtype, size, kv_format=kv_format, splits=2)
+        yield append_case(name, partial(hard_rows, dtype, 64, 40), dtype, kv_format, 64, (3, 37))
+    yield from _option_cases()
     for shape, kv_format in product(
         (maximum_first, maximum_last, very_negative, constant_rows), ("f16", "u8")
     ):
@@ -312,13 +282,9 @@ def cases() -> Iterator[Case]:
         yield case(
             f"gpt2_{kv_format}", about, partial(from_gpt2, kv_format), heads=1, kv_format=kv_format, splits=2
         )
-    for name, alone in (("alone", True), ("in_a_batch", False)):
-        yield case(
-            f"sequence_{name}",
-            "The same sequence, alone and beside longer and shorter ones",
-            partial(in_a_batch, alone),
-            splits=3,
-        )
+    about = "The same sequence, alone and beside longer and shorter ones"
+    yield case("sequence_alone", about, partial(in_a_batch, alone=True), splits=3)
+    yield case("sequence_in_a_batch", about, partial(in_a_batch, alone=False), splits=3)
     yield from _other_methods(lengths)
     yield from map(captured_case, shipped_captures("lmdeploy_decode_attention"))
 

@@ -45,58 +45,35 @@ def case(
     )
 
 
+def _ordinary(*sizes: Any) -> Callable[[], Tensors]:
+    return partial(ordinary, *sizes)
+
+
 def cases() -> Iterator[Case]:
-    inputs: Callable[[], Tensors]
+    about, misaligned = "Ragged M, N and K, with a bias", Placement(7, shift=1)
     for variant, out in product(("visitor", "sm90"), ("f16", "bf16", "f32")):
-        inputs = partial(ordinary, 35, 75, 203, out)
         yield case(
-            f"{variant}_{out}", "Ragged M, N and K, with a bias", inputs, out, variant, storage=Placement(16)
+            f"{variant}_{out}", about, _ordinary(35, 75, 203, out), out, variant, storage=Placement(16)
         )
     for variant, hard in product(("visitor", "sm90"), (large_sums, special_scales)):
         yield case(f"{variant}_{hard.__name__}", (hard.__doc__ or "").rstrip("."), hard, "f32", variant)
-    yield case("one_element", "M = N = K = 1", partial(ordinary, 1, 1, 1, "bf16"))
-    yield case(
-        "unaligned",
-        "Misaligned rows everywhere",
-        partial(ordinary, 9, 31, 77, "bf16"),
-        storage=Placement(7, shift=1),
+    yield case("one_element", "M = N = K = 1", _ordinary(1, 1, 1, "bf16"))
+    yield case("unaligned", "Misaligned rows everywhere", _ordinary(9, 31, 77, "bf16"), storage=misaligned)
+    batched, shared_b = (
+        _ordinary(9, 70, 144, "bf16", TENSORS),
+        _ordinary(9, 70, 144, "bf16", ("a", "scale_a")),
     )
-    yield case(
-        "batched",
-        "A batch axis on every tensor",
-        partial(ordinary, 9, 70, 144, "bf16", TENSORS),
-        storage=Placement(32),
-    )
-    yield case(
-        "batched_shared_b",
-        "One B for the whole batch",
-        partial(ordinary, 9, 70, 144, "bf16", ("a", "scale_a")),
-    )
-    for name, tiling in {
-        "large": LARGE,
-        "medium": MEDIUM,
-        "swizzle": Tiling(tile_n=32, swizzle=2, stages=2),
-    }.items():
+    yield case("batched", "A batch axis on every tensor", batched, storage=Placement(32))
+    yield case("batched_shared_b", "One B for the whole batch", shared_b)
+
+    several_tiles, narrow = _ordinary(130, 264, 700), Tiling(tile_n=32, swizzle=2, stages=2)
+    for name, tiling in {"large": LARGE, "medium": MEDIUM, "swizzle": narrow}.items():
         about = f"Tile {tiling.tile_m}×{tiling.tile_n}, {tiling.stages} stages, swizzle {tiling.swizzle}"
-        yield case(f"tiling_{name}", about, partial(ordinary, 130, 264, 700), tiling=tiling)
+        yield case(f"tiling_{name}", about, several_tiles, tiling=tiling)
     for name, about, inputs, out, variant, storage in (
-        ("ragged", "several tiles", partial(ordinary, 130, 264, 700), "bf16", "visitor", DENSE),
-        (
-            "unaligned",
-            "misaligned rows",
-            partial(ordinary, 35, 75, 203, "f16"),
-            "f16",
-            "sm90",
-            Placement(7, shift=1),
-        ),
-        (
-            "batched",
-            "a batch with one B",
-            partial(ordinary, 9, 70, 144, "bf16", ("a", "scale_a")),
-            "bf16",
-            "visitor",
-            DENSE,
-        ),
+        ("ragged", "several tiles", several_tiles, "bf16", "visitor", DENSE),
+        ("unaligned", "misaligned rows", _ordinary(35, 75, 203, "f16"), "f16", "sm90", misaligned),
+        ("batched", "a batch with one B", shared_b, "bf16", "visitor", DENSE),
         ("large_sums", "sums past 2^24", large_sums, "f32", "sm90", DENSE),
     ):
         yield case(f"wgmma_{name}", f"The wgmma kernel: {about}", inputs, out, variant, "wgmma", storage)

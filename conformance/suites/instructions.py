@@ -9,8 +9,9 @@ import numpy as np
 from zeroulp.conformance.inputs import Draws, special_values
 from zeroulp.conformance.observe.cases import Case, Tensors
 from zeroulp.conformance.observe.harness import Harness
+from zeroulp.conformance.suites.steps import step_float64
 from zeroulp.device.compiler import Kernel
-from zeroulp.device.probes import wgmma as probes
+from zeroulp.device.probes import wgmma
 from zeroulp.simulator.architectures import tensor_core
 from zeroulp.simulator.formats import BF16, E4M3, E5M2, F16, F32, FORMATS, Array, Format, bits, widen
 from zeroulp.simulator.models.elementwise.convert import convert
@@ -37,7 +38,7 @@ def conversion_inputs() -> Tensors:
 
 def _launch_conversions(gpu: Harness, x: Tensors, *, formats: tuple[str, ...]) -> None:
     outputs = [gpu.output(name, x["x"].shape, FORMATS[name].dtype) for name in formats]
-    probes.elementwise(probes.CONVERT, gpu.upload(x["x"]), *outputs)
+    wgmma.elementwise(wgmma.CONVERT, gpu.upload(x["x"]), *outputs)
 
 
 def arithmetic_inputs(count: int = 1024) -> Tensors:
@@ -62,7 +63,7 @@ def arithmetic_inputs(count: int = 1024) -> Tensors:
 
 
 def _launch_arithmetic(gpu: Harness, x: Tensors) -> None:
-    probes.elementwise(probes.ARITHMETIC, gpu.upload(x["x"]), gpu.output("out", (len(x["x"]), 6), np.float32))
+    wgmma.elementwise(wgmma.ARITHMETIC, gpu.upload(x["x"]), gpu.output("out", (len(x["x"]), 6), np.float32))
 
 
 def _predict_arithmetic(x: Tensors, oracle: Oracle) -> Tensors:
@@ -134,7 +135,7 @@ def step_inputs(a_format: Format, b_format: Format, seed: int = 0) -> Tensors:
 
 def _launch_step(gpu: Harness, x: Tensors, *, kernel: Kernel) -> None:
     a, b, c = (gpu.upload(x[name]) for name in "abc")
-    probes.step(kernel, a, b, c, gpu.output("out", x["c"].shape, np.float32))
+    wgmma.step(kernel, a, b, c, gpu.output("out", x["c"].shape, np.float32))
 
 
 def _predict_step(x: Tensors, oracle: Oracle) -> Tensors:
@@ -144,17 +145,12 @@ def _predict_step(x: Tensors, oracle: Oracle) -> Tensors:
     }
 
 
-def _step_float64(x: Tensors) -> Array:
-    with np.errstate(invalid="ignore"):
-        return np.asarray(widen(x["c"]) + widen(x["a"]) @ widen(x["b"]).swapaxes(1, 2))
-
-
 def cases() -> Iterator[Case]:
     yield Case(
         "instructions/convert",
         "cvt.rn to f16 and bf16, and cvt.rn.satfinite to e4m3 and e5m2, round ties and the range's ends",
         "convert",
-        probes.CONVERT,
+        wgmma.CONVERT,
         conversion_inputs,
         partial(_launch_conversions, formats=tuple(fmt.name for fmt in _CONVERTED)),
         lambda x, oracle: {
@@ -167,14 +163,14 @@ def cases() -> Iterator[Case]:
         "instructions/float32",
         "add, mul and fma, without and with flush to zero",
         "float32",
-        probes.ARITHMETIC,
+        wgmma.ARITHMETIC,
         arithmetic_inputs,
         partial(_launch_arithmetic),
         _predict_arithmetic,
         _arithmetic_float64,
     )
     for a, b in STEP_OPERANDS:
-        kernel = probes.step_kernel(a.name, b.name)
+        kernel = wgmma.step_kernel(a.name, b.name)
         yield Case(
             f"instructions/wgmma_{a.name}_{b.name}",
             "Single steps: cancellation, subnormals, the exponent floor, overflow, infinities and NaN",
@@ -183,5 +179,5 @@ def cases() -> Iterator[Case]:
             partial(step_inputs, a, b),
             partial(_launch_step, kernel=kernel),
             _predict_step,
-            _step_float64,
+            step_float64,
         )

@@ -12,7 +12,7 @@ from zeroulp.conformance.observe.cases import Case, Tensors
 from zeroulp.conformance.observe.harness import Harness
 from zeroulp.device.compiler import Kernel
 from zeroulp.device.kernels.gemm_fp8 import GemmFp8Config
-from zeroulp.device.probes import wgmma as probes
+from zeroulp.device.probes import wgmma
 from zeroulp.simulator.formats import E4M3, Array, bits, widen
 from zeroulp.simulator.layouts.core import Descriptor, swizzle, wgmma_accumulator
 from zeroulp.simulator.layouts.scaled_gmma import ATOM_WIDTHS, V_BLOCK, ScaledGmma, wgmma_fp8
@@ -33,7 +33,7 @@ GMMAS = {
 
 
 def _launch_image(gpu: Harness, x: Tensors) -> None:
-    probes.tma_image(gpu.upload(x["box"]), gpu.output("image", (x["box"].size,), np.uint16))
+    wgmma.tma_image(gpu.upload(x["box"]), gpu.output("image", (x["box"].size,), np.uint16))
 
 
 def _predict_image(x: Tensors, _: Oracle) -> Tensors:
@@ -56,7 +56,7 @@ def _descriptor_inputs(width_bytes: int) -> Tensors:
 
 def _launch_raw(gpu: Harness, x: Tensors, *, kernel: Kernel) -> None:
     dump = gpu.output("registers", (4, 32, 32), np.float32)
-    probes.raw(kernel, gpu.upload(x["image"]), gpu.upload(x["descriptors"]), dump)
+    wgmma.raw(kernel, gpu.upload(x["image"]), gpu.upload(x["descriptors"]), dump)
 
 
 def _predict_raw(x: Tensors, _: Oracle) -> Tensors:
@@ -83,7 +83,7 @@ def gmma_inputs(gmma: ScaledGmma, blocks: int = 2) -> Tensors:
 def _launch_gmma(gpu: Harness, x: Tensors, *, kernel: Kernel, first_column: int) -> None:
     dump = gpu.output("registers", (4, 32, len(x["a"]) * len(x["b"]) // 128), np.float32)
     a, b, u, v = (gpu.upload(array) for array in (x["a"], x["b"], x["u"].T, x["v"].T))
-    probes.scaled_gmma(kernel, a, b, u, v, first_column, dump)
+    wgmma.scaled_gmma(kernel, a, b, u, v, first_column, dump)
 
 
 def _predict_gmma(gmma: ScaledGmma, first_column: int, x: Tensors, _: Oracle) -> Tensors:
@@ -105,8 +105,8 @@ def _schedule_inputs() -> Tensors:
 
 def _launch_schedule(gpu: Harness, x: Tensors, *, config: GemmFp8Config, length: int) -> None:
     (m, n), shape = x["shape"].tolist(), (length, config.multicast_a * config.multicast_b, 3)
-    probes.schedule(config, m, n, None, gpu.output("dense", shape, np.int32))
-    probes.schedule(config, m, n, gpu.upload(x["offsets"]), gpu.output("grouped", shape, np.int32))
+    wgmma.schedule(config, m, n, None, gpu.output("dense", shape, np.int32))
+    wgmma.schedule(config, m, n, gpu.upload(x["offsets"]), gpu.output("grouped", shape, np.int32))
 
 
 def _predict_schedule(config: GemmFp8Config, x: Tensors, _: Oracle) -> Tensors:
@@ -126,30 +126,15 @@ def cases() -> Iterator[Case]:
         about = f"Shared memory after a TMA load with the {width}-byte swizzle"
         inputs, launch = partial(_numbered_box, width), partial(_launch_image)
         yield Case(
-            f"layouts/swizzle{width}",
-            about,
-            "swizzle",
-            probes.TMA_IMAGE,
-            inputs,
-            launch,
-            _predict_image,
+            f"layouts/swizzle{width}", about, "swizzle", wgmma.TMA_IMAGE, inputs, launch, _predict_image
         )
     for width in (0, 32, 64, 128):
         about = f"Registers after one wgmma with the simulator's descriptors, swizzle {width or 'off'}"
-        kernel, inputs = probes.raw_kernel(64), partial(_descriptor_inputs, width)
-        launch = partial(_launch_raw, kernel=kernel)
-        yield Case(
-            f"layouts/descriptor{width}",
-            about,
-            "Descriptor",
-            kernel,
-            inputs,
-            launch,
-            _predict_raw,
-            _raw_float64,
-        )
+        kernel, inputs = wgmma.raw_kernel(64), partial(_descriptor_inputs, width)
+        name, launch = f"layouts/descriptor{width}", partial(_launch_raw, kernel=kernel)
+        yield Case(name, about, "Descriptor", kernel, inputs, launch, _predict_raw, _raw_float64)
     for name, gmma in GMMAS.items():
-        kernel, first_column = probes.scaled_gmma_kernel(astuple(gmma)), gmma.tile_n
+        kernel, first_column = wgmma.scaled_gmma_kernel(astuple(gmma)), gmma.tile_n
         yield Case(
             f"layouts/scaled_gmma_{name}",
             f"Raw accumulator registers of ScaledGmmaFP8_TN<{', '.join(map(str, astuple(gmma)))}>",
@@ -166,7 +151,7 @@ def cases() -> Iterator[Case]:
             f"layouts/schedule_{b}x{a}_{raster}",
             f"The kernel's tile order: {b}×{a} clusters, {raster} raster, swizzle {bands}",
             "v5_schedule",
-            probes.schedule_kernel(config),
+            wgmma.schedule_kernel(config),
             _schedule_inputs,
             partial(_launch_schedule, config=config, length=_SCHEDULE_LENGTH),
             partial(_predict_schedule, config),

@@ -76,7 +76,9 @@ def case(
 
 def _scaled_mm_cases() -> Iterator[Case]:
     for scaling, fast in [*((scaling, False) for scaling in _SCALES), ("tensor", True), ("row", True)]:
-        name, about = f"scaled_mm_{scaling}{'_fast' * fast}", _SCALES[scaling] + ", fast accumulation" * fast
+        name, about = f"scaled_mm_{scaling}", _SCALES[scaling]
+        if fast:
+            name, about = f"{name}_fast", f"{about}, fast accumulation"
         m, n = (132, 16) if scaling == "block_row" else (16, 144)
         small = partial(scaled_mm, m, n, 656, scaling, fast_accum=fast)
         yield case(f"{name}_f32", about, small("f32"))

@@ -10,11 +10,12 @@ from zeroulp.conformance.inputs import Draws
 from zeroulp.conformance.observe.cases import Case, Tensors
 from zeroulp.conformance.observe.harness import Harness
 from zeroulp.conformance.suites.instructions import step_inputs
+from zeroulp.conformance.suites.steps import step_float64
 from zeroulp.device.compiler import Kernel
 from zeroulp.device.kernels.tiling import Tiling
-from zeroulp.device.probes import mma as mma_probes
+from zeroulp.device.probes import mma
 from zeroulp.simulator.architectures import tensor_core
-from zeroulp.simulator.formats import FORMATS, Array, widen
+from zeroulp.simulator.formats import FORMATS, Array
 from zeroulp.simulator.layouts.core import Layout
 from zeroulp.simulator.layouts.mma import Rearrangement, ldmatrix, mma_fragment, stmatrix, threadblock_swizzle
 from zeroulp.simulator.oracles import Oracle
@@ -43,7 +44,7 @@ def _fragment_inputs(dtype: Any) -> Tensors:
 
 def _launch_fragments(gpu: Harness, x: Tensors, *, kernel: Kernel) -> None:
     a, b, c = (gpu.upload(x[name]) for name in "abc")
-    mma_probes.mma_raw(kernel, a, b, c, gpu.output("registers", x["c"].shape, x["c"].dtype))
+    mma.mma_raw(kernel, a, b, c, gpu.output("registers", x["c"].shape, x["c"].dtype))
 
 
 def _matrices(dtype: Any, x: Tensors) -> list[Array]:
@@ -52,9 +53,7 @@ def _matrices(dtype: Any, x: Tensors) -> list[Array]:
 
 
 def _fragments_float64(dtype: str, x: Tensors) -> Array:
-    a, b, c = map(widen, _matrices(dtype, x))
-    with np.errstate(invalid="ignore"):
-        return _through(mma_fragment("c"), c + a @ b.swapaxes(1, 2))
+    return _through(mma_fragment("c"), step_float64(dict(zip("abc", _matrices(dtype, x), strict=True))))
 
 
 def _predict_fragments(dtype: str, x: Tensors, oracle: Oracle) -> Tensors:
@@ -67,7 +66,7 @@ def _predict_fragments(dtype: str, x: Tensors, oracle: Oracle) -> Tensors:
 
 
 def _launch_moves(gpu: Harness, x: Tensors) -> None:
-    mma_probes.matrix_moves(gpu.upload(x["x"]), gpu.output("out", (4, 32, 8), np.uint16))
+    mma.matrix_moves(gpu.upload(x["x"]), gpu.output("out", (4, 32, 8), np.uint16))
 
 
 def _predict_moves(x: Tensors, _: Oracle) -> Tensors:
@@ -80,7 +79,7 @@ def _launch_rearrangement(gpu: Harness, _: Tensors, *, tiling: Tiling, k_groups:
     image = gpu.output("image", (k_groups, tiling.tile_m, tiling.tile_n + 8), np.int32)
     threads = tiling.threads(k_groups)
     runs = gpu.output("runs", (threads, k_groups, tiling.tile_m * tiling.tile_n // 4 // threads, 4), np.int32)
-    mma_probes.rearrangement(tiling, k_groups, image, runs)
+    mma.rearrangement(tiling, k_groups, image, runs)
 
 
 def _predict_rearrangement(plan: Rearrangement, *_: object) -> Tensors:
@@ -91,9 +90,7 @@ def _predict_rearrangement(plan: Rearrangement, *_: object) -> Tensors:
 
 def _launch_order(gpu: Harness, _: Tensors) -> None:
     for swizzle in range(4):
-        mma_probes.block_order(
-            swizzle, gpu.output(f"swizzle{swizzle}", (3 << swizzle, 16 >> swizzle, 2), np.int32)
-        )
+        mma.block_order(swizzle, gpu.output(f"swizzle{swizzle}", (3 << swizzle, 16 >> swizzle, 2), np.int32))
 
 
 def _predict_order(*_: object) -> Tensors:
@@ -104,7 +101,7 @@ def _predict_order(*_: object) -> Tensors:
 
 def cases() -> Iterator[Case]:
     for dtype in ("f16", "bf16", "int8"):
-        kernel = mma_probes.kernel_for("mma_raw", "i8" if dtype == "int8" else dtype)
+        kernel = mma.kernel_for("mma_raw", "i8" if dtype == "int8" else dtype)
         yield Case(
             f"mma/fragments_{dtype}",
             "Single mma.sync instructions, from and to raw registers",
@@ -119,7 +116,7 @@ def cases() -> Iterator[Case]:
         "mma/matrix_moves",
         "ldmatrix.x4 and stmatrix.x4, plain and transposed",
         "ldmatrix",
-        mma_probes.kernel_for("matrix_moves"),
+        mma.kernel_for("matrix_moves"),
         lambda: {"x": np.arange(256, dtype=np.uint16).reshape(32, 8)},
         partial(_launch_moves),
         _predict_moves,
@@ -130,18 +127,11 @@ def cases() -> Iterator[Case]:
             f"mma/rearrangement_{tiling.tile_m}x{tiling.tile_n}",
             "The epilogue's image in shared memory, and what each thread reads back",
             "Rearrangement",
-            mma_probes.kernel_for("rearrangement", "i8", tiling, groups),
+            mma.kernel_for("rearrangement", "i8", tiling, groups),
             dict,
             partial(_launch_rearrangement, tiling=tiling, k_groups=groups),
             partial(_predict_rearrangement, plan),
         )
-    about, kernel = "The tile that each block of the grid takes", mma_probes.kernel_for("block_order")
-    yield Case(
-        "mma/block_order",
-        about,
-        "threadblock_swizzle",
-        kernel,
-        dict,
-        partial(_launch_order),
-        _predict_order,
-    )
+    about, kernel = "The tile that each block of the grid takes", mma.kernel_for("block_order")
+    launch = partial(_launch_order)
+    yield Case("mma/block_order", about, "threadblock_swizzle", kernel, dict, launch, _predict_order)

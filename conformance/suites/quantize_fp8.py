@@ -70,15 +70,9 @@ def cases() -> Iterator[Case]:
     for fmt, (kind, rows) in product(("f16", "bf16"), (("rows", 1), ("blocks", 128))):
         about = "Ragged and misaligned, from subnormals to the largest values, with zeros, infinities and NaN"
         yield case(f"{kind}_{fmt}", about, partial(hard, fmt, 131, 139), fmt, rows, Placement(7, shift=1))
-    for name, software in (("instruction", False), ("software", True)):
-        yield case(
-            f"{name}_e4m3",
-            "Values across e4m3's range, ties included",
-            whole_range,
-            "f16",
-            128,
-            software=software,
-        )
+    about = "Values across e4m3's range, ties included"
+    yield case("instruction_e4m3", about, whole_range, "f16", 128)
+    yield case("software_e4m3", about, whole_range, "f16", 128, software=True)
     for capture in shipped_captures("lmdeploy_quantize_fp8"):
         name = f"lmdeploy_{capture.name.removeprefix('quant_')}"
         yield capture.attach(

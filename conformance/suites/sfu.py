@@ -13,7 +13,7 @@ from zeroulp.conformance.observe.cases import Case, Tensors
 from zeroulp.conformance.observe.harness import Harness
 from zeroulp.conformance.results import Result
 from zeroulp.device.machine import find_gpu, import_cupy
-from zeroulp.device.probes import mma as mma_probes
+from zeroulp.device.probes import mma
 from zeroulp.simulator.arithmetic.special_functions import Op
 from zeroulp.simulator.formats import F32, Array, bits
 from zeroulp.simulator.models.elementwise.sfu import sfu, sfu_float64
@@ -33,7 +33,7 @@ def sample() -> Tensors:
 
 
 def _launch(gpu: Harness, x: Tensors) -> None:
-    mma_probes.sfu(gpu.upload(x["x"]), gpu.output("out", (len(OPS), len(x["x"])), np.float32))
+    mma.sfu(gpu.upload(x["x"]), gpu.output("out", (len(OPS), len(x["x"])), np.float32))
 
 
 def _predict(x: Tensors, oracle: Oracle) -> Tensors:
@@ -45,7 +45,7 @@ def _on_gpu(device: int, first: int, count: int) -> Array:
     with cupy.cuda.Device(device):
         out = cupy.empty((len(OPS), count), np.float32)
         out.view(np.uint32).fill(0xFFC0DEAD)  # no result has these bits
-        mma_probes.sfu(first, out)
+        mma.sfu(first, out)
         host = np.frombuffer(cupy.cuda.alloc_pinned_memory(out.nbytes), np.float32, out.size)
         return np.asarray(out.get(out=host.reshape(out.shape)))
 
@@ -75,7 +75,7 @@ def cases() -> Iterator[Case]:
         "sfu/all_inputs",
         "ex2, rcp, lg2, exp2f, expf and logf: all 2^32 inputs when live, and a sample when replayed",
         "sfu",
-        mma_probes.SFU,
+        mma.SFU,
         sample,
         partial(_launch),
         _predict,

@@ -83,21 +83,16 @@ def gemm_case(
     params = {"out_dtype": operands, **params}
     model = from_model("lmdeploy.gemm", **params)
     model["predict"] = partial(_predict_gemm, model["predict"], tiling, watched, params)
+    if watched:
+        about += "; the order in which blocks took each lock is held to the protocol"
+    tile_k, k_groups, place = params.get("tile_k", 64), params.get("k_groups", 1), STORAGE[storage]
     return Case(
         name=f"split_k/{name}",
-        about=about
-        + ("; the order in which blocks took each lock is held to the protocol" if watched else ""),
-        kernel=gemm_kernel(
-            tiling, operands, params["out_dtype"], params.get("tile_k", 64), params.get("k_groups", 1)
-        ),
+        about=about,
+        kernel=gemm_kernel(tiling, operands, params["out_dtype"], tile_k, k_groups),
         inputs=inputs,
         launch=partial(
-            _launch_gemm,
-            tiling=tiling,
-            storage=STORAGE[storage],
-            listed=listed,
-            watched=watched,
-            params=params,
+            _launch_gemm, tiling=tiling, storage=place, listed=listed, watched=watched, params=params
         ),
         tile=mma_tile(tiling.tile_m, tiling.tile_n, tiling.warps_m, tiling.warps_n),
         **model,
@@ -123,121 +118,70 @@ def epilogue_case(name: str, about: str, inputs: Callable[[], Tensors], **params
     )
 
 
-def _gemm_cases() -> Iterator[Case]:
-    inputs: Callable[[], Tensors]
-    for fmt in ("f16", "bf16"):
-        shape = partial(ordinary, fmt)
-        yield gemm_case(
-            f"one_chain_{fmt}",
-            "One split, ragged M, N and K",
-            partial(shape, 67, 75, 203),
-            fmt,
-            storage="padded",
-        )
-        about = "The order of the sum over splits and K groups, on sums that cancel"
-        for groups, tiling in ((1, SQUARE), (2, SQUARE), (4, Tiling(tile_m=32, warps_m=1))):
-            inputs = partial(cancelling, fmt)
-            yield gemm_case(
-                f"cancel_{groups}_groups_{fmt}",
-                about,
-                inputs,
-                fmt,
-                tiling,
-                watched=True,
-                splits=3,
-                k_groups=groups,
-                out_dtype="f32",
-            )
-        yield gemm_case(
-            f"extremes_{fmt}",
-            "From subnormals to overflow",
-            partial(extremes, fmt),
-            fmt,
-            splits=2,
-            out_dtype="f32",
-        )
-        stages: dict[str, Any] = {"splits": 2, "alpha": 0.7, "beta": -1.3, "gated_silu": True}
-        for out in (fmt, "f32"):
-            about, inputs = (
-                "Scale and bias, alpha and beta, and gated SiLU",
-                partial(shape, 35, 70, 200, out, scale_bias=True),
-            )
-            yield gemm_case(f"all_stages_{fmt}_to_{out}", about, inputs, fmt, out_dtype=out, **stages)
+def _value_cases(fmt: str) -> Iterator[Case]:
+    inputs: Callable[[], Tensors] = partial(ordinary, fmt, 67, 75, 203)
+    yield gemm_case(f"one_chain_{fmt}", "One split, ragged M, N and K", inputs, fmt, storage="padded")
 
-    shape, rows = partial(ordinary, "f16"), (0, 70, 1, 0, 9)
-    for name, about, inputs, options in (
-        ("one_element", "M = N = K = 1", partial(shape, 1, 1, 1), {}),
-        (
-            "any_n",
-            "N = 31, of which the original drops 15; misaligned",
-            partial(shape, 9, 31, 77),
-            {"storage": "awkward", "alpha": 3.0},
-        ),
-        (
-            "uneven_splits",
-            "13 tiles of K in 5 splits",
-            partial(shape, 9, 70, 820),
-            {"splits": 5, "watched": True},
-        ),
-        (
-            "too_many_splits",
-            "More splits than tiles of K",
-            partial(shape, 9, 70, 130),
-            {"splits": 9, "watched": True},
-        ),
-        (
-            "shallow_tiles",
-            "tile_k = 16",
-            partial(shape, 9, 70, 100),
-            {"splits": 3, "tile_k": 16, "out_dtype": "f32"},
-        ),
-        (
-            "deep_tiles",
-            "tile_k = 256",
-            partial(shape, 9, 70, 900),
-            {"splits": 3, "tile_k": 256, "k_groups": 2, "out_dtype": "f32"},
-        ),
-        (
-            "crowded",
-            "2,560 blocks, more than fit at once",
-            partial(shape, 1, 2560, 1024),
-            {"splits": 64, "tile_k": 16, "watched": True},
-        ),
-        ("blocked", "Groups, some empty", partial(shape, rows, 70, 136, "f16"), {"splits": 2, "beta": 1.0}),
-        (
-            "blocked_table",
-            "Each group's B at its own address and pitch",
-            partial(shape, rows, 70, 136),
-            {"splits": 2, "listed": True},
-        ),
-        ("indexed", "Rows of A picked by index", partial(shape, 70, 40, 136, indexed=True), {}),
-        (
-            "indexed_groups",
-            "Indices and groups",
-            partial(shape, rows, 70, 136, indexed=True),
-            {"splits": 3, "gated_silu": True},
-        ),
-    ):
-        yield gemm_case(name, about, inputs, **options)
+    about, inputs = (
+        "The order of the sum over splits and K groups, on sums that cancel",
+        partial(cancelling, fmt),
+    )
+    for groups, tiling in ((1, SQUARE), (2, SQUARE), (4, Tiling(tile_m=32, warps_m=1))):
+        params: dict[str, Any] = {"splits": 3, "k_groups": groups, "out_dtype": "f32"}
+        yield gemm_case(f"cancel_{groups}_groups_{fmt}", about, inputs, fmt, tiling, watched=True, **params)
 
+    about, inputs = "From subnormals to overflow", partial(extremes, fmt)
+    yield gemm_case(f"extremes_{fmt}", about, inputs, fmt, splits=2, out_dtype="f32")
+
+    about = "Scale and bias, alpha and beta, and gated SiLU"
+    params = {"splits": 2, "alpha": 0.7, "beta": -1.3, "gated_silu": True}
+    for out in (fmt, "f32"):
+        inputs = partial(ordinary, fmt, 35, 70, 200, out, scale_bias=True)
+        yield gemm_case(f"all_stages_{fmt}_to_{out}", about, inputs, fmt, out_dtype=out, **params)
+
+
+def _f16(*sizes: Any, **options: Any) -> Callable[[], Tensors]:
+    return partial(ordinary, "f16", *sizes, **options)
+
+
+def _shape_cases() -> Iterator[Case]:
+    yield gemm_case("one_element", "M = N = K = 1", _f16(1, 1, 1))
+    about = "N = 31, of which the original drops 15; misaligned"
+    yield gemm_case("any_n", about, _f16(9, 31, 77), storage="awkward", alpha=3.0)
+    yield gemm_case("uneven_splits", "13 tiles of K in 5 splits", _f16(9, 70, 820), splits=5, watched=True)
+    yield gemm_case(
+        "too_many_splits", "More splits than tiles of K", _f16(9, 70, 130), splits=9, watched=True
+    )
+    yield gemm_case("shallow_tiles", "tile_k = 16", _f16(9, 70, 100), splits=3, tile_k=16, out_dtype="f32")
+    yield gemm_case(
+        "deep_tiles", "tile_k = 256", _f16(9, 70, 900), splits=3, tile_k=256, k_groups=2, out_dtype="f32"
+    )
+    about = "2,560 blocks, more than fit at once"
+    yield gemm_case("crowded", about, _f16(1, 2560, 1024), splits=64, tile_k=16, watched=True)
+
+    rows = (0, 70, 1, 0, 9)
+    yield gemm_case("blocked", "Groups, some empty", _f16(rows, 70, 136, "f16"), splits=2, beta=1.0)
+    about = "Each group's B at its own address and pitch"
+    yield gemm_case("blocked_table", about, _f16(rows, 70, 136), splits=2, listed=True)
+    yield gemm_case("indexed", "Rows of A picked by index", _f16(70, 40, 136, indexed=True))
+    inputs = _f16(rows, 70, 136, indexed=True)
+    yield gemm_case("indexed_groups", "Indices and groups", inputs, splits=3, gated_silu=True)
+
+
+def _tiling_cases() -> Iterator[Case]:
     tilings = {f"for_{m}_rows": choose_tiling(m, 64, 1, HOPPER_SHARED_BYTES) for m in (16, 64, 65)}
     tilings |= {f"narrow_{m}": choose_tiling(m, 64, 1, HOPPER_SHARED_BYTES, True) for m in (16, 64)}
     tilings |= {"swizzle": replace(SQUARE, tile_n=32, swizzle=2, stages=2)}
     for name, tiling in tilings.items():
         about = f"Tile {tiling.tile_m}×{tiling.tile_n}, {tiling.stages} stages, swizzle {tiling.swizzle}"
-        yield gemm_case(
-            f"tiling_{name}", about, partial(shape, 130, 136, 1100), tiling=tiling, splits=2, watched=True
-        )
-    for capture in shipped_captures("lmdeploy_gemm"):
-        yield capture.attach(
-            gemm_case(
-                f"lmdeploy_{capture.name}", "", capture.inputs, capture.format_of("a"), **capture.params
-            )
-        )
+        yield gemm_case(f"tiling_{name}", about, _f16(130, 136, 1100), tiling=tiling, splits=2, watched=True)
 
 
 def cases() -> Iterator[Case]:
-    yield from _gemm_cases()
+    yield from (*_value_cases("f16"), *_value_cases("bf16"), *_shape_cases(), *_tiling_cases())
+    for capture in shipped_captures("lmdeploy_gemm"):
+        name, operands = f"lmdeploy_{capture.name}", capture.format_of("a")
+        yield capture.attach(gemm_case(name, "", capture.inputs, operands, **capture.params))
     for splits, out in ((1, "f16"), (4, "bf16"), (3, "f32")):
         about, inputs = "Every stage on sums with special values", partial(hard_partials, splits, out)
         yield epilogue_case(

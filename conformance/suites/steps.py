@@ -10,7 +10,7 @@ from zeroulp.conformance.inputs import Draws, special_values
 from zeroulp.conformance.observe.cases import Case, Tensors
 from zeroulp.conformance.observe.harness import Harness
 from zeroulp.device.compiler import Kernel
-from zeroulp.device.probes import steps as step_probes
+from zeroulp.device.probes import steps
 from zeroulp.simulator.architectures import Instruction
 from zeroulp.simulator.formats import E4M3, E5M2, F16, F32, Array, Format, bits, round_to, widen
 from zeroulp.simulator.models.matmul.chain import chain
@@ -39,7 +39,7 @@ class Probe(NamedTuple):
 def hard_inputs(a: Format, b: Format, accumulator: Format, depth: int, seed: int = 0) -> Tensors:
     """One 64×8 problem for each way to stress the adder. No record is read, so none shapes its own test."""
     draws = Draws((a.name, b.name, accumulator.name, depth, seed))
-    sides = ((step_probes.ROWS, depth), a), ((step_probes.COLUMNS, depth), b)
+    sides = ((steps.ROWS, depth), a), ((steps.COLUMNS, depth), b)
     top, least = accumulator.bias, accumulator.min_exponent - accumulator.fraction_bits
 
     def operands(low: int, high: int, signed: bool = True) -> list[Array]:
@@ -51,7 +51,7 @@ def hard_inputs(a: Format, b: Format, accumulator: Format, depth: int, seed: int
         ]
 
     def sums(low: int, high: int) -> Array:
-        return draws.floats((step_probes.ROWS, step_probes.COLUMNS), low, high, accumulator)
+        return draws.floats((steps.ROWS, steps.COLUMNS), low, high, accumulator)
 
     def mostly_zero(x: Array) -> Array:
         for _ in range(3):
@@ -114,7 +114,7 @@ def hard_inputs(a: Format, b: Format, accumulator: Format, depth: int, seed: int
 
 def _launch(gpu: Harness, x: Tensors, *, kernel: Kernel) -> None:
     a, b, c = (gpu.upload(x[name]) for name in "abc")
-    step_probes.step(kernel, a, b, c, gpu.output("out", x["c"].shape, x["c"].dtype))
+    steps.step(kernel, a, b, c, gpu.output("out", x["c"].shape, x["c"].dtype))
 
 
 def _predict(arch: str, instruction: Instruction, x: Tensors, oracle: Oracle) -> Tensors:
@@ -122,13 +122,13 @@ def _predict(arch: str, instruction: Instruction, x: Tensors, oracle: Oracle) ->
     return {"out": np.stack([chain(*p, arch=arch, instruction=instruction, oracle=oracle) for p in problems])}
 
 
-def _float64(x: Tensors) -> Array:
+def step_float64(x: Tensors) -> Array:
     with np.errstate(invalid="ignore"):
         return np.asarray(widen(x["c"]) + widen(x["a"]) @ widen(x["b"]).swapaxes(1, 2))
 
 
 def case_of(probe: Probe, arch: str = "hopper") -> Case:
-    kernel = step_probes.kernel_for(probe.instruction, *probe.types, probe.depth)
+    kernel = steps.kernel_for(probe.instruction, *probe.types, probe.depth)
     return Case(
         f"steps/{probe.name}",
         "One instruction: cancellation, subnormals, the exponent floor, overflow, infinities and NaN",
@@ -137,7 +137,7 @@ def case_of(probe: Probe, arch: str = "hopper") -> Case:
         partial(hard_inputs, probe.a, probe.b, probe.accumulator, probe.depth),
         partial(_launch, kernel=kernel),
         partial(_predict, arch, probe.instruction),
-        _float64,
+        step_float64,
     )
 
 
