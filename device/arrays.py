@@ -89,6 +89,20 @@ def require_one_device(*views: View | None) -> None:
         raise LaunchError(f"the arrays are on GPUs {sorted(devices)}; move them to one")
 
 
+def upload(x: Any) -> Any:
+    """A NumPy array's bits as a CuPy array of its type, copied on the current stream.
+
+    A column-major matrix stays so, which spares the host a transposition. All else becomes row-major.
+    """
+    if x.ndim == 2 and not x.flags.c_contiguous and abs(x.strides[0]) < abs(x.strides[1]):
+        return upload(x.T).T
+    cupy, codes = import_cupy(), np.asarray(x, order="C").view(f"u{x.itemsize}")
+    array = cupy.empty(codes.shape, codes.dtype)
+    if x.size:
+        array.set(codes, cupy.cuda.get_current_stream())
+    return array.view(x.dtype)  # CuPy cannot make an array of an FP8 type, but it can view bytes as one
+
+
 def empty_like(like: View, shape: tuple[int, ...], dtype: str) -> Any:
     """A new array of the same library as `like`, for use on CuPy's current stream."""
     cupy = import_cupy()
@@ -129,7 +143,7 @@ def require_no_overlap(name: str, view: View) -> None:
         reach += (count - 1) * stride
 
 
-def record(layout: str, *values: Any) -> Any:
+def c_struct(layout: str, *values: Any) -> Any:
     """A struct for a kernel to take by value. `layout` is in the notation of `struct`."""
     packed = struct.pack(f"@{layout}0Q", *values)
     return np.frombuffer(packed, [("bytes", np.uint8, len(packed))])

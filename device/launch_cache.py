@@ -1,6 +1,6 @@
 """Launching again without checking again: a launcher's work is remembered for the arguments that it saw.
 
-What may be replayed is what a CUDA graph may hold, so the same calls that guard a capture guard this.
+What may be repeated is what a CUDA graph may hold, so the same calls that guard a capture guard this.
 """
 
 import sys
@@ -21,7 +21,7 @@ _MOST_PLANS = 4096
 @dataclass
 class _Plan:
     launches: list[Callable[[], int]] = field(default_factory=list)
-    replayable: bool = True
+    repeatable: bool = True
     device: int | None = None
 
 
@@ -48,7 +48,7 @@ def note_launch(launch: Callable[[], int], device: int) -> None:
 def note_one_off() -> None:
     """The launcher is reading memory back, or making some: that cannot be left out the next time."""
     if _current.plan:
-        _current.plan.replayable = False
+        _current.plan.repeatable = False
 
 
 def _cupy_key(x: Any) -> Any:
@@ -102,7 +102,7 @@ def _maker_like(out: Any) -> Callable[[], Any]:
     return partial(sys.modules["cupy"].empty, out.shape, out.dtype)
 
 
-def replayed(*outputs: str) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
+def with_launch_cache(*outputs: str) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
     """For a launcher that returns its keyword arguments `outputs`, and makes those that are not given."""
 
     def decorate(launcher: Callable[_P, _R]) -> Callable[_P, _R]:
@@ -140,7 +140,7 @@ def replayed(*outputs: str) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
                 makers.clear()
             if made.device != device:
                 return result
-            if made.replayable:
+            if made.repeatable:
                 plans[key] = made.launches
             elif len(outputs) == 1 and kwargs.get("out") is None and kwargs.get("stream") is None:
                 makers[key] = _maker_like(result)

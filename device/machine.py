@@ -8,6 +8,10 @@ from typing import Any
 
 from zeroulp.device.errors import INSTALL_HINT, DeviceUnavailable
 
+_MAJOR, _MINOR, _MULTIPROCESSORS, _SHARED_OPT_IN = 75, 76, 16, 97  # of the driver's CUdevice_attribute
+_INSUFFICIENT_DRIVER = 35  # of the runtime's cudaError
+_CHECK_GPUS = "check nvidia-smi and CUDA_VISIBLE_DEVICES"
+
 
 @dataclass(frozen=True)
 class Gpu:
@@ -47,24 +51,39 @@ def import_cupy() -> Any:
 
 
 def find_gpu(index: int | None = None) -> Gpu:
-    """The GPU of this number; by default CuPy's current one."""
+    """The GPU of this number, which needs only the driver. By default it is CuPy's current one."""
+    return _describe(_current_index() if index is None else index)
+
+
+def _current_index() -> int:
     driver = driver_version()
     runtime = import_cupy().cuda.runtime
     try:
-        return _describe(runtime.getDevice() if index is None else index)
+        return int(runtime.getDevice())
     except runtime.CUDARuntimeError as error:
-        if "InsufficientDriver" in str(error):
+        fix = _CHECK_GPUS
+        if error.status == _INSUFFICIENT_DRIVER:
             fix = f"the driver supports {driver}, so update it or install the extra that matches it"
-        else:
-            fix = "check nvidia-smi and CUDA_VISIBLE_DEVICES"
         raise DeviceUnavailable(f"CUDA finds no usable GPU ({error}); {fix}") from None
 
 
 @cache
 def _describe(index: int) -> Gpu:
-    found = import_cupy().cuda.runtime.getDeviceProperties(index)
-    sizes = found["multiProcessorCount"], found["sharedMemPerBlockOptin"]
-    return Gpu(index, found["name"].decode(), (found["major"], found["minor"]), *sizes)
+    def ask(function: str, *arguments: Any) -> None:
+        if status := getattr(driver_library(), function)(*arguments):
+            raise DeviceUnavailable(f"CUDA finds no usable GPU ({function} gave {status}); {_CHECK_GPUS}")
+
+    def attribute(number: int) -> int:
+        value = ctypes.c_int()
+        ask("cuDeviceGetAttribute", ctypes.byref(value), number, device)
+        return value.value
+
+    device, name = ctypes.c_int(), ctypes.create_string_buffer(256)
+    ask("cuInit", 0)
+    ask("cuDeviceGet", ctypes.byref(device), index)
+    ask("cuDeviceGetName", name, len(name), device)
+    capability = attribute(_MAJOR), attribute(_MINOR)
+    return Gpu(index, name.value.decode(), capability, attribute(_MULTIPROCESSORS), attribute(_SHARED_OPT_IN))
 
 
 def require_hopper(gpu: Gpu) -> None:

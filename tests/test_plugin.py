@@ -15,6 +15,7 @@ from zeroulp.conformance.dumps import own_models as own
 from zeroulp.conformance.dumps.capture_files import load_capture
 from zeroulp.conformance.dumps.readers.tensor_files import open_tensors, serialise
 from zeroulp.conformance.observe.digests import tensors_digest
+from zeroulp.conformance.observe.user import devices
 from zeroulp.conformance.suites.hard_cases import hard_cases
 from zeroulp.pytest_plugin import gpus
 from zeroulp.simulator import InputError, Model, register_model
@@ -81,7 +82,7 @@ def project(libraries, pytester, monkeypatch):  # in this order, so that `librar
     pytester.makefile(".cu", kernel="int tile = 64;")
 
     def run(*arguments, gpu=None):
-        monkeypatch.setattr(gpus, "first_gpu", lambda: gpu)
+        monkeypatch.setattr(devices, "first_gpu", lambda: gpu)
         done = pytester.runpytest_inprocess(*arguments, plugins=[libraries], no_reraise_ctrlc=True)
         sys.modules.update(libraries.modules)
         return done
@@ -353,7 +354,8 @@ def test_workers_have_a_gpu_each_and_share_one_report(project, pytester, monkeyp
     pytester.makeconftest(
         """
 from zeroulp.pytest_plugin import gpus
-gpus.first_gpu, gpus.cuda_has_started = lambda: {"gpu": "Fake H100", "capability": "9.0"}, lambda: False
+from zeroulp.conformance.observe.user import devices
+devices.first_gpu, gpus.cuda_has_started = lambda: {"gpu": "Fake H100", "capability": "9.0"}, lambda: False
 """
     )
     test = """

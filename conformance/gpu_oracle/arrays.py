@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from zeroulp.device.arrays import upload
 from zeroulp.device.machine import import_cupy
 from zeroulp.simulator.formats import Array, bits
 
@@ -21,6 +22,10 @@ class GpuArray:
     @classmethod
     def empty(cls, shape: tuple[int, ...], dtype: DTypeLike) -> "GpuArray":
         return cls(import_cupy().empty(shape, f"u{np.dtype(dtype).itemsize}"), np.dtype(dtype))
+
+    @classmethod
+    def of(cls, x: Array) -> "GpuArray":
+        return cls(upload(bits(x)), x.dtype)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -46,18 +51,8 @@ class GpuArray:
             out[...] = self
 
 
-def upload(x: Array) -> GpuArray:
-    """A matrix keeps its order in memory, which spares the host a transposition."""
-    if x.ndim == 2 and abs(x.strides[0]) < abs(x.strides[1]):
-        return GpuArray(upload(x.T).codes.T, x.dtype)
-    array = GpuArray.empty(x.shape, x.dtype)
-    if x.size:
-        array.codes.set(np.ascontiguousarray(bits(x)), import_cupy().cuda.get_current_stream())
-    return array
-
-
 def take(x: Array, rows: Array) -> GpuArray:
-    return upload(x[_as_slice(rows)])
+    return GpuArray.of(x[_as_slice(rows)])
 
 
 def _as_slice(index: Array) -> slice | Array:

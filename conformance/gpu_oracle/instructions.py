@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from zeroulp.conformance.gpu_oracle.arrays import GpuArray, upload
-from zeroulp.device.arrays import record
+from zeroulp.conformance.gpu_oracle.arrays import GpuArray
+from zeroulp.device.arrays import c_struct
 from zeroulp.device.compiler import Kernel
 from zeroulp.device.runtime import launch
 from zeroulp.simulator.architectures import TensorCore
@@ -36,7 +36,7 @@ def takes(core: TensorCore) -> bool:
 def chain(a: GpuArray, b: GpuArray, c: Any, core: TensorCore, out: GpuArray | None = None) -> GpuArray:
     fmt = core.accumulator
     places = core.aligned_bits, core.kept_bits, core.floor_exponent, fmt.min_exponent, fmt.bias
-    step = record("7i", core.products, *places, fmt == F16)
+    step = c_struct("7i", core.products, *places, fmt == F16)
     start = None if c is None else _floats(c)
     return _product(
         "chain", a, b, out or np.float32, _matrix(start), _format(a.dtype), _format(b.dtype), step
@@ -51,7 +51,7 @@ def fma(a: Any, b: Any, c: Any, *, ftz: bool = False, out: GpuArray | None = Non
     """The operands broadcast to a matrix."""
     operands = [_floats(x) if np.shape(x) else np.float32(x) for x in (a, b, c)]
     arguments = [
-        record("Qqqf", *_place(x), 0) if isinstance(x, GpuArray) else record("Qqqf", *_place(None), x)
+        c_struct("Qqqf", *_place(x), 0) if isinstance(x, GpuArray) else c_struct("Qqqf", *_place(None), x)
         for x in operands
     ]
     out = out or GpuArray.empty(np.broadcast_shapes(*(x.shape for x in operands)), np.float32)
@@ -81,7 +81,7 @@ def _elementwise(name: str, out: GpuArray, *rest: Any) -> GpuArray:
 
 
 def _floats(x: Any) -> GpuArray:
-    return x if isinstance(x, GpuArray) else upload(np.asarray(x, np.float32))
+    return x if isinstance(x, GpuArray) else GpuArray.of(np.asarray(x, np.float32))
 
 
 def _place(x: GpuArray | None) -> tuple[int, ...]:
@@ -93,13 +93,13 @@ def _place(x: GpuArray | None) -> tuple[int, ...]:
 
 
 def _matrix(x: GpuArray | None) -> Any:
-    return record("Qqq", *_place(x))
+    return c_struct("Qqq", *_place(x))
 
 
 @cache
 def _format(dtype: np.dtype[Any]) -> Any:
     fmt = get_format(dtype)
     fields = TF32_IGNORED_BITS * (fmt == F32), fmt.exponent_bits, fmt.fraction_bits, fmt.min_exponent
-    return record(
+    return c_struct(
         "5i3I", dtype.itemsize, *fields, fmt.largest_code, fmt.infinity_code or 0, fmt.nan_code or 0
     )

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from zeroulp.device.arrays import upload
 from zeroulp.simulator.errors import InputError
-from zeroulp.simulator.formats import Array, bits, find_format
+from zeroulp.simulator.formats import Array, find_format
 from zeroulp.simulator.models.codes import E2M1_PAIR
 
 
@@ -47,12 +48,12 @@ def to_numpy(name: str, x: Any) -> Array:
 
 def from_numpy(x: Array, library: str, torch_on_cpu: bool = False) -> Any:
     """As an array of "cupy" or "torch", neither of which takes the types of ml_dtypes as they are."""
-    module = import_module(library)
     if library == "cupy":
-        return module.asarray(bits(x)).view(x.dtype)
-    codes = module.from_numpy(np.array(x.view(f"i{x.itemsize}"), order="C"))
-    return (codes if torch_on_cpu else codes.cuda()).view(getattr(module, x.dtype.name))
+        return upload(x)
+    torch = import_module(library)
+    codes = torch.from_numpy(np.array(x.view(f"i{x.itemsize}"), order="C"))
+    return (codes if torch_on_cpu else codes.cuda()).view(getattr(torch, x.dtype.name))
 
 
 def all_to_cupy(x: Mapping[str, Array]) -> dict[str, Any]:
-    return {name: from_numpy(array, "cupy") for name, array in x.items()}
+    return {name: upload(array) for name, array in x.items()}

@@ -33,15 +33,9 @@ _STORAGE = {
 
 
 def _launch(
-    gpu: Harness,
-    x: Tensors,
-    *,
-    config: GemmFp8Config,
-    out_dtype: str,
-    operands: Placement,
-    scales: Placement,
-    out: Placement,
+    gpu: Harness, x: Tensors, *, config: GemmFp8Config, out_dtype: str, storage: tuple[Placement, ...]
 ) -> None:
+    operands, scales, out = storage
     gemm_fp8(
         gpu.upload(x["a"], operands),
         gpu.upload(x["b"], operands),
@@ -61,15 +55,12 @@ def case(
     config: GemmFp8Config = V5,
     storage: str = "dense",
 ) -> Case:
-    operands, scales, out = _STORAGE[storage]
     return Case(
         name=f"gemm_fp8/{name}_{out_dtype}",
         about=about,
         kernel=kernel_for(config, out_dtype),
         inputs=inputs,
-        launch=partial(
-            _launch, config=config, out_dtype=out_dtype, operands=operands, scales=scales, out=out
-        ),
+        launch=partial(_launch, config=config, out_dtype=out_dtype, storage=_STORAGE[storage]),
         tile=wgmma_tile(
             config.tile_m, config.tile_n, config.batch_m, config.batch_n, config.pipe_m, config.pipe_n
         ),

@@ -25,27 +25,26 @@ HOPPER_SHARED_BYTES = 227 * 1024
 STORAGE = {"dense": DENSE, "padded": Placement(16), "awkward": Placement(7, shift=1)}
 
 
+def _output(gpu: Harness, m: int, n: int, params: dict[str, Any], storage: Placement = DENSE) -> Any:
+    width = n // 2 if params.get("gated_silu") else n
+    return gpu.output("out", (m, width), FORMATS[params["out_dtype"]].dtype, storage)
+
+
+def _tile_count(x: Tensors, tiling: Tiling) -> int:
+    """Each group may start a row of tiles of its own."""
+    m, n = len(x.get("indices", x["a"])), x["b"].shape[-2]
+    row_tiles = m // tiling.tile_m + len(x["b"]) if "offsets" in x else ceil_div(m, tiling.tile_m)
+    return row_tiles * ceil_div(n, tiling.tile_n)
+
+
 def _launch_gemm(
-    gpu: Harness,
-    x: Tensors,
-    *,
-    tiling: Tiling,
-    storage: Placement,
-    listed: bool,
-    watched: bool,
-    params: dict[str, Any],
+    gpu: Harness, x: Tensors, *, tiling: Tiling, storage: Placement, listed: bool, watched: bool, params: Any
 ) -> None:
     arrays = {name: gpu.upload(array, storage) for name, array in x.items()}
     if listed:  # each group's matrix in memory of its own, with its own pitch
         arrays["b"] = [gpu.upload(matrix, Placement(8 << group % 4)) for group, matrix in enumerate(x["b"])]
-    m, n = len(x.get("indices", x["a"])), x["b"].shape[-2]
-    out = gpu.output(
-        "out", (m, n // 2 if params.get("gated_silu") else n), FORMATS[params["out_dtype"]].dtype, storage
-    )
-    workspace = SplitKWorkspace(log=watched)
-    tiles = (m // tiling.tile_m + len(x["b"]) if "offsets" in x else -(-m // tiling.tile_m)) * -(
-        -n // tiling.tile_n
-    )
+    out = _output(gpu, len(x.get("indices", x["a"])), x["b"].shape[-2], params, storage)
+    workspace, tiles = SplitKWorkspace(log=watched), _tile_count(x, tiling)
     workspace.partials = gpu.scratch("partials", tiles * tiling.tile_m * tiling.tile_n)
     workspace.locks = gpu.output("locks", (tiles,), np.int32)
     workspace.locks.fill(0)
@@ -58,10 +57,7 @@ def _predict_gemm(
     model: Any, tiling: Tiling, watched: bool, params: dict[str, Any], x: Tensors, oracle: Oracle
 ) -> Tensors:
     """The model's output, with the locks and their log as the protocol leaves them."""
-    want = dict(model(x, oracle))
-    m, n = len(want["out"]), x["b"].shape[-2]
-    row_tiles = m // tiling.tile_m + len(x["b"]) if "offsets" in x else ceil_div(m, tiling.tile_m)
-    want["locks"] = np.zeros(row_tiles * ceil_div(n, tiling.tile_n), np.int32)
+    want = {**model(x, oracle), "locks": np.zeros(_tile_count(x, tiling), np.int32)}
     if watched:
         order = lock_order(min(params["splits"], ceil_div(x["a"].shape[1], params.get("tile_k", 64))))
         want["lock_log"] = np.tile(np.array([len(order), *order], np.int32), (len(want["locks"]), 1))
@@ -101,9 +97,7 @@ def gemm_case(
 
 def _launch_epilogue(gpu: Harness, x: Tensors, *, params: dict[str, Any]) -> None:
     _, m, n = x["partials"].shape
-    out = gpu.output(
-        "out", (m, n // 2 if params.get("gated_silu") else n), FORMATS[params["out_dtype"]].dtype
-    )
+    out = _output(gpu, m, n, params)
     epilogue(**{name: gpu.upload(array) for name, array in x.items()}, **params, out=out)
 
 

@@ -11,11 +11,11 @@ import numpy as np
 
 from zeroulp.device.arrays import (
     View,
+    c_struct,
     empty_like,
     is_capturing,
     is_on_gpu,
     output_view,
-    record,
     refuse_in_graph,
     require_one_device,
     view_of,
@@ -24,7 +24,7 @@ from zeroulp.device.compiler import PORTABLE, Kernel
 from zeroulp.device.errors import LaunchError
 from zeroulp.device.kernels.indices import integers_on_host
 from zeroulp.device.kernels.tiling import require_choice
-from zeroulp.device.launch_cache import replayed
+from zeroulp.device.launch_cache import with_launch_cache
 from zeroulp.device.machine import find_gpu, import_cupy
 from zeroulp.device.runtime import launch, on_stream
 
@@ -97,7 +97,7 @@ def _checked_cache(cache: PagedCache, like: View, sequences: int | None) -> tupl
     return (
         k,
         table,
-        record(
+        c_struct(
             "4Q4i",
             k.address,
             v.address,
@@ -215,11 +215,11 @@ def append_kv(
         if len(np.unique(_pages_at(pages, table, (owner, entry)) * pages.shape[2] + slot)) < count:
             raise LaunchError("two tokens would go into one slot of the cache; give each its own")
         places = import_cupy().asarray(np.stack([owner, place], 1).astype(np.int32))
-        tokens = record("3Q", keys.address, values.address, places.data.ptr)
+        tokens = c_struct("3Q", keys.address, values.address, places.data.ptr)
         launch(append_kernel(keys.format, cache.kv_format, size), (count, heads), 64, (tokens, argument))
 
 
-@replayed("out")
+@with_launch_cache("out")
 def decode_attention(
     q: Any,
     cache: PagedCache,
@@ -316,7 +316,10 @@ def decode_attention(
             *([view.address for view in kept] or [0] * 3),
             counts.address,
         )
-        arguments = record("6Q3if", *addresses, query_heads, splits, window, np.float32(scale_log2)), argument
+        arguments = (
+            c_struct("6Q3if", *addresses, query_heads, splits, window, np.float32(scale_log2)),
+            argument,
+        )
         kernel = attention_kernel(
             queries.format, cache.kv_format, size, heads, stages, fused_sum, result.format == "f32", method
         )

@@ -4,12 +4,12 @@ from dataclasses import dataclass, fields, replace
 from functools import cache
 from typing import Any, Literal
 
-from zeroulp.device.arrays import aligned, is_aligned, output_view, record, require_one_device, view_of
+from zeroulp.device.arrays import aligned, c_struct, is_aligned, output_view, require_one_device, view_of
 from zeroulp.device.compiler import Kernel
 from zeroulp.device.errors import LaunchError
 from zeroulp.device.kernels.indices import offsets_view
 from zeroulp.device.kernels.tiling import require_choice
-from zeroulp.device.launch_cache import replayed
+from zeroulp.device.launch_cache import with_launch_cache
 from zeroulp.device.machine import find_gpu, require_hopper
 from zeroulp.device.runtime import launch, on_stream, resident_clusters
 from zeroulp.device.tensor_map import NO_MAP, tensor_map
@@ -129,7 +129,7 @@ def kernel_for(config: GemmFp8Config, out_dtype: str) -> Kernel:
     )
 
 
-@replayed("out")
+@with_launch_cache("out")
 def gemm_fp8(
     a: Any,
     b: Any,
@@ -188,7 +188,7 @@ def gemm_fp8(
             tensor_map(b_view, config.tile_n // config.multicast_b, _BLOCK),
             tensor_map(u, 1, 4 * (min(config.tile_m, 128) + 4)),
             tensor_map(out_view, 16, 64) if by_tma else NO_MAP,
-            record("Q4i2Q4q2i", *problem),
+            c_struct("Q4i2Q4q2i", *problem),
         )
 
         cluster = config.multicast_a * config.multicast_b

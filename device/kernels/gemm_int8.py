@@ -4,11 +4,11 @@ from dataclasses import replace
 from functools import cache
 from typing import Any, Literal
 
-from zeroulp.device.arrays import FLOATS, View, aligned, output_view, record, require_one_device, view_of
+from zeroulp.device.arrays import FLOATS, View, aligned, c_struct, output_view, require_one_device, view_of
 from zeroulp.device.compiler import Kernel
 from zeroulp.device.errors import LaunchError
 from zeroulp.device.kernels.tiling import MAX_EXTENT, Tiling, first_that_fits, pitch_in_chunks, require_choice
-from zeroulp.device.launch_cache import replayed
+from zeroulp.device.launch_cache import with_launch_cache
 from zeroulp.device.machine import Gpu, find_gpu
 from zeroulp.device.runtime import launch, on_stream
 from zeroulp.device.tensor_map import tensor_map
@@ -41,7 +41,7 @@ def kernel_for(tiling: Tiling | Literal["wgmma"], variant: str, out: str) -> Ker
     return Kernel("gemm_int8_wgmma.cu", "gemm_int8", tuple((f"CFG_{name.upper()}", x) for name, x in defines))
 
 
-@replayed("out")
+@with_launch_cache("out")
 def gemm_int8(
     a: Any,
     b: Any,
@@ -100,7 +100,7 @@ def gemm_int8(
         require_one_device(a_view, b_view, u, v, add, result)
         if 0 in result.shape:
             return result.owner
-        vectors = record(
+        vectors = c_struct(
             "Qqq" * 3,
             *(u.address, *(0, *u.strides)[-3:-1]),
             *(v.address, *(0, *v.strides)[-3:-1]),
@@ -119,7 +119,7 @@ def _launch_mma(kernel: Kernel, tiling: Tiling, a: View, b: View, out: View, vec
     grid, log_band = tiling.grid(-(-m // tiling.tile_m), n, batches)
     strides = [stride for view in (a, b) for stride in ((0, *view.strides)[-3], 16 * pitch_in_chunks(view))]
     addresses, out_strides = (a.address, b.address, out.address), (0, *out.strides)[-3:-1]
-    problem = record("3Q6q4i", *addresses, *strides, *out_strides, m, n, a.shape[-1], log_band)
+    problem = c_struct("3Q6q4i", *addresses, *strides, *out_strides, m, n, a.shape[-1], log_band)
     launch(kernel, grid, tiling.threads(1), (problem, vectors), tiling.shared_bytes(DEPTH, 1))
 
 
@@ -129,7 +129,7 @@ def _launch_wgmma(kernel: Kernel, gpu: Gpu, a: View, b: View, out: View, vectors
     if max(m, n, tiles) > MAX_EXTENT:
         raise LaunchError(f"the output has shape {list(out.shape)}; M, N and its tiles must be below 2^30")
     sizes = batches, len(a.shape) > 2, len(b.shape) > 2, -(-a.shape[-1] // DEPTH)
-    problem = record("Q4iQ2q4i", 0, 1, m, n, LARGE.swizzle, out.address, *(0, *out.strides)[-3:-1], *sizes)
+    problem = c_struct("Q4iQ2q4i", 0, 1, m, n, LARGE.swizzle, out.address, *(0, *out.strides)[-3:-1], *sizes)
     arguments = tensor_map(a, LARGE.tile_m, DEPTH), tensor_map(b, LARGE.tile_n, DEPTH), problem, vectors
     launch(kernel, (min(tiles, gpu.multiprocessors),), 384, arguments, _WGMMA_SHARED_BYTES, early=True)
 

@@ -5,16 +5,16 @@ from typing import Any
 
 from zeroulp.device.arrays import (
     aligned,
+    c_struct,
     empty_like,
     output_view,
-    record,
     require_no_overlap,
     require_one_device,
     view_of,
 )
 from zeroulp.device.compiler import PORTABLE, Kernel
 from zeroulp.device.errors import LaunchError
-from zeroulp.device.launch_cache import replayed
+from zeroulp.device.launch_cache import with_launch_cache
 from zeroulp.device.runtime import launch, on_stream
 
 _WARPS = 8
@@ -26,7 +26,7 @@ def kernel_for(input_format: str, block_rows: int) -> Kernel:
     return Kernel("quantize_fp8.cu", "quantize_fp8", defines, PORTABLE)
 
 
-@replayed("out", "out_scale")
+@with_launch_cache("out", "out_scale")
 def quantize_fp8(
     x: Any, *, block: tuple[int, int] = (1, 128), out: Any = None, out_scale: Any = None, stream: Any = None
 ) -> tuple[Any, Any]:
@@ -59,7 +59,9 @@ def launch_quantizer(
         if m and n:
             source = source if source.strides[1] == 1 else aligned(source)
             addresses = source.address, codes.address, scales.address
-            problem = record("3Q4q2i", *addresses, source.strides[0], codes.strides[0], *scales.strides, m, n)
+            problem = c_struct(
+                "3Q4q2i", *addresses, source.strides[0], codes.strides[0], *scales.strides, m, n
+            )
             grid = -(-m // _WARPS) if rows == 1 else down, across
             launch(kernel or kernel_for(source.format, rows), grid, 32 * _WARPS, (problem,))
     return codes.owner, out_scale

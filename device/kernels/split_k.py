@@ -12,8 +12,8 @@ from zeroulp.device.arrays import (
     FLOATS,
     View,
     aligned,
+    c_struct,
     output_view,
-    record,
     refuse_in_graph,
     require_one_device,
     view_of,
@@ -23,7 +23,7 @@ from zeroulp.device.errors import LaunchError
 from zeroulp.device.kernels.indices import indices_view, offsets_view
 from zeroulp.device.kernels.tiling import MAX_EXTENT, Tiling, first_that_fits, pitch_in_chunks, require_choice
 from zeroulp.device.kernels.workspace import SplitKWorkspace, stream_workspace
-from zeroulp.device.launch_cache import replayed
+from zeroulp.device.launch_cache import with_launch_cache
 from zeroulp.device.machine import find_gpu, import_cupy
 from zeroulp.device.runtime import launch, on_stream
 
@@ -83,7 +83,7 @@ class _Epilogue:
             workspace = workspace or stream_workspace(self.out.device)
             scratch = workspace.addresses(tiles, tiling.tile_m * tiling.tile_n, splits)
         c, pairs = self.c, self.scale_bias
-        return record(
+        return c_struct(
             "6Q4q2f2i",
             *(view.address if view else 0 for view in (self.out, c, pairs)),
             *scratch,
@@ -129,7 +129,7 @@ def epilogue_kernel(out: str) -> Kernel:
     return EPILOGUE_TILING.kernel("gemm_split_k.cu", "epilogue_alone", "f16", 32, 1, out=out.upper())
 
 
-@replayed("out")
+@with_launch_cache("out")
 def gemm_split_k(
     a: Any,
     b: Any,
@@ -206,7 +206,7 @@ def gemm_split_k(
         a_view, *matrices = (aligned(view, whole_chunks=True) for view in (a_view, *matrices))
         entries = [(view.address, pitch_in_chunks(view)) for view in matrices]
         table = import_cupy().asarray(np.array(entries, np.uint64)) if listed else None
-        problem = record(
+        problem = c_struct(
             "7Qq6i",
             *(a_view.address, pitch_in_chunks(a_view), *entries[0]),
             0 if table is None else table.data.ptr,
@@ -225,7 +225,7 @@ def gemm_split_k(
     return epilogue.out.owner
 
 
-@replayed("out")
+@with_launch_cache("out")
 def epilogue(
     partials: Any,
     c: Any = None,
@@ -248,7 +248,7 @@ def epilogue(
         checked = _Epilogue.check(sums, m, n, out, out_dtype, c, scale_bias, alpha, beta, gated_silu)
         if m and n:
             grid, _ = tiling.grid(-(-m // tiling.tile_m), n, splits)
-            given = record("Q3q2i", sums.address, *sums.strides, m, n)
+            given = c_struct("Q3q2i", sums.address, *sums.strides, m, n)
             arguments = given, checked.argument(workspace, tiling, grid[0] * grid[1], splits)
             launch(
                 epilogue_kernel(checked.out.format),

@@ -5,6 +5,7 @@ import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from itertools import product
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,8 +14,15 @@ from benchmarks import bank_probe
 from zeroulp.conformance.observe.digests import cuda_form
 from zeroulp.conformance.observe.harness import Placement
 from zeroulp.conformance.suites import all_cases
-from zeroulp.device import DeviceUnavailable, GemmFp8Config, LaunchError, SplitKWorkspace, gemm_fp8, machine
-from zeroulp.device import launch_cache as replays
+from zeroulp.device import (
+    DeviceUnavailable,
+    GemmFp8Config,
+    LaunchError,
+    SplitKWorkspace,
+    gemm_fp8,
+    launch_cache,
+    machine,
+)
 from zeroulp.device.arrays import View, is_aligned
 from zeroulp.device.compiler import SOURCES, Kernel, compile_cubin
 from zeroulp.device.kernels import gemm_int8 as int8_launcher
@@ -62,16 +70,16 @@ def test_kernels_that_start_early_read_nothing_as_constant():
 
 
 def test_what_a_repeated_launch_is_keyed_by():
-    workspace, key = SplitKWorkspace(), replays._keys[SplitKWorkspace]
+    workspace, key = SplitKWorkspace(), launch_cache._keys[SplitKWorkspace]
     before = key(workspace)
     assert before == key(workspace) != key(SplitKWorkspace())
     workspace.locks = "other memory"
     assert key(workspace) != before
-    tokens = [replays.thread_token()]
+    tokens = [launch_cache.thread_token()]
     for _ in range(2):  # the second thread may well get the number of the first
         with ThreadPoolExecutor(1) as pool:
-            tokens.append(pool.submit(replays.thread_token).result())
-    assert len({*tokens, replays.thread_token()}) == 3
+            tokens.append(pool.submit(launch_cache.thread_token).result())
+    assert len({*tokens, launch_cache.thread_token()}) == 3
 
 
 @pytest.mark.parametrize("capability", [(8, 6), (8, 9), (9, 0), (12, 0)], ids=str)
@@ -121,6 +129,28 @@ def test_no_driver(cli, fp8):
 def test_no_cupy(monkeypatch, cli):
     monkeypatch.setitem(sys.modules, "cupy", None)
     assert 'CuPy is not installed; in the zeroulp checkout run: pip install ".[cuda13]"' in cli("doctor").out
+
+
+@pytest.mark.parametrize("status", [0, 100])
+def test_a_gpu_is_described_by_the_driver_alone(monkeypatch, status):
+    def answer(place, value):
+        place._obj.value = value
+
+    attributes = {75: 9, 76: 0, 16: 132, 97: 232448}
+    driver = SimpleNamespace(
+        cuInit=lambda flags: status,
+        cuDeviceGet=answer,
+        cuDeviceGetName=lambda name, size, device: setattr(name, "value", b"card %d" % device.value),
+        cuDeviceGetAttribute=lambda place, number, device: answer(place, attributes[number]),
+    )
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    monkeypatch.setattr(machine, "driver_library", lambda: driver)
+    monkeypatch.setattr(machine, "_describe", machine._describe.__wrapped__)
+    if status:
+        with pytest.raises(DeviceUnavailable, match=r"no usable GPU \(cuInit gave 100\); check nvidia-smi"):
+            machine.find_gpu(3)
+    else:
+        assert machine.find_gpu(3) == machine.Gpu(3, "card 3", (9, 0), 132, 232448)
 
 
 def test_the_wrong_gpu(monkeypatch, cli):

@@ -9,12 +9,30 @@ import pytest
 
 import zeroulp
 from zeroulp.conformance.observe.devices import LiveGpu
+from zeroulp.conformance.observe.host import to_numpy
 from zeroulp.conformance.suites import all_cases, instructions
 from zeroulp.conformance.suites import gemm_fp8 as suite
 from zeroulp.device import LaunchError, gemm_fp8
+from zeroulp.device.machine import find_gpu
 
 MODEL = "lmdeploy.gemm_fp8"
 pytestmark = pytest.mark.usefixtures("cupy")
+
+
+def test_the_driver_describes_the_gpu_as_cupy_does(cupy):
+    gpu = find_gpu()
+    found = cupy.cuda.runtime.getDeviceProperties(gpu.index)
+    assert (gpu.name, gpu.capability) == (found["name"].decode(), (found["major"], found["minor"]))
+    assert gpu.multiprocessors == found["multiProcessorCount"]
+    assert gpu.shared_bytes == found["sharedMemPerBlockOptin"]
+
+
+def test_an_upload_keeps_the_bits_and_a_matrix_its_order(fp8, upload, same_bits):
+    a = fp8["a"]
+    arrays = {"rows": a, "columns": a.T, "strided": a[::2, ::-3], "one": np.array(2, "f4")}
+    for name, x in upload(arrays).items():
+        same_bits(to_numpy(name, x), arrays[name])
+        assert x.flags.f_contiguous if name == "columns" else x.flags.c_contiguous
 
 
 @pytest.mark.parametrize("seed", range(150))

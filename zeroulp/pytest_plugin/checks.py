@@ -19,7 +19,6 @@ from zeroulp.conformance.observe.user.files import FRAMEWORKS
 from zeroulp.conformance.observe.user.kernels import UserKernel, host_inputs
 from zeroulp.conformance.observe.user.tracing import Code
 from zeroulp.conformance.results import Result, Source
-from zeroulp.pytest_plugin import gpus
 from zeroulp.pytest_plugin.findings import note
 from zeroulp.reports.text import provenance
 from zeroulp.simulator.errors import InputError
@@ -54,9 +53,7 @@ def check(
     choice = "gpu" if record else item.config.getoption("zeroulp_device")
     source: Source = "gpu"
     try:
-        device = choose_device(
-            choice, None if choice == "recorded" else gpus.first_gpu(), arrays, path, record
-        )
+        device = choose_device(choice, arrays, path, record)
         source = device.source
         seen = device.observe(case)
         _require_architecture(model, arguments, seen)

@@ -1,4 +1,4 @@
-"""The GPUs as the driver sees them, since a user may have PyTorch, CuPy or neither."""
+"""Giving each worker of pytest-xdist a GPU of its own."""
 
 import ctypes
 import os
@@ -6,22 +6,17 @@ import re
 import subprocess
 import sys
 from itertools import takewhile
-from typing import Any
 
 _NOT_INITIALISED = 3
-_CAPABILITY = (75, 76)  # the driver's attributes for its major and minor number
-
-
-def _driver() -> Any:
-    try:
-        return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-    except OSError:
-        return None
 
 
 def cuda_has_started() -> bool:
-    driver = _driver()
-    return bool(driver) and driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) != _NOT_INITIALISED
+    """It loads the driver itself: `zeroulp.device` would import NumPy before a conftest.py can set it up."""
+    try:
+        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return False
+    return bool(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) != _NOT_INITIALISED)
 
 
 def visible_gpus() -> list[str]:
@@ -50,18 +45,3 @@ def take_own_gpu() -> bool:
             os.environ["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
         os.environ["CUDA_VISIBLE_DEVICES"] = gpus[int(worker[1]) % len(gpus)]
     return True
-
-
-def first_gpu() -> dict[str, str] | None:
-    """The first visible GPU, as a result's `origin`."""
-    driver, device = _driver(), ctypes.c_int()
-    if not driver or driver.cuInit(0) or driver.cuDeviceGet(ctypes.byref(device), 0):
-        return None
-    from zeroulp.device.machine import driver_version
-
-    name, numbers = ctypes.create_string_buffer(256), [ctypes.c_int(), ctypes.c_int()]
-    driver.cuDeviceGetName(name, len(name), device)
-    for number, attribute in zip(numbers, _CAPABILITY, strict=True):
-        driver.cuDeviceGetAttribute(ctypes.byref(number), attribute, device)
-    capability = ".".join(str(number.value) for number in numbers)
-    return {"gpu": name.value.decode(), "capability": capability, "driver": driver_version()}

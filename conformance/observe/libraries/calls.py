@@ -20,6 +20,7 @@ class LibraryCall:
     tensors: Mapping[str, TensorSpec]
     launch: partial[Any]
     params: Mapping[str, Any]
+    package: str = "torch"
 
     def __str__(self) -> str:
         tensors = (f"{name} {x.dtype} {list(x.shape)}" for name, x in self.tensors.items())
@@ -73,7 +74,9 @@ def triton_dot(
 ) -> LibraryCall:
     params: dict[str, Any] = {"out_dtype": out_dtype, "max_num_imprecise_acc": max_num_imprecise_acc}
     launch = partial(launches.triton_dot, tile=tile, **params)
-    return LibraryCall("triton.dot", _operands(m, n, k, *formats), launch, params | {"block_m": tile[0]})
+    return LibraryCall(
+        "triton.dot", _operands(m, n, k, *formats), launch, params | {"block_m": tile[0]}, "triton"
+    )
 
 
 def flash_attention(

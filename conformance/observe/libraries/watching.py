@@ -1,4 +1,4 @@
-"""What a library does with a trial on this machine: whether it runs, on which kernels, and how it cuts K."""
+"""What a library does with a call on this machine: whether it runs, on which kernels, and how it cuts K."""
 
 import importlib
 import warnings
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from zeroulp.conformance.observe.libraries.calls import LibraryCall
 from zeroulp.conformance.observe.libraries.launches import OnGpu
 from zeroulp.device.errors import DeviceUnavailable
-from zeroulp.device.machine import Gpu, driver_version, require_hopper
+from zeroulp.device.machine import Gpu, driver_version, find_gpu, require_hopper
 from zeroulp.simulator.models.attention.torch_flash_attention import choose_splits
 from zeroulp.simulator.models.registry import get_model
 
@@ -23,10 +23,10 @@ class Run(NamedTuple):
     """The library's choices, as parameters of the model. They are found without a look at `out`."""
 
 
-def origin(trial: LibraryCall) -> dict[str, str]:
-    """The card and the libraries' versions. It raises `DeviceUnavailable` where the trial cannot run."""
+def origin(call: LibraryCall) -> dict[str, str]:
+    """The card and the libraries' versions. It raises `DeviceUnavailable` where the call cannot run."""
     driver, versions = driver_version(), []
-    for package in dict.fromkeys([trial.model.partition(".")[0], "torch"]):
+    for package in dict.fromkeys([call.package, "torch"]):
         try:
             versions.append(f"{_TITLES[package]} {importlib.import_module(package).__version__}")
         except (ImportError, OSError) as error:
@@ -38,42 +38,42 @@ def origin(trial: LibraryCall) -> dict[str, str]:
 
 
 def _gpu() -> Gpu:
-    """Through PyTorch, since its users need not have CuPy."""
+    """PyTorch's current one, since its users need not have CuPy."""
     import torch
 
     if not torch.cuda.is_available():
         raise DeviceUnavailable("PyTorch finds no GPU, which its own cases need")
-    index = torch.cuda.current_device()
-    found = torch.cuda.get_device_properties(index)
-    return Gpu(index, found.name, (found.major, found.minor), found.multi_processor_count, 0)
+    return find_gpu(torch.cuda.current_device())
 
 
-def watch(trial: LibraryCall, x: OnGpu) -> Run:
+def watch(call: LibraryCall, x: OnGpu) -> Run:
     import torch
 
     with warnings.catch_warnings(action="ignore"):  # the profiler's advice on schedules
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-            out = trial.launch(x)
+            out = call.launch(x)
             torch.cuda.synchronize()
         names = [event.name for event in profile.events() if event.device_type.name == "CUDA"]
     own = [name for name in names if "at::native" not in name and not name.startswith("Mem")]  # not copies
     kernels = " + ".join(name.removeprefix("void ").partition("(")[0][:_NAME_LENGTH] for name in own)
-    return Run(out, kernels or "a kernel that torch.profiler did not see", _choices(trial, x))
+    return Run(out, kernels or "a kernel that torch.profiler did not see", _choices(call, x))
 
 
 def unmodelled(kernels: str) -> str:
     return f"the library picked {kernels}, which zeroulp does not model for this call; that shows no bug"
 
 
-def _choices(trial: LibraryCall, x: OnGpu) -> dict[str, Any]:
-    if trial.model == "torch.flash_attention":
+def _choices(call: LibraryCall, x: OnGpu) -> dict[str, Any]:
+    """A model of attention is told the number of splits, and one of a product their length."""
+    parameters = get_model(call.model).parameters
+    if "splits" in parameters:
         return {"splits": choose_splits(x["q"].shape, x["k"].shape, _gpu().multiprocessors)}
-    if "split_length" in get_model(trial.model).parameters and (length := probe_split_length(trial, x)):
+    if "split_length" in parameters and (length := probe_split_length(call, x)):
         return {"split_length": length}
     return {}
 
 
-def probe_split_length(trial: LibraryCall, x: OnGpu) -> int | None:
+def probe_split_length(call: LibraryCall, x: OnGpu) -> int | None:
     """Where the first split of K ends, from other inputs of the same shapes.
 
     Each column asks about one place: it has a small product just before it, and after it two large ones that
@@ -91,7 +91,7 @@ def probe_split_length(trial: LibraryCall, x: OnGpu) -> int | None:
         weights, columns = row.new_zeros((n, k)), torch.arange(len(places), device=a.device)
         for offset, value in ((-1, _SMALL), (0, _LARGE), (unit, -_LARGE)):
             weights[columns, places + offset] = value
-        kept = trial.launch(probe | {"b": weights.to(b.dtype)})[0, : len(places)].float() != 0
+        kept = call.launch(probe | {"b": weights.to(b.dtype)})[0, : len(places)].float() != 0
         if kept.any():
             return int(places[kept][0])
     return None

@@ -12,16 +12,25 @@ from zeroulp.conformance.observe.user.cases import UserCase
 from zeroulp.conformance.observe.user.freshness import changed_files, changed_in_format_1, stored_files
 from zeroulp.conformance.observe.user.tracing import TRACER
 from zeroulp.conformance.results import Source
+from zeroulp.device.errors import DeviceUnavailable
+from zeroulp.device.machine import driver_version, find_gpu
 from zeroulp.simulator.errors import InputError
 
 _HOW_TO_RECORD = "on a GPU, run pytest with --zeroulp-record, and commit the file"
 
 
-def choose_device(
-    choice: str, gpu: dict[str, str] | None, arrays: str, path: Path, record: bool
-) -> Device[UserCase]:
+def first_gpu() -> dict[str, str] | None:
+    """The first visible GPU, as a result's `origin`."""
+    try:
+        gpu = find_gpu(0)
+    except DeviceUnavailable:
+        return None
+    return {"gpu": gpu.name, "capability": "{}.{}".format(*gpu.capability), "driver": driver_version()}
+
+
+def choose_device(choice: str, arrays: str, path: Path, record: bool) -> Device[UserCase]:
     """`choice` is gpu, recorded or auto. A live run needs a GPU, and the library that `arrays` names."""
-    recording = Recording(path, (1, 2), _HOW_TO_RECORD)
+    recording, gpu = Recording(path, (1, 2), _HOW_TO_RECORD), None if choice == "recorded" else first_gpu()
     if gpu and find_spec(arrays):
         return _LiveKernel(gpu, recording if record else None)
     if choice == "gpu":

@@ -10,8 +10,8 @@ from textwrap import dedent
 import pytest
 
 from zeroulp.conformance.dumps.readers.tensor_files import open_tensors, serialise
+from zeroulp.conformance.observe.user import devices
 from zeroulp.conformance.observe.user.sources import Part
-from zeroulp.pytest_plugin import gpus
 
 pytest_plugins = ["pytester"]
 
@@ -263,7 +263,7 @@ class Checkout:
 
     def run(self, *arguments):
         self._monkeypatch.setattr(
-            gpus, "first_gpu", lambda: H100 if "--zeroulp-record" in arguments else None
+            devices, "first_gpu", lambda: H100 if "--zeroulp-record" in arguments else None
         )
         self._monkeypatch.chdir(self.path / "tests" if (self.path / "tests").exists() else self.path)
         done = self._pytester.runpytest_inprocess("-pzeroulp.pytest_plugin", *arguments, plugins=[self])
