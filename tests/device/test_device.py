@@ -1,16 +1,19 @@
 """What can be checked of the device package without a GPU."""
 
 import ctypes
+import json
 import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from itertools import product
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from benchmarks import bank_probe
+from zeroulp.conformance.observe import devices
 from zeroulp.conformance.observe.digests import cuda_form
 from zeroulp.conformance.observe.harness import Placement
 from zeroulp.conformance.suites import all_cases
@@ -151,6 +154,28 @@ def test_a_gpu_is_described_by_the_driver_alone(monkeypatch, status):
             machine.find_gpu(3)
     else:
         assert machine.find_gpu(3) == machine.Gpu(3, "card 3", (9, 0), 132, 232448)
+
+
+@pytest.mark.parametrize("kinds", [[], ["guard", "unrepeatable"]], ids=str)
+def test_a_live_run_is_recorded_with_what_its_two_launches_showed(monkeypatch, cli, kinds):
+    def launch_once(case, inputs, poison):
+        image = case.predict(inputs, "numpy")["image"].copy()
+        if kinds:
+            image[0] = poison
+        return {"image": image}, ["image"] if kinds else []
+
+    monkeypatch.setattr(devices, "launch_once", launch_once)
+    monkeypatch.setattr(devices, "find_gpu", lambda: machine.Gpu(0, "a card", (9, 0), 132, 227 << 10))
+    monkeypatch.setattr(devices, "driver_version", lambda: "CUDA 13.0")
+    monkeypatch.setattr(devices, "compiler_version", lambda: "NVRTC 13.0")
+    options = "-k", "swizzle32", "--recordings", "new", "--oracle", "numpy", "--json"
+    for command, source in ((["record"], "gpu"), (["run", "--device", "recorded"], "recorded")):
+        (result,) = cli(*command, *options).json["results"]
+        assert (result["device"], result["status"]) == (source, "differs" if kinds else "exact")
+        assert [cause["kind"] for cause in result["causes"]][:2] == kinds
+    entry = json.loads(Path("new/layouts/swizzle32.json").read_text())
+    assert list(entry) == ["format", "origin", "flags", "digests", "outputs", "faults"]
+    assert entry["flags"].startswith("--gpu-architecture=sm_90a")
 
 
 def test_the_wrong_gpu(monkeypatch, cli):
