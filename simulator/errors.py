@@ -1,4 +1,8 @@
-"""The errors that the oracle raises for bad input."""
+"""The errors that the oracle raises for bad input, and for a simulated kernel that breaks a rule."""
+
+from typing import Literal
+
+KernelErrorKind = Literal["out_of_bounds", "misaligned", "uninitialised", "race", "deadlock", "assertion"]
 
 
 class InputError(ValueError):
@@ -7,3 +11,14 @@ class InputError(ValueError):
 
 class AmbiguityError(InputError):
     """Tensors can be read in several ways, and the message names the setting that says which."""
+
+
+class KernelError(RuntimeError):
+    """A simulated kernel broke a rule. The message names the threads and the source lines."""
+
+    def __init__(self, kind: KernelErrorKind, message: str) -> None:
+        super().__init__(kind, message)
+        self.kind = kind
+
+    def __str__(self) -> str:
+        return str(self.args[1])

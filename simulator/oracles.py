@@ -104,7 +104,7 @@ def get_oracle(name: "str | Oracle" = "auto") -> Oracle:
             fast_fma.fma16,
             fast_sfu.evaluate,
             (512, 512),
-            _threads(),
+            thread_count(),
             round_to=fast_rounding.round_to,
         )
     if name == "gpu":
@@ -112,7 +112,7 @@ def get_oracle(name: "str | Oracle" = "auto") -> Oracle:
     raise InputError(f"unknown oracle {name!r}; use auto, gpu, cpu or numpy")
 
 
-def _threads() -> int:
+def thread_count() -> int:
     setting = os.environ.get("ZEROULP_THREADS")
     if not setting:
         return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

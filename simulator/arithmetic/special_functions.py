@@ -25,8 +25,13 @@ _FRACTION, _INFINITY, _ONE_BINADE = 0x7FFFFF, 0x7F800000, 1 << 23
 
 @cache
 def table(name: str) -> Array:
-    """The bits that `ex2` or `rcp` gives for each of the 2^23 inputs in [1, 2), measured on an H100."""
-    with np.load(TABLES) as stored:
+    """The bits that a function gives for each input of one period, measured on an H100.
+
+    For `ex2` and `rcp` those are the 2^23 inputs in [1, 2).
+    """
+    with np.load(TABLES if name in ("ex2", "rcp") else TABLES.with_name("mufu.npz")) as stored:
+        if name in stored:  # of a 16-bit function, by the input's bits
+            return np.asarray(stored[name])
         results = np.concatenate([stored[f"{name}_first"].astype(np.int32).ravel(), stored[f"{name}_steps"]])
     return np.cumsum(results, out=results)
 

@@ -1,0 +1,128 @@
+"""Loads and stores, and the addresses of each space."""
+
+from zeroulp.simulator.ptx.forms import BITS, FLOATS, INTEGERS, SCOPES, Definition, Form, each
+from zeroulp.simulator.ptx.jit.control import Variable, each_lane
+from zeroulp.simulator.ptx.jit.records import load, store
+from zeroulp.simulator.ptx.jit.values import U32, U64, Type, Value, constant, select
+from zeroulp.simulator.ptx.memory import OFFSET_MASK, Space, tag_of
+from zeroulp.simulator.ptx.state import LOCAL_WINDOW, RANK_SHIFT, SHARED_WINDOW, TAG_SHIFT
+
+_STORED = ("b8", "u8", "s8", *BITS, *INTEGERS, *FLOATS)
+_VECTORS = {"v2": 2, "v4": 4, "v8": 8}
+_CACHING = ("ca", "cg", "cs", "lu", "wb", "wt", "nc", "weak", "unified")
+_WINDOWS = {"shared": SHARED_WINDOW, "local": LOCAL_WINDOW}
+
+
+def vector_length(form: Form) -> int:
+    return _VECTORS.get(form.option(_VECTORS, ""), 1)
+
+
+def _is_strong(form: Form, space: Space, orders: tuple[str, ...]) -> bool:
+    """Whether other threads may be meant to see it at once. In global memory it then waits for its turn."""
+    is_strong = form.option((*orders, "relaxed", "volatile"), None) is not None
+    form.ignore("mmio", *SCOPES, *_CACHING)
+    if is_strong and space in ("generic", "global"):
+        form.take_turn()
+    return is_strong
+
+
+def _load(name: str, form: Form) -> None:
+    space, type, count = form.space(), form.type(_STORED), vector_length(form)
+    targets, address, *_ = form.operands(2 + form.ignore_cache_hints())
+    is_strong = _is_strong(form, space, ("acquire", "cv"))
+    hosts = form.locate(space, address.address(), count * type.size, writes=False)
+    for lane in each_lane(form.mask):
+        host = hosts[lane]
+        for number, target in enumerate(targets.items(count)):
+            target.write_lane(lane, load(host + number * type.size, type))
+    if is_strong:
+        form.poll()
+
+
+def store_noting_change(host: Value, x: Value, changes: Variable) -> None:
+    """A store that changes nothing is no progress: a thread may make it for ever while it waits."""
+    changes.now |= load(host, x.code.type) ^ x.code
+    store(host, x)
+
+
+def _store(form: Form) -> None:
+    space, type, count = form.space(), form.type(_STORED), vector_length(form)
+    address, sources, *_ = form.operands(2 + form.ignore_cache_hints())
+    _is_strong(form, space, ("release",))
+    hosts, changes = form.locate(space, address.address(), count * type.size, writes=True), Variable(0)
+    for lane in each_lane(form.mask):
+        host = hosts[lane]
+        for number, source in enumerate(sources.items(count)):
+            store_noting_change(host + number * type.size, source.read_lane(type, lane), changes)
+    if space != "local":
+        form.warp.cluster.progress += changes.now != 0
+
+
+def _convert_address(form: Form) -> None:
+    to_space, space, type = form.flag("to"), form.space(), form.type(("u32", "u64"))
+    if space not in _WINDOWS:
+        form.apply(lambda a: a, type)
+    else:
+        form.apply(lambda a: a & 0xFFFFFFFF | (0 if to_space else _WINDOWS[space]), type)
+
+
+def _is_in_space(form: Form) -> None:
+    own_block_only = form.flag("shared::cta") or form.flag("shared")
+    space = "shared" if own_block_only else form.space()
+
+    def result(a: Value) -> Value:
+        if space not in _WINDOWS:
+            return tag_of(a) < SHARED_WINDOW >> TAG_SHIFT
+        is_there = tag_of(a) == _WINDOWS[space] >> TAG_SHIFT
+        return is_there & (_rank_of(form, a) == form.warp.block.rank) if own_block_only else is_there
+
+    form.apply(result, U64)
+
+
+def _rank_of(form: Form, address: Value) -> Value:
+    rank = address.to(U32) >> RANK_SHIFT
+    return select(rank == 0, form.warp.block.rank.to(U32), rank - 1)
+
+
+def _cluster_address_type(form: Form) -> Type:
+    form.ignore("shared::cluster")
+    return form.type(("u32", "u64"))
+
+
+def _map_address(form: Form) -> None:
+    def result(a: Value, rank: Value) -> Value:
+        return a & (OFFSET_MASK | -1 << 32) | rank + 1 << RANK_SHIFT
+
+    form.apply(result, _cluster_address_type(form), U32)
+
+
+def _no_effect(name: str, form: Form) -> None:
+    """Hints to caches and to the scheduler."""
+    form.modifiers.clear()
+
+
+def _fence(name: str, form: Form) -> None:
+    """Every store is seen at once here. But a kernel that fences for other blocks may also wait for them."""
+    form.is_ordered = not {*form.modifiers} & {"proxy", "cta", "cluster"}
+    form.modifiers.clear()
+
+
+def _create_policy(form: Form) -> None:
+    form.modifiers.clear()
+    form.operands(1, 2, 3, 4)[0].write(constant(0, U64).spread())
+
+
+TABLE = [
+    *each(("ld", "ldu"), _load),
+    Definition("st", _store),
+    Definition("cvta", _convert_address),
+    Definition("isspacep", _is_in_space),
+    Definition("mapa", _map_address),
+    Definition(
+        "getctarank", lambda form: form.apply(lambda a: _rank_of(form, a), _cluster_address_type(form))
+    ),
+    *each(("fence", "membar"), _fence),
+    *each(("prefetch", "prefetchu", "applypriority", "cp.async.bulk.prefetch"), _no_effect),
+    *each(("setmaxnreg", "griddepcontrol", "pmevent"), _no_effect),
+    Definition("createpolicy", _create_policy),
+]

@@ -1,0 +1,235 @@
+"""`wgmma`: a warpgroup's product, of matrices in shared memory. Each warp does its own 16 rows.
+
+Shared memory is read as late as it may be: when a warp of the group waits for the product. The assembler
+makes any other use of an accumulator wait too, and so does the `wgmma.touch` that `registers` puts before it.
+"""
+
+from collections.abc import Callable
+from functools import cache
+
+from zeroulp.simulator.ptx.faults import Rule, checked, fail
+from zeroulp.simulator.ptx.forms import Definition, Form
+from zeroulp.simulator.ptx.instructions.mma import dimensions, multiplier_of
+from zeroulp.simulator.ptx.instructions.tensor_maps import swizzled
+from zeroulp.simulator.ptx.jit.control import Loop, Variable, first_lane, span, when
+from zeroulp.simulator.ptx.jit.records import Pointer, load, on_stack
+from zeroulp.simulator.ptx.jit.routines import Routine, call_at
+from zeroulp.simulator.ptx.jit.values import (
+    BOOL,
+    LANES,
+    S32,
+    S64,
+    U16,
+    U32,
+    Type,
+    Value,
+    by_lane,
+    lane_numbers,
+    mask_of,
+    minimum,
+    select,
+)
+from zeroulp.simulator.ptx.operands import FormError
+from zeroulp.simulator.ptx.state import PRODUCT_QUEUE, SHARED_START, SLOT_BYTES, Product, Step, Warp
+from zeroulp.simulator.ptx.tensor_step import COLUMNS, Multiplier, accumulate, put_a, put_b
+
+_ADDS, _NEGATES_A, _NEGATES_B, _TRANSPOSES_A, _TRANSPOSES_B = (1 << bit for bit in range(5))
+
+
+def _address(descriptor: Value, is_transposed: bool, row: Value, k: Value) -> Value:
+    """Of a byte of K, or of a 16-bit element in a transposed matrix. A row is one of M, or of N."""
+    start, leading, stride = ((descriptor >> shift & 0x3FFF).to(U32) << 4 for shift in (0, 16, 32))
+    mode = (descriptor >> 62 & 3).to(U32)
+    width = select(mode == 0, 16, 256 >> mode)
+    if is_transposed:
+        across, down = select(mode == 0, stride, leading), select(mode == 0, leading, stride)
+        shift = select(mode == 0, 4, 8 - mode)
+        address = (
+            start + (2 * row & width - 1) + (2 * row >> shift) * across + (k & 7) * width + (k >> 3) * down
+        )
+    else:
+        along = select(mode == 0, (k >> 4) * leading + (k & 15), k)
+        address = start + (row & 7) * width + (row >> 3) * stride + along
+    base_offset = (descriptor >> 49 & 7).to(U32) << 7
+    return swizzled(address - base_offset, width >> 4) + base_offset
+
+
+@cache
+def _reader(is_transposed: bool) -> Routine:
+    def read(warp: Warp, descriptor: Value, rows: Value, words: Value) -> None:
+        """For each lane's row, a word of K: on entry its number, and then its bytes."""
+        row, word = Pointer(rows, U32).lanes, Pointer(words, U32)
+
+        def gathered(k: Value, type: Type) -> Value:
+            address = _address(descriptor, is_transposed, row, k)
+            room = (warp.launch.shared_end - SHARED_START).to(S32) - type.size
+            with when(
+                wrong := mask_of((address < SHARED_START) | ((address - SHARED_START).view(S32) > room))
+            ):
+                fail(warp, Rule.SHARED, first_lane(wrong), address[first_lane(wrong)], type.size)
+            return Pointer(warp.block.shared, type)[address >> type.size // 2].to(U32)
+
+        k = word.lanes
+        word.lanes = (
+            gathered(2 * k, U16) | gathered(2 * k + 1, U16) << 16 if is_transposed else gathered(4 * k, U32)
+        )
+
+    return Routine(read)
+
+
+def _read(warp: Warp, descriptor: Value, transposes: Value | None, rows: Value, words: Value) -> Value:
+    reader = (
+        _reader(False).address
+        if transposes is None
+        else select(transposes != 0, _reader(True).address, _reader(False).address)
+    )
+    room = on_stack(words.to(U32).spread())
+    checked(call_at(reader, warp, descriptor, on_stack(rows).address, room.address))
+    return room.lanes
+
+
+@cache
+def _completion(multiplier: Multiplier, a_in_registers: bool) -> Routine:
+    def complete(warp: Warp, product: Product) -> None:
+        matrices, flags, a_unusual = warp.cluster.matrices, product.flags, Variable(0)
+        of_a, of_b = (
+            flags & flag if multiplier.per_word("a") == 2 else None for flag in (_TRANSPOSES_A, _TRANSPOSES_B)
+        )
+        for number in span(0, 4):
+            if a_in_registers:
+                words = load(product.a_registers.address + SLOT_BYTES * number, U32, LANES)
+            else:
+                rows = (16 * (warp.index & 3) + 8 * (number & 1)).to(U32) + (lane_numbers() >> 2)
+                words = _read(
+                    warp, product.a_descriptor, of_a, rows, 4 * (number >> 1) + (lane_numbers() & 3)
+                )
+            a_unusual.now |= put_a(multiplier, matrices, number, words, flags & _NEGATES_A != 0)
+        count, per_group = multiplier.per_word("b"), 2 if multiplier.accumulator == "f16" else 4
+        for first in span(0, product.columns, LANES):
+            unusual, columns = (
+                Variable(a_unusual.now),
+                minimum(by_lane(COLUMNS) + first, product.columns - 1).to(U32),
+            )
+            for word in span(0, 8):
+                words = _read(warp, product.b_descriptor, of_b, columns, word)
+                for element in range(count):
+                    values, powers = multiplier.decode(
+                        "b", words >> 32 // count * element, flags & _NEGATES_B != 0
+                    )
+                    unusual.now |= multiplier.unusual(values)
+                    put_b(matrices, word * count + element, values, powers)
+            offsets, groups = (
+                product.accumulators + first * per_group,
+                minimum(product.columns - first, LANES) >> 3,
+            )
+            accumulate(multiplier)(matrices, warp.registers, offsets, groups, flags & _ADDS, unusual.now)
+
+    return Routine(complete)
+
+
+@Routine
+def _complete_up_to(warp: Warp, stop: Value) -> None:
+    queue, pc = warp.product_queue, warp.pc
+    with Loop() as loop:
+        loop.end_if(queue.head >= stop)
+        product = warp.products[queue.head % PRODUCT_QUEUE]
+        warp.pc = product.pc
+        checked(call_at(product.complete, warp, product))
+        queue.head += 1
+        warp.cluster.work += 1
+    warp.pc = pc
+
+
+def _issue(form: Form) -> None:
+    """Its last operand is the set of accumulators that `registers` gave it."""
+    m, n, k = dimensions(form)
+    multiplier, warp = multiplier_of(form, "wgmma", k), form.warp
+    if m != 64 or n % 8 or not 0 < n <= 256 or k != 8 * multiplier.per_word("a"):
+        raise FormError(f"it has no shape m{m}n{n}k{k}")
+    count = 5 + (2 if multiplier.core else 0)
+    transposable = (
+        0
+        if multiplier.per_word("a") != 2
+        else 1
+        if form.operands()[1:] and form.operands()[1].is_group
+        else 2
+    )
+    d, a, b, adds, *options, accumulator_set = form.operands(count + transposable)
+    accumulators = d.items(n // (4 if multiplier.accumulator == "f16" else 2))
+    if any(register.bits != 32 for register in accumulators):
+        raise FormError("its accumulators must be registers of 32 bits")
+    form.converge()
+    queue, lane = warp.product_queue, first_lane(form.mask)
+    checked(_complete_up_to(warp, queue.tail + 1 - PRODUCT_QUEUE))
+    product = warp.products[queue.tail % PRODUCT_QUEUE]
+    product.complete, product.pc, product.group = (
+        _completion(multiplier, a.is_group).address,
+        warp.pc,
+        warp.product_groups,
+    )
+    product.accumulators = form.frame.words.address + 8 * accumulators[0].number
+    product.columns, product.accumulator_set = n, accumulator_set.constant
+    product.b_descriptor = b.read_lane(S64, lane)
+    for number, register in enumerate(a.items(4) if a.is_group else ()):
+        Pointer(product.a_registers.address + SLOT_BYTES * number, U32).lanes = register.read(U32)
+    if not a.is_group:
+        product.a_descriptor = a.read_lane(S64, lane)
+    flags = adds.read(BOOL)[lane].to(S64) * _ADDS
+    for flag, option in zip((_NEGATES_A, _NEGATES_B), options, strict=False):
+        flags |= (option.constant < 0).to(S64) * flag
+    for flag, option in zip((_TRANSPOSES_B, _TRANSPOSES_A), reversed(options[2:]), strict=False):
+        flags |= (option.constant != 0).to(S64) * flag
+    product.flags = flags
+    queue.tail += 1
+
+
+def _last_where(warp: Warp, holds: Callable[[Product], Value]) -> Value:
+    """The number after that of the last pending product of a kind."""
+    stop = Variable(0)
+    for number in span(warp.product_queue.head, warp.product_queue.tail):
+        stop.now = select(holds(warp.products[number % PRODUCT_QUEUE]), number + 1, stop.now)
+    return stop.now
+
+
+def _touch(form: Form) -> None:
+    sets = form.operands(1)[0].constant
+    checked(
+        _complete_up_to(
+            form.warp, _last_where(form.warp, lambda product: product.accumulator_set & sets != 0)
+        )
+    )
+
+
+def _commit(form: Form) -> None:
+    _fence(form)
+    form.warp.product_groups += 1
+
+
+def _wait(form: Form) -> None:
+    """For the whole warpgroup's products: kernels let one thread release a stage for all four warps."""
+    form.ignore("sync", "aligned")
+    warp = form.warp
+    form.converge()
+    done, first = warp.product_groups - form.operands(1)[0].constant, warp.index & -4
+    for index in span(first, minimum(first + 4, warp.launch.warps)):
+        other = warp.block.warps[index]
+        with when((other.product_groups < done) & (other.live != 0)):
+            form.poll(Step.RETRY)
+    for index in span(first, minimum(first + 4, warp.launch.warps)):
+        other = warp.block.warps[index]
+        checked(_complete_up_to(other, _last_where(other, lambda product: product.group < done)))
+
+
+def _fence(form: Form) -> None:
+    form.ignore("sync", "aligned")
+    form.operands(0)
+    form.converge()
+
+
+TABLE = [
+    Definition("wgmma.mma_async", _issue),
+    Definition("wgmma.touch", _touch),
+    Definition("wgmma.commit_group", _commit),
+    Definition("wgmma.wait_group", _wait),
+    Definition("wgmma.fence", _fence),
+]

@@ -1,0 +1,106 @@
+"""The executor's entry: a module of PTX, its kernels, and their launches."""
+
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from zeroulp.simulator.architectures import find_architecture
+from zeroulp.simulator.errors import InputError
+from zeroulp.simulator.oracles import thread_count
+from zeroulp.simulator.ptx.arguments import Argument, Buffer, Memory
+from zeroulp.simulator.ptx.decisions import apply_decisions
+from zeroulp.simulator.ptx.linking import link
+from zeroulp.simulator.ptx.machine import Geometry, Machine, Sizes
+from zeroulp.simulator.ptx.messages import Printer, error_of
+from zeroulp.simulator.ptx.parser import parse
+from zeroulp.simulator.ptx.program import Program, assemble
+from zeroulp.simulator.ptx.running import run
+from zeroulp.simulator.ptx.syntax import PtxError, Variable
+from zeroulp.simulator.ptx.variables import ModuleMemory, Places
+
+_MEASURED = "hopper"
+
+
+@dataclass(frozen=True)
+class Kernel:
+    program: Program
+    target: str
+    doubts: tuple[str, ...]
+    """Why its bits may not be a GPU's, each as a sentence."""
+
+    @property
+    def name(self) -> str:
+        return self.program.linked.entry.name
+
+    @property
+    def parameters(self) -> list[Variable]:
+        return self.program.places.parameters
+
+    def launch(
+        self,
+        grid: Sequence[int],
+        block: Sequence[int],
+        arguments: Sequence[Argument],
+        *,
+        shared_bytes: int = 0,
+        cluster: Sequence[int] = (),
+        reachable: Sequence[Buffer] = (),
+        seed: int = 0,
+        on_progress: Callable[[float], None] = lambda fraction: None,
+    ) -> None:
+        """Run it to its end, or raise `KernelError`.
+
+        The grid counts blocks. `reachable` are buffers to which the host put pointers in memory or in a
+        structure. The seed picks the order of warps and of blocks.
+        """
+        if len(arguments) != len(self.parameters):
+            raise InputError(
+                f"{self.name:.80} takes {len(self.parameters)} arguments, but got {len(arguments)}"
+            )
+        cluster = cluster or self.program.linked.entry.attributes.get("reqnctapercluster", ())
+        geometry = Geometry(
+            _three("grid", grid), _three("block", block), _three("cluster", cluster), shared_bytes
+        )
+        geometry.check(self.program)
+        machine = Machine(self.program, geometry, Memory(self.program.places, arguments, reachable), seed)
+        printer = Printer(machine)
+        halt = run(machine, thread_count(), on_progress)
+        sys.stdout.write(printer.text)
+        if halt:
+            raise error_of(machine, halt)
+
+
+def _three(name: str, sizes: Sequence[int]) -> Sizes:
+    if len(sizes) > 3:
+        raise InputError(f"the {name} has {len(sizes)} sizes, but may have at most three")
+    x, y, z, *_ = *sizes, 1, 1, 1
+    return x, y, z
+
+
+class Module:
+    """`listing` gives, for a kernel's name, nvdisasm's text of the code that these lines were assembled to.
+
+    Without it the PTX runs as it is written, which is not what a GPU does where the assembler fuses.
+    """
+
+    def __init__(self, text: str, listing: Callable[[str], str] | None) -> None:
+        self.syntax, self._listing = parse(text), listing
+        target = self.syntax.target
+        self._arch = find_architecture(target) or ""
+        if self._arch not in ("ampere", "ada", _MEASURED):
+            raise PtxError(f"the PTX is for {target or 'no target':.20}; compile it for sm_80 to sm_90a")
+        self.memory, self._kernels = ModuleMemory(self.syntax), dict[str, Kernel]()
+
+    def kernel(self, name: str) -> Kernel:
+        """An instruction that is not modelled is refused here, before anything runs."""
+        if name not in self._kernels:
+            linked, target = link(self.syntax, name), self.syntax.target
+            doubts = apply_decisions(linked, self._listing(name)) if self._listing else []
+            if self._arch != _MEASURED:
+                doubts.append(
+                    f"The bits of {target} are unmeasured: all but its tensor core is taken from an H100."
+                )
+            self._kernels[name] = Kernel(
+                assemble(linked, Places(linked, self.memory), self._arch), target, tuple(doubts)
+            )
+        return self._kernels[name]
