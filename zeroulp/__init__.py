@@ -5,11 +5,32 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from zeroulp.api import InputError, MismatchError, assert_exact, capture, predict
+    from zeroulp.conformance.observe.simulated.block import simulate
+    from zeroulp.conformance.observe.simulated.session import UncertainBitsWarning
     from zeroulp.probing import identify
     from zeroulp.reports.layouts.catalogue import layout
+    from zeroulp.simulator.errors import KernelError
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "MismatchError", "assert_exact", "capture", "identify", "layout", "predict"]
+__all__ = [
+    "InputError",
+    "KernelError",
+    "MismatchError",
+    "UncertainBitsWarning",
+    "assert_exact",
+    "capture",
+    "identify",
+    "layout",
+    "predict",
+    "simulate",
+]
+_HOMES = {
+    "KernelError": "simulator.errors",
+    "UncertainBitsWarning": "conformance.observe.simulated.session",
+    "identify": "probing",
+    "layout": "reports.layouts.catalogue",
+    "simulate": "conformance.observe.simulated.block",
+}
 
 
 def __getattr__(name: str) -> Any:
@@ -17,7 +38,7 @@ def __getattr__(name: str) -> Any:
     if name in __all__:
         from zeroulp.simulator.float_mode import default_mode
 
-        home = {"layout": "reports.layouts.catalogue", "identify": "probing"}.get(name, "api")
+        home = _HOMES.get(name, "api")
         with default_mode():
             return getattr(import_module(f"zeroulp.{home}"), name)
     if name in ("simulator", "device"):

@@ -1,0 +1,1 @@
+"""Kernels that run on the CPU, in the executor of PTX."""

@@ -1,0 +1,135 @@
+"""A session of simulated launches: its seed, and a record of each launch."""
+
+import inspect
+import time
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from numbers import Integral
+
+from zeroulp.conformance.observe.simulated.progress import progress
+from zeroulp.simulator.errors import InputError
+from zeroulp.simulator.float_mode import in_default_mode
+from zeroulp.simulator.ptx.arguments import Argument, Buffer
+from zeroulp.simulator.ptx.kernels import Kernel
+
+
+class UncertainBitsWarning(UserWarning):
+    """A simulated kernel's bits may not be a GPU's, and the message says why."""
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: str
+    grid: tuple[int, ...]
+    """In blocks."""
+    block: tuple[int, ...]
+    target: str
+    assembler: str
+    """The one whose decisions were followed."""
+    configuration: dict[str, object]
+    """What an autotuner chose, if there was one."""
+    seconds: float
+    doubts: tuple[str, ...]
+    """Why its bits may not be a GPU's."""
+    error: str | None
+    """Why it did not finish."""
+
+
+@dataclass(eq=False)
+class Session:
+    """What `with zeroulp.simulate() as run:` gives."""
+
+    seed: int = 0
+    """Picks the order of warps and of blocks."""
+    launches: list[Launch] = field(default_factory=list)
+    keeps_launches: bool = field(default=True, repr=False)
+    _warned: set[tuple[str, tuple[str, ...]]] = field(default_factory=set, init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.seed, Integral):
+            raise InputError(f"seed is {self.seed!r:.40}, but must be an integer")
+
+    @in_default_mode
+    def launch(
+        self,
+        kernel: Kernel,
+        grid: Sequence[int],
+        block: Sequence[int],
+        arguments: Sequence[Argument],
+        *,
+        shared_bytes: int = 0,
+        cluster: Sequence[int] = (),
+        reachable: Sequence[Buffer] = (),
+        assembler: str = "",
+        configuration: Mapping[str, object] | None = None,
+    ) -> None:
+        """Run a kernel as `Kernel.launch` does. `assembler` and `configuration` only go into the record."""
+        __tracebackhide__ = True
+        self._warn_of_doubts(kernel)
+        started, failure = time.perf_counter(), None
+        try:
+            with progress(kernel.name) as show:
+                kernel.launch(
+                    grid,
+                    block,
+                    arguments,
+                    shared_bytes=shared_bytes,
+                    cluster=cluster,
+                    reachable=reachable,
+                    seed=int(self.seed),
+                    on_progress=show,
+                )
+        except BaseException as error:
+            failure = str(error) or type(error).__name__
+            raise
+        finally:
+            if self.keeps_launches:
+                record = Launch(
+                    kernel=kernel.name,
+                    grid=tuple(grid),
+                    block=tuple(block),
+                    target=kernel.target,
+                    assembler=assembler,
+                    configuration=dict(configuration or {}),
+                    seconds=time.perf_counter() - started,
+                    doubts=kernel.doubts,
+                    error=failure,
+                )
+                self.launches.append(record)
+
+    def _warn_of_doubts(self, kernel: Kernel) -> None:
+        if kernel.doubts and (kernel.name, kernel.doubts) not in self._warned:
+            message = f"{kernel.name:.80} may not give a GPU's bits. {' '.join(kernel.doubts)}"
+            warnings.warn(message, UncertainBitsWarning, stacklevel=_callers_level())
+            # Only now: where warnings are errors, every launch must raise.
+            self._warned.add((kernel.name, kernel.doubts))
+
+
+def _callers_level() -> int:
+    """The `stacklevel` of the nearest code that is neither ours nor Triton's."""
+    frame, level = inspect.currentframe(), 0
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("zeroulp", "triton"):
+        frame, level = frame.f_back, level + 1
+    return level
+
+
+_DEFAULT = Session(keeps_launches=False)
+_open: list[Session] = []
+"""For the whole process, as Triton's driver is: a thread that a block starts is inside it."""
+
+
+def current_session() -> Session:
+    """That of the innermost block. Outside any it has the seed 0, and keeps no records."""
+    return _open[-1] if _open else _DEFAULT
+
+
+@contextmanager
+def opened(session: Session) -> Iterator[Session]:
+    """Make a session the current one."""
+    _open.append(session)
+    try:
+        yield session
+    finally:
+        _open.remove(session)
