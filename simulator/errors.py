@@ -13,6 +13,10 @@ class AmbiguityError(InputError):
     """Tensors can be read in several ways, and the message names the setting that says which."""
 
 
+class ToolUnavailable(RuntimeError):
+    """This machine cannot simulate a kernel. The message says what is missing and how to get it."""
+
+
 class KernelError(RuntimeError):
     """A simulated kernel broke a rule. The message names the threads and the source lines."""
 

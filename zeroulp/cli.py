@@ -304,7 +304,7 @@ def _reading(model: str | None, *repeated: list[Any] | None) -> Any:
 def _dispatch(command: str, as_json: bool, *arguments: Any) -> NoReturn:
     from zeroulp import commands
     from zeroulp.device.errors import DeviceUnavailable, LaunchError
-    from zeroulp.simulator.errors import InputError
+    from zeroulp.simulator.errors import InputError, ToolUnavailable
     from zeroulp.simulator.float_mode import default_mode
 
     try:
@@ -315,7 +315,7 @@ def _dispatch(command: str, as_json: bool, *arguments: Any) -> NoReturn:
         code, message = 2 if isinstance(error, InputError | LaunchError) else 3, str(error)
         if isinstance(error, MemoryError):
             message = commands.OUT_OF_MEMORY
-        elif code == 3 and not isinstance(error, DeviceUnavailable):
+        elif code == 3 and not isinstance(error, DeviceUnavailable | ToolUnavailable):
             message = f"could not run: {type(error).__name__}: {error}"
         commands.complain(message)
         document = {"error": message, **({"results": []} if command in ("run", "record", "check") else {})}

@@ -3,12 +3,13 @@
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from zeroulp.simulator.architectures import find_architecture
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.oracles import thread_count
 from zeroulp.simulator.ptx.arguments import Argument, Buffer, Memory
-from zeroulp.simulator.ptx.decisions import apply_decisions
+from zeroulp.simulator.ptx.decisions import Disassembly, apply_decisions
 from zeroulp.simulator.ptx.linking import link
 from zeroulp.simulator.ptx.machine import Geometry, Machine, Sizes
 from zeroulp.simulator.ptx.messages import Printer, error_of
@@ -27,6 +28,8 @@ class Kernel:
     target: str
     doubts: tuple[str, ...]
     """Why its bits may not be a GPU's, each as a sentence."""
+    assembler: str = ""
+    """Whose decisions it follows, such as `ptxas 13.0.88`."""
 
     @property
     def name(self) -> str:
@@ -83,8 +86,9 @@ class Module:
     Without it the PTX runs as it is written, which is not what a GPU does where the assembler fuses.
     """
 
-    def __init__(self, text: str, listing: Callable[[str], str] | None) -> None:
+    def __init__(self, text: str, listing: Callable[[str], Disassembly] | None) -> None:
         self.syntax, self._listing = parse(text), listing
+        self.assembler = ""
         target = self.syntax.target
         self._arch = find_architecture(target) or ""
         if self._arch not in ("ampere", "ada", _MEASURED):
@@ -95,12 +99,15 @@ class Module:
         """An instruction that is not modelled is refused here, before anything runs."""
         if name not in self._kernels:
             linked, target = link(self.syntax, name), self.syntax.target
-            doubts = apply_decisions(linked, self._listing(name)) if self._listing else []
+            doubts = apply_decisions(linked, partial(self._listing, name)) if self._listing else []
             if self._arch != _MEASURED:
                 doubts.append(
                     f"The bits of {target} are unmeasured: all but its tensor core is taken from an H100."
                 )
             self._kernels[name] = Kernel(
-                assemble(linked, Places(linked, self.memory), self._arch), target, tuple(doubts)
+                assemble(linked, Places(linked, self.memory), self._arch),
+                target,
+                tuple(doubts),
+                self.assembler,
             )
         return self._kernels[name]
