@@ -22,7 +22,7 @@ from zeroulp.simulator.ptx.jit.values import (
     reduced,
     select,
 )
-from zeroulp.simulator.ptx.memory import Space, locator
+from zeroulp.simulator.ptx.memory import Space, finder, locator, require_aligned
 from zeroulp.simulator.ptx.operands import FormError, Frame, Operand
 from zeroulp.simulator.ptx.state import Step
 
@@ -116,6 +116,13 @@ class Form:
         self.warp.addresses.lanes = addresses
         checked(locator(space)(self.warp, self.mask if mask is None else mask, size, int(writes)))
         return self.warp.addresses
+
+    def locate_one(
+        self, space: Space, lane: Value, address: Value, size: Number, *, writes: bool, alignment: int = 0
+    ) -> Value:
+        """The host's address for one lane's. By default it must be aligned to the size."""
+        require_aligned(self.warp, lane, address, alignment or size)
+        return checked(finder(space)(self.warp, lane, address, size, int(writes)))
 
     def converge(self, members: Number = -1) -> None:
         """Wait until the lanes that any of these masks names are all here, or have exited."""

@@ -2,10 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 
 from zeroulp.simulator.ptx import syntax
-from zeroulp.simulator.ptx.jit.records import Pointer
+from zeroulp.simulator.ptx.jit.control import each_lane, when
+from zeroulp.simulator.ptx.jit.records import Pointer, on_stack
+from zeroulp.simulator.ptx.jit.routines import Routine
 from zeroulp.simulator.ptx.jit.values import (
+    ALL_LANES,
     BOOL,
     F32,
     F64,
@@ -16,7 +20,6 @@ from zeroulp.simulator.ptx.jit.values import (
     Value,
     flags_of,
     mask_of,
-    select,
 )
 from zeroulp.simulator.ptx.special_registers import special_register
 from zeroulp.simulator.ptx.state import Warp
@@ -65,6 +68,7 @@ class Operand:
             self._parts = [Operand(frame, part, words) for part in parts]
         else:
             self.number = next(words)
+            self._word = frame.words[self.number]  # read here, where it stays out of loops
 
     @property
     def is_sink(self) -> bool:
@@ -77,6 +81,11 @@ class Operand:
     @property
     def is_constant(self) -> bool:
         return isinstance(self.shape, syntax.Immediate)
+
+    @property
+    def is_uniform(self) -> bool:
+        """Whether it is an address that is the same in every lane."""
+        return isinstance(self.shape, syntax.Address) and self._parts[0].is_constant
 
     @property
     def bits(self) -> int:
@@ -94,16 +103,14 @@ class Operand:
     def constant(self) -> Value:
         if not self.is_constant:
             raise FormError("it has no constant where it needs one")
-        return self._frame.words[self.number]
+        return self._word
 
     @property
     def slot(self) -> Pointer:
         """A register's lanes."""
         if self.bits not in (1, 32, 64):
             raise FormError("it has no register of up to 64 bits where it needs one")
-        return Pointer(
-            self._frame.registers + self._frame.words[self.number], U64 if self.bits == 64 else U32
-        )
+        return Pointer(self._frame.registers + self._word, U64 if self.bits == 64 else U32)
 
     def _require_slot(self, type: Type) -> Pointer:
         slot = self.slot
@@ -137,8 +144,12 @@ class Operand:
         slot, mask = self._require_slot(x.type), self._frame.mask
         if x.type == BOOL:
             slot[0] = slot[0] & ~mask | mask_of(x) & mask
-        else:
-            slot.lanes = select(flags_of(mask), _extended(x, slot.type), slot.lanes)
+            return
+        x = _extended(x, slot.type)
+        with when(mask == ALL_LANES):  # much quicker on a CPU without masked stores
+            slot.lanes = x
+        with when(mask != ALL_LANES):
+            _write_some(slot.type)(slot.address, on_stack(x.spread()).address, mask)
 
     def write_lane(self, lane: Value, x: Value) -> None:
         if not self.is_sink:
@@ -157,6 +168,15 @@ class Operand:
     @property
     def coordinates(self) -> list["Operand"]:
         return self._parts[2].items() if isinstance(self.shape, syntax.Address) else []
+
+
+@cache
+def _write_some(type: Type) -> Routine:
+    def write_some(slot: Value, values: Value, mask: Value) -> None:
+        for lane in each_lane(mask):
+            Pointer(slot, type)[lane] = Pointer(values, type)[lane]
+
+    return Routine(write_some)
 
 
 def _extended(x: Value, type: Type) -> Value:

@@ -7,6 +7,7 @@ import numpy as np
 
 from zeroulp.simulator.formats import Array
 from zeroulp.simulator.ptx.instructions.table import Handler, handler
+from zeroulp.simulator.ptx.jit.values import ALL_LANES
 from zeroulp.simulator.ptx.linking import Linked
 from zeroulp.simulator.ptx.operands import FormError, shape_of
 from zeroulp.simulator.ptx.registers import register_offsets, with_touches
@@ -21,8 +22,6 @@ from zeroulp.simulator.ptx.syntax import (
     leaves,
 )
 from zeroulp.simulator.ptx.variables import Places
-
-_ALL_LANES = 0xFFFFFFFF
 
 
 @dataclass(frozen=True)
@@ -59,7 +58,7 @@ def assemble(linked: Linked, places: Places, arch: str) -> Program:
                     0,
                     len(words),
                     offsets[guard.name] if guard else 0,
-                    _ALL_LANES if guard and guard.negated else 0,
+                    ALL_LANES if guard and guard.negated else 0,
                 )
             )
             words += _words(statement, offsets, labels, places)

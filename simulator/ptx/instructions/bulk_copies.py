@@ -13,7 +13,7 @@ from zeroulp.simulator.ptx.jit.control import each_lane, first_lane, span, when
 from zeroulp.simulator.ptx.jit.records import Pointer, copy_bytes, load, store
 from zeroulp.simulator.ptx.jit.routines import Routine
 from zeroulp.simulator.ptx.jit.values import BOOL, S32, S64, U16, U32, Value, constant, flags_of
-from zeroulp.simulator.ptx.memory import OFFSET_MASK, Space, block_of, finder, require_aligned
+from zeroulp.simulator.ptx.memory import OFFSET_MASK, block_of
 from zeroulp.simulator.ptx.operands import FormError, Operand
 from zeroulp.simulator.ptx.scheduler import complete_transfer
 from zeroulp.simulator.ptx.state import RANK_SHIFT, TRANSFER_QUEUE, Transfer
@@ -21,13 +21,6 @@ from zeroulp.simulator.ptx.state import RANK_SHIFT, TRANSFER_QUEUE, Transfer
 _SIGNALS = "mbarrier::complete_tx::bytes"
 _OUT_OF_BOUNDS_NAN = 0x7FF7
 """In every 16 bits."""
-
-
-def _host(
-    form: Form, space: Space, lane: Value, address: Value, size: Value | int, alignment: int, writes: bool
-) -> Value:
-    require_aligned(form.warp, lane, address, alignment)
-    return checked(finder(space)(form.warp, lane, address, size, int(writes)))
 
 
 def _update(form: Form) -> Update:
@@ -111,7 +104,9 @@ class _Bulk:
             )
 
     def _barrier_at(self, lane: Value, address: Value | None) -> Value:
-        return constant(0) if address is None else _host(self.form, "shared", lane, address, 8, 8, True)
+        return (
+            constant(0) if address is None else self.form.locate_one("shared", lane, address, 8, writes=True)
+        )
 
     def start(self, complete: Routine, lane: Value, barrier: Value) -> Transfer:
         return Transfer(checked(new_transfer(self.form.warp, complete.address, 1 << lane, barrier)))
@@ -127,9 +122,11 @@ def _run(opcode: str, form: Form) -> None:
         size = length.read_lane(U32, lane).to(S64)
         with when(size % 16):
             fail(form.warp, Rule.ODD_SIZE, lane, size, 16)
-        start = _host(form, bulk.source_space, lane, source.address()[lane], size, 16, False)
+        start = form.locate_one(
+            bulk.source_space, lane, source.address()[lane], size, writes=False, alignment=16
+        )
         for address, barrier in bulk.targets(lane, target.address()[lane]):
-            end = _host(form, bulk.target_space, lane, address, size, 16, True)
+            end = form.locate_one(bulk.target_space, lane, address, size, writes=True, alignment=16)
             if update:
                 _reduce(update, False, end, start, size)
                 with when(barrier):
@@ -151,10 +148,10 @@ def _box(opcode: str, form: Form) -> None:
         complete = _reduce_box(form.choice(("add", "min", "max", "inc", "dec", "and", "or", "xor")))
         form.take_turn()
     for lane in each_lane(form.mask):
-        described = _host(form, "generic", lane, tensor.address()[lane], 128, 64, False)
+        described = form.locate_one("generic", lane, tensor.address()[lane], 128, writes=False, alignment=64)
         size = checked(box_bytes(form.warp, lane, described, axes))
         for address, barrier in bulk.targets(lane, shared.address()[lane]):
-            _host(form, "shared", lane, address, size, 128, loads)
+            form.locate_one("shared", lane, address, size, writes=loads, alignment=128)
             block = block_of(form.warp, lane, address)
             transfer = bulk.start(complete, lane, barrier)
             transfer.block, transfer.target, transfer.length = block, address & OFFSET_MASK, size
@@ -194,14 +191,18 @@ def _to_other_block(opcode: str, form: Form) -> None:
     type = update.type if update else form.type((*BITS, *INTEGERS, *FLOATS))
     for lane in each_lane(form.mask):
         target = Pointer(
-            _host(form, space, lane, address.address()[lane], count * type.size, count * type.size, True),
+            form.locate_one(space, lane, address.address()[lane], count * type.size, writes=True),
             type,
         )
         for number, source in enumerate(sources.items(count)):
             x = source.read_lane(type, lane)
             target[number] = update.of(constant(0, BOOL), target[number], x) if update else x
         signal(
-            form.warp, _host(form, space, lane, barrier.address()[lane], 8, 8, True), 0, -count * type.size, 0
+            form.warp,
+            form.locate_one(space, lane, barrier.address()[lane], 8, writes=True),
+            0,
+            -count * type.size,
+            0,
         )
 
 

@@ -1,9 +1,22 @@
 """Loads and stores, and the addresses of each space."""
 
 from zeroulp.simulator.ptx.forms import BITS, FLOATS, INTEGERS, SCOPES, Definition, Form, each
-from zeroulp.simulator.ptx.jit.control import Variable, each_lane
-from zeroulp.simulator.ptx.jit.records import load, store
-from zeroulp.simulator.ptx.jit.values import U32, U64, Type, Value, constant, select
+from zeroulp.simulator.ptx.jit.control import Variable, each_lane, first_lane, give, stack_room, when
+from zeroulp.simulator.ptx.jit.records import Pointer, load, store
+from zeroulp.simulator.ptx.jit.values import (
+    ALL_LANES,
+    LANES,
+    U32,
+    U64,
+    Type,
+    Value,
+    constant,
+    interleaved,
+    lane_numbers,
+    mask_of,
+    reduced,
+    select,
+)
 from zeroulp.simulator.ptx.memory import OFFSET_MASK, Space, tag_of
 from zeroulp.simulator.ptx.state import LOCAL_WINDOW, RANK_SHIFT, SHARED_WINDOW, TAG_SHIFT
 
@@ -26,22 +39,46 @@ def _is_strong(form: Form, space: Space, orders: tuple[str, ...]) -> bool:
     return is_strong
 
 
+def _lie_in_a_row(form: Form, hosts: Pointer, step: int) -> Value:
+    """Whether all lanes execute, each so many bytes after the one before. Then they are served as one."""
+    return form.mask & mask_of(hosts.lanes == hosts[0] + lane_numbers() * step) == ALL_LANES
+
+
 def _load(name: str, form: Form) -> None:
     space, type, count = form.space(), form.type(_STORED), vector_length(form)
-    targets, address, *_ = form.operands(2 + form.ignore_cache_hints())
-    is_strong = _is_strong(form, space, ("acquire", "cv"))
+    listed, address, *_ = form.operands(2 + form.ignore_cache_hints())
+    is_strong, targets = _is_strong(form, space, ("acquire", "cv")), listed.items(count)
+
+    def end() -> None:
+        if is_strong:
+            form.poll()
+        give()
+
+    if address.is_uniform:
+        host = form.locate_one(
+            space, first_lane(form.mask), address.address()[0], count * type.size, writes=False
+        )
+        for number, target in enumerate(targets):
+            target.write(load(host + number * type.size, type).spread())
+        end()
+        return
     hosts = form.locate(space, address.address(), count * type.size, writes=False)
+    with when(_lie_in_a_row(form, hosts, count * type.size)):
+        row = load(hosts[0], type, count * LANES)
+        for number, target in enumerate(targets):
+            target.write(row.shuffled(range(number, count * LANES, count)))
+        end()
     for lane in each_lane(form.mask):
         host = hosts[lane]
-        for number, target in enumerate(targets.items(count)):
+        for number, target in enumerate(targets):
             target.write_lane(lane, load(host + number * type.size, type))
-    if is_strong:
-        form.poll()
+    end()
 
 
 def store_noting_change(host: Value, x: Value, changes: Variable) -> None:
     """A store that changes nothing is no progress: a thread may make it for ever while it waits."""
-    changes.now |= load(host, x.code.type) ^ x.code
+    differences = load(host, x.code.type, x.lanes) ^ x.code
+    changes.now |= reduced("or", differences) if x.lanes > 1 else differences
     store(host, x)
 
 
@@ -50,10 +87,13 @@ def _store(form: Form) -> None:
     address, sources, *_ = form.operands(2 + form.ignore_cache_hints())
     _is_strong(form, space, ("release",))
     hosts, changes = form.locate(space, address.address(), count * type.size, writes=True), Variable(0)
-    for lane in each_lane(form.mask):
-        host = hosts[lane]
-        for number, source in enumerate(sources.items(count)):
-            store_noting_change(host + number * type.size, source.read_lane(type, lane), changes)
+    rows = Pointer(stack_room(count * LANES * type.size), type)
+    store(rows.address, interleaved([source.read(type) for source in sources.items(count)]))
+    in_a_row = _lie_in_a_row(form, hosts, count * type.size)
+    with when(in_a_row):
+        store_noting_change(hosts[0], load(rows.address, type, count * LANES), changes)
+    for lane in each_lane(select(in_a_row, 0, form.mask)):
+        store_noting_change(hosts[lane], load(rows.address + lane * count * type.size, type, count), changes)
     if space != "local":
         form.warp.cluster.progress += changes.now != 0
 

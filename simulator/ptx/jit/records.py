@@ -70,8 +70,11 @@ class Pointer:
         if not isinstance(index, Value) or index.lanes == 1:
             return load(self._at(index), self.type)
         indices, found = on_stack(index), Pointer(stack_room(index.lanes * self.type.size), self.type)
-        for lane in span(0, index.lanes):
-            found[lane] = self[indices[lane]]
+        for first in span(0, index.lanes, 8):
+            eight = self[indices[first]].spread(8)
+            for lane in range(1, 8):
+                eight = eight.with_lane(lane, self[indices[first + lane]])
+            store(found.address + first * self.type.size, eight)
         return load(found.address, self.type, index.lanes)
 
     def __setitem__(self, index: Number, x: Number) -> None:

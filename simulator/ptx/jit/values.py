@@ -12,6 +12,7 @@ from typing import Any, Literal, Protocol, TypeAlias
 from llvmlite import ir
 
 LANES = 32
+ALL_LANES = (1 << LANES) - 1
 BUILDER: ContextVar[Any] = ContextVar("the function that is being written")
 
 
@@ -158,6 +159,9 @@ class Value:
         first = builder.insert_element(self.type.in_llvm(lanes)(None), self.llvm, S32.in_llvm()(0))
         return Value(builder.shuffle_vector(first, first, S32.in_llvm(lanes)(None)), self.type)
 
+    def with_lane(self, lane: int, x: "Value") -> "Value":
+        return Value(BUILDER.get().insert_element(self.llvm, x.llvm, S32.in_llvm()(lane)), self.type)
+
     def shuffled(self, sources: Sequence[int]) -> "Value":
         return Value(BUILDER.get().shuffle_vector(self.llvm, self.llvm, by_lane(sources).llvm), self.type)
 
@@ -192,6 +196,15 @@ def select(condition: Value, yes: Number, no: Number) -> Value:
     x, y = alike(yes, no)
     x, y = (side.spread(max(side.lanes, condition.lanes)) for side in (x, y))
     return Value(BUILDER.get().select(condition.llvm, x.llvm, y.llvm), x.type)
+
+
+def interleaved(parts: Sequence[Value]) -> Value:
+    """The first lane of each, then the second of each, and so on. Their count is a power of two."""
+    if len(parts) == 1:
+        return parts[0]
+    even, odd = interleaved(parts[::2]), interleaved(parts[1::2])
+    order = by_lane([place // 2 + place % 2 * even.lanes for place in range(2 * even.lanes)])
+    return Value(BUILDER.get().shuffle_vector(even.llvm, odd.llvm, order.llvm), even.type)
 
 
 def minimum(x: Number, y: Number) -> Value:
@@ -241,4 +254,4 @@ def mask_of(flags: Value) -> Value:
 
 
 def flags_of(mask: Value) -> Value:
-    return mask.to(U32).view(BOOL)
+    return mask.to(U32) & by_lane([1 << lane for lane in range(LANES)]) != 0

@@ -71,7 +71,8 @@ def test_a_product_reads_shared_memory_only_when_it_is_waited_for(run_lines, bet
         return f"bar.sync 0; st.shared.u64 [%r8], {byte * 0x0101010101010101}; bar.sync 0;"
 
     body = f"""mov.u32 %r8, s; mad.lo.u32 %r8, %t, 8, %r8; {fill(1)} mov.u32 %r4, 0x01010101;
-    wgmma.mma_async.sync.aligned.m64n8k32.s32.s8.s8 {{%r0, %r1, %r2, %r3}}, {{%r4, %r4, %r4, %r4}}, 0x80040, 0;
+    wgmma.mma_async.sync.aligned.m64n8k32.s32.s8.s8 {{%r0, %r1, %r2, %r3}},
+    {{%r4, %r4, %r4, %r4}}, 0x80040, 0;
     wgmma.commit_group.sync.aligned; {between} {fill(2)} wgmma.wait_group.sync.aligned 0;
     mad.wide.u32 %d0, %t, 4, %a0; st.u32 [%d0], %r3;"""
     assert set(run_lines(body, np.zeros(128, np.int32), block=128)) == {total}
