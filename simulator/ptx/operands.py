@@ -83,8 +83,7 @@ class Operand:
         return isinstance(self.shape, syntax.Immediate)
 
     @property
-    def is_uniform(self) -> bool:
-        """Whether it is an address that is the same in every lane."""
+    def is_constant_address(self) -> bool:
         return isinstance(self.shape, syntax.Address) and self._parts[0].is_constant
 
     @property

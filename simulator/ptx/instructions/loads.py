@@ -54,14 +54,12 @@ def _load(name: str, form: Form) -> None:
             form.poll()
         give()
 
-    if address.is_uniform:
-        host = form.locate_one(
-            space, first_lane(form.mask), address.address()[0], count * type.size, writes=False
-        )
-        for number, target in enumerate(targets):
-            target.write(load(host + number * type.size, type).spread())
-        end()
-        return
+    if address.is_constant_address and space != "local":
+        with when(tag_of(place := address.address()[0]) != LOCAL_WINDOW >> TAG_SHIFT):
+            host = form.locate_one(space, first_lane(form.mask), place, count * type.size, writes=False)
+            for number, target in enumerate(targets):
+                target.write(load(host + number * type.size, type).spread())
+            end()
     hosts = form.locate(space, address.address(), count * type.size, writes=False)
     with when(_lie_in_a_row(form, hosts, count * type.size)):
         row = load(hosts[0], type, count * LANES)
