@@ -11,6 +11,7 @@ import numpy as np
 from zeroulp.device.errors import LaunchError
 from zeroulp.device.launch_cache import note_one_off
 from zeroulp.device.machine import driver_version, import_cupy
+from zeroulp.device.stand_in import STAND_IN
 
 FLOATS = {"f16": ("float16",), "bf16": ("bfloat16", "uint16"), "f32": ("float32",)}
 """The types that stand for each format: its own first, then any that holds its codes."""
@@ -54,6 +55,8 @@ def _is_torch(x: Any) -> bool:
 
 
 def is_on_gpu(x: Any) -> bool:
+    if stand_in := STAND_IN.get():
+        return isinstance(x, stand_in.cupy.ndarray)
     return (
         bool(x.is_cuda)
         if _is_torch(x)
@@ -64,6 +67,8 @@ def is_on_gpu(x: Any) -> bool:
 def view_of(name: str, x: Any, dtypes: tuple[str, ...], shape: tuple[int | None, ...] | None = None) -> View:
     """Check an argument's place, type and shape. None in `shape` allows any size."""
     if not is_on_gpu(x):
+        if STAND_IN.get():
+            raise LaunchError(f"{name} is not on the simulated GPU; pass an array of its CuPy")
         driver_version()  # where there is no GPU to move it to, say that
         import_cupy()
         raise LaunchError(f"{name} is not on the GPU; pass a CuPy array or a PyTorch CUDA tensor")

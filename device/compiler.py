@@ -7,6 +7,7 @@ import hashlib
 import os
 import re
 import tempfile
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -62,31 +63,56 @@ def compiler_version() -> str:
     return f"NVRTC {major}.{minor}"
 
 
-def compile_cubin(kernel: Kernel) -> tuple[bytes, str]:
-    """The cubin, and the compiler's log with its report of registers and spills."""
-    nvrtc, headers = _nvrtc(), kernel.sources
-    source = headers.pop(kernel.file)
-    texts, names = [text.encode() for text in headers.values()], [name.encode() for name in headers]
-    _, program = nvrtc.nvrtcCreateProgram(source.encode(), kernel.file.encode(), len(names), texts, names)
+@dataclass(frozen=True)
+class Compiled:
+    """After an error there is only the log."""
+
+    log: str
+    ptx: str = ""
+    cubin: bytes = b""
+    symbols: tuple[str, ...] = ()
+    """The mangled name of each C++ expression that was asked for."""
+
+
+def run_nvrtc(
+    file: str, sources: Mapping[str, str], flags: Sequence[str], expressions: Sequence[str] = ()
+) -> Compiled:
+    """Compile one of the sources. The others are headers that it may include."""
+    nvrtc, names = _nvrtc(), [name for name in sources if name != file]
+    headers = [sources[name].encode() for name in names], [name.encode() for name in names]
+    _, program = nvrtc.nvrtcCreateProgram(sources[file].encode(), file.encode(), len(names), *headers)
+
+    def product(kind: str) -> bytes:
+        room = bytearray(getattr(nvrtc, f"nvrtcGet{kind}Size")(program)[1] or 0)
+        if room:
+            getattr(nvrtc, f"nvrtcGet{kind}")(program, room)
+        return bytes(room)
+
     try:
-        flags = [flag.encode() for flag in (*kernel.flags, "--ptxas-options=-v")]
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
-        log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
-        nvrtc.nvrtcGetProgramLog(program, log)
-        text = log.decode(errors="replace").rstrip("\0")
+        for expression in expressions:
+            nvrtc.nvrtcAddNameExpression(program, expression.encode())
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), [flag.encode() for flag in flags])
+        log = product("ProgramLog").decode(errors="replace").rstrip("\0")
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
-            raise DeviceUnavailable(f"{compiler_version()} could not compile {kernel.file}:\n{text}")
-        cubin = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
-        nvrtc.nvrtcGetCUBIN(program, cubin)
+            return Compiled(log)
+        symbols = tuple(nvrtc.nvrtcGetLoweredName(program, x.encode())[1].decode() for x in expressions)
+        return Compiled(log, product("PTX").decode(errors="replace").rstrip("\0"), product("CUBIN"), symbols)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
-    return bytes(cubin), text
+
+
+def compile_cubin(kernel: Kernel) -> tuple[bytes, str]:
+    """The cubin, and the compiler's log with its report of registers and spills."""
+    compiled = run_nvrtc(kernel.file, kernel.sources, (*kernel.flags, "--ptxas-options=-v"))
+    if not compiled.cubin:
+        raise DeviceUnavailable(f"{compiler_version()} could not compile {kernel.file}:\n{compiled.log}")
+    return compiled.cubin, compiled.log
 
 
 def cubin_path(kernel: Kernel) -> Path:
     """The kernel's cubin in the disk cache, which is keyed by source, headers, flags and compiler."""
     key = hashlib.sha256(repr((kernel.sources, kernel.flags, compiler_version())).encode()).hexdigest()
-    path = _cache_folder() / f"{key}.cubin"
+    path = cache_folder() / f"{key}.cubin"
     if not path.exists():
         cubin, _ = compile_cubin(kernel)
         with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as partial:
@@ -96,7 +122,7 @@ def cubin_path(kernel: Kernel) -> Path:
 
 
 @cache
-def _cache_folder() -> Path:
+def cache_folder() -> Path:
     user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     folder = Path(os.environ.get("ZEROULP_CACHE_DIR") or Path(user_cache, "zeroulp"))
     try:

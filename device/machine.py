@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any
 
 from zeroulp.device.errors import INSTALL_HINT, DeviceUnavailable
+from zeroulp.device.stand_in import STAND_IN
 
 _MAJOR, _MINOR, _MULTIPROCESSORS, _SHARED_OPT_IN = 75, 76, 16, 97  # of the driver's CUdevice_attribute
 _INSUFFICIENT_DRIVER = 35  # of the runtime's cudaError
@@ -42,6 +43,8 @@ def driver_version() -> str:
 
 
 def import_cupy() -> Any:
+    if stand_in := STAND_IN.get():
+        return stand_in.cupy
     try:
         import cupy
     except ImportError as error:
@@ -52,6 +55,8 @@ def import_cupy() -> Any:
 
 def find_gpu(index: int | None = None) -> Gpu:
     """The GPU of this number, which needs only the driver. By default it is CuPy's current one."""
+    if stand_in := STAND_IN.get():
+        return stand_in.gpu
     return _describe(_current_index() if index is None else index)
 
 

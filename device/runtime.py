@@ -15,6 +15,7 @@ from zeroulp.device.compiler import Kernel, cubin_path
 from zeroulp.device.errors import INSTALL_HINT, DeviceUnavailable, LaunchError
 from zeroulp.device.launch_cache import note_launch
 from zeroulp.device.machine import Gpu, driver_library, find_gpu, import_cupy, require_hopper
+from zeroulp.device.stand_in import STAND_IN
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,9 @@ def launch(
 
     With `early` the kernel may start before the one ahead of it has ended, so it must `await_earlier_launch`.
     """
+    if stand_in := STAND_IN.get():
+        stand_in.launch(kernel, grid, threads, arguments, shared_bytes)
+        return
     cuda = import_cupy().cuda
     cuda.runtime.setDevice(device := cuda.runtime.getDevice())  # a new thread has no context yet
     values = [np.uint64(x.data.ptr) if is_on_gpu(x) else x for x in arguments]
@@ -113,8 +117,8 @@ def launch(
 @cache
 def resident_clusters(kernel: Kernel, gpu: Gpu, cluster: int, threads: int, shared_bytes: int) -> int:
     """How many clusters run at once, with one block to a multiprocessor."""
-    if cluster == 1:
-        return gpu.multiprocessors
+    if cluster == 1 or STAND_IN.get():
+        return gpu.multiprocessors // cluster
     driver, function = import_driver(), _load(kernel, gpu.index, shared_bytes)
     config = driver.CUlaunchConfig()
     config.gridDimX, config.gridDimY, config.gridDimZ = cluster, 1, 1

@@ -9,6 +9,7 @@ import numpy as np
 from zeroulp.device.arrays import View
 from zeroulp.device.machine import import_cupy
 from zeroulp.device.runtime import checked, import_driver
+from zeroulp.device.stand_in import STAND_IN
 
 _BY_VALUE = np.dtype([("opaque", np.uint8, 128)])  # CuPy passes a one-element record array by value
 NO_MAP = np.zeros(1, _BY_VALUE)
@@ -23,7 +24,8 @@ def tensor_map(view: View, box_rows: int, box_bytes: int) -> Any:
         row_stride = (shape[2] * view.itemsize + 15) // 16 * 16
     if shape[0] == 1:
         matrix_stride = shape[1] * row_stride
-    return _encode(view.address, view.itemsize, shape, (row_stride, matrix_stride), box_rows, box_bytes)
+    encode = stand_in.encode_map if (stand_in := STAND_IN.get()) else _encode
+    return encode(view.address, view.itemsize, shape, (row_stride, matrix_stride), box_rows, box_bytes)
 
 
 @lru_cache(maxsize=1024)

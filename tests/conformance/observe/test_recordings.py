@@ -5,11 +5,12 @@ import shutil
 import subprocess
 import sys
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import pytest
 
+from zeroulp.conformance.observe import digests, reachable_code
 from zeroulp.conformance.observe.digests import cuda_form, python_form
 from zeroulp.conformance.observe.recordings import SHIPPED_RECORDINGS, Recordings
 from zeroulp.conformance.results import Cause
@@ -116,6 +117,16 @@ def test_an_edit_to_anything_that_a_launch_reaches_makes_its_recordings_stale(ch
     root, stale_suites = checkout
     edit(root, old, new)
     assert stale_suites() == stale
+
+
+def test_no_digest_reaches_the_executor(monkeypatch):
+    opened, read = set(), reachable_code._module
+    monkeypatch.setattr(reachable_code, "_module", lambda name: opened.add(name) or read(name))
+    monkeypatch.setattr(digests, "_code_digest", cache(digests._code_digest.__wrapped__))
+    for case in all_cases():
+        digests.case_digests(case, {})
+    assert "zeroulp.device.stand_in" in opened
+    assert not [name for name in opened if ".ptx" in name or ".simulated" in name]
 
 
 def test_remarks_imports_and_the_places_of_files_make_nothing_stale(checkout):
