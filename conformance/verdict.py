@@ -80,7 +80,7 @@ def check_capture(name: str, capture: Capture, oracle: Oracle, *, measure: Measu
             "say which is the kernel's output with --map out=NAME, or add its file with --with"
         )
     problem, notes = capture.problem, capture.remarks
-    if problem.model.takes("rows"):  # its outline is cheap, so a wrong output is refused before the long work
+    if problem.has_cheap_outline:  # so that a wrong output is refused before the long work
         typed_outputs(capture, problem.outline(oracle))
     heading = Result(
         name, problem.model.name, "error", "capture", params=dict(problem.params), origin=dict(capture.origin)
@@ -91,5 +91,5 @@ def check_capture(name: str, capture: Capture, oracle: Oracle, *, measure: Measu
     )
     if result.status == "exact" and capture.gaps:
         raise IncompleteError(f"the compared bits are equal, but {'; and '.join(capture.gaps)}")
-    hazards = problem.model.hazards(**problem.inputs, **problem.params)
+    hazards = problem.model.hazards(**problem.inputs, **problem.params, oracle=oracle)
     return replace(result, notes=notes + hazards + capture.gaps)

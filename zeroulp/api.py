@@ -28,7 +28,6 @@ from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.float_mode import in_default_mode
 from zeroulp.simulator.models.matrices import Selection
 from zeroulp.simulator.models.model import Model
-from zeroulp.simulator.oracles import get_oracle
 
 __all__ = ["InputError", "MismatchError", "assert_exact", "capture", "predict"]
 
@@ -110,7 +109,7 @@ def capture(
     origin = {key: str(text) for key, text in (("source", source), ("gpu", gpu)) if text}
     save_capture(
         Path(path),
-        replace(made, outputs=typed_outputs(made, made.problem.outline(get_oracle())), origin=origin),
+        replace(made, outputs=typed_outputs(made, made.problem.outline()), origin=origin),
     )
 
 

@@ -15,7 +15,6 @@ from zeroulp.conformance.dumps.sources import DumpLoader
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, type_name
 from zeroulp.simulator.models.codes import is_nibbles
-from zeroulp.simulator.oracles import get_oracle
 
 
 def load_capture(
@@ -35,7 +34,7 @@ def _tensors_and_metadata(capture: Capture) -> tuple[dict[str, Array], dict[str,
     if problem.inputs and (
         capture.nibble_order or any(x.dtype.type is np.void for x in capture.outputs.values())
     ):
-        capture = replace(capture, outputs=typed_outputs(capture, problem.outline(get_oracle())))
+        capture = replace(capture, outputs=typed_outputs(capture, problem.outline()))
     metadata = {VERSION_KEY: VERSION, "model": problem.model.name}
     return (
         capture.tensors,

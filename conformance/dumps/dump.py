@@ -1,10 +1,7 @@
 """A user's tensors for one problem, from one file or several, and their reading by a model."""
 
-import inspect
-import json
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -33,19 +30,21 @@ from zeroulp.conformance.dumps.tensor_names import (
     match_names,
     words_of,
 )
-from zeroulp.conformance.dumps.unused import holds_numbers, unused_entries
+from zeroulp.conformance.dumps.unused import has_no_part, left_over
+from zeroulp.conformance.dumps.values import (
+    holds_numbers,
+    parse_params,
+    plain_value,
+    says_what_is_computed,
+    setting_in,
+    settings_of_call,
+)
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, bits
 from zeroulp.simulator.models.model import Model
 from zeroulp.simulator.models.registry import find_model, get_model
 
 _METADATA = ("model", "params", "source", "gpu")
-_USUAL_PARAMETERS = {
-    "is_causal": "causal",
-    "softmax_scale": "scale",
-    "sm_scale": "scale",
-    "use_fast_accum": "fast_accum",
-}
 
 
 @dataclass(frozen=True)
@@ -97,10 +96,10 @@ class Dump:
             )
         is_capture = "model" in metadata and len(files) == 1
         for key in _METADATA:  # .npz and .pt have no metadata, but can hold text
-            if key in entries and key not in metadata and isinstance(text := _plain_value(entries[key]), str):
+            if key in entries and key not in metadata and isinstance(text := plain_value(entries[key]), str):
                 metadata[key] = text
                 del entries[key]
-        left_out = ignored.among([*entries, *others])
+        left_out = ignored.among([name for name in (*entries, *others) if name not in mapped.values()])
         entries, others = ({x: kind[x] for x in kind if x not in left_out} for kind in (entries, others))
         groups = [{name for path in group for name in names.get(path, ())} for group in added]
         logical = {name for path in files if "model" in files[path].metadata for name in names[path]}
@@ -111,12 +110,8 @@ class Dump:
         return self._tensors(model, self._names(model, strict=False))
 
     def capture(self, model_name: str | None = None, overrides: Mapping[str, Any] | None = None) -> Capture:
-        """In logical form. It may be asked for with one model after another."""
-        if not (model_name or self.metadata.get("model")):
-            raise InputError("its metadata names no model; give one with --model (zeroulp models lists them)")
-        model_name = model_name or self.metadata["model"]
-        # A file may name an installed model, but never a module to import.
-        model = get_model(model_name) if REFERENCE.fullmatch(model_name) else load_model(model_name)
+        """Read it as a problem of a model, by default the one that it names. Nothing is predicted."""
+        model, overrides = self._model(model_name), overrides or {}
         names = self._names(model)
         if missing := [name for name, required in model.inputs.items() if required and name not in names]:
             raise InputError(
@@ -124,25 +119,25 @@ class Dump:
                 f"it got {listed(self.entries)}; "
                 f"say which it is with --map {missing[0]}=NAME, or add its file with --with"
             )
-        tensors, values = self._tensors(model, names), self._values(model, names)
-        stored, dropped = self._stored_params(model)
-        params = {**stored, **dict(values.values()), **(overrides or {})}
+        tensors, (stored, dropped) = self._tensors(model, names), self._stored_params(model)
+        others = {name: x for name, x in self.entries.items() if name not in names.values()}
+        first_input = next((names[own] for own in model.inputs if own in names), "")
+        settings = {} if self.is_capture else settings_of_call(others, model, first_input)
+        from_file = {setting.rule.name: setting.value for setting in settings.values()}
+        params = {**stored, **from_file, **overrides}
         said = {*self.mapped, *self.mapped.values()}
         notes = [f"{name} is read as {own}" for own, name in names.items() if name != own and own not in said]
-        notes += [
-            f"{key}={value} is taken from the file" for key, value in values.values() if params[key] == value
-        ]
+        notes += [f"{key}={x} is taken from the file" for key, x in from_file.items() if params[key] == x]
 
         def read(more: Mapping[str, Any]) -> Capture:
-            capture = interpret(model, tensors, params | dict(more))
-            if self.is_capture and not (notes or capture.notes):
-                return replace(capture, assumptions=[])
-            b = names.get("b", "")  # a linear layer's weight is [N, K], and so is a capture's b
-            if last_part(b) == "weight" or (b == "b" and b in self.logical):
-                return as_known_nk(capture)
-            return capture
+            return interpret(model, tensors, {**params, **more})
 
         capture = replace(read({}), read_again=read)
+        b = names.get("b", "")
+        if self.is_capture and not (notes or capture.notes):
+            capture = replace(capture, assumptions=[])
+        elif last_part(b) == "weight" or (b == "b" and b in self.logical):
+            capture = as_known_nk(capture)  # a linear layer's weight is [N, K], and so is a capture's b
         refuse_guesses(capture)
         notes += capture.notes
         try:
@@ -150,18 +145,12 @@ class Dump:
             capture = with_originals(capture, tensors | originals, params.get("b_layout"))
         except InputError as error:  # the bits can be checked without them
             notes.append(f"the originals are not used: {error}")
-        overridden = {name for name, (key, _) in values.items() if key in (overrides or {})}
 
-        def is_honoured(key: str, value: Any) -> bool:
-            return key in (overrides or {}) or _reads_the_same(capture, partial(read, {key: value}))
-
-        left = self._unused(model, names, {**params, **capture.problem.params}, is_honoured)
-        unused = [name for name in left if name not in overridden]
-        dropped += [
-            f"params.{key}"
-            for key, _ in values.values()
-            if key in stored and not is_honoured(key, stored[key])
-        ]
+        overridden = [name for name, setting in settings.items() if setting.rule.name in overrides]
+        unused = [name for name in self._unused(capture, names, params, overrides) if name not in overridden]
+        for key in from_file:
+            if key in stored and key not in overrides and not _reads_the_same(capture, key, stored[key]):
+                dropped.append(f"params.{key}")
         return replace(
             capture,
             origin={key: self.metadata[key] for key in ("source", "gpu") if self.metadata.get(key)},
@@ -170,35 +159,37 @@ class Dump:
             waived=frozenset(self.ignored.among([name for name in model.outputs[1:] if name not in names])),
         )
 
+    def _model(self, name: str | None) -> Model:
+        if not (name := name or self.metadata.get("model")):
+            raise InputError("its metadata names no model; give one with --model (zeroulp models lists them)")
+        # A file may name an installed model, but never a module to import.
+        return get_model(name) if REFERENCE.fullmatch(name) else load_model(name)
+
     def _unused(
         self,
-        model: Model,
+        capture: Capture,
         names: Mapping[str, str],
         params: Mapping[str, Any],
-        is_honoured: Callable[[str, Any], bool],
+        overrides: Collection[str],
     ) -> list[str]:
-        """A value named as a parameter is in use, wherever it lies, if the parameter has that value."""
-        entries, rules = {**self.entries, **self.other_metadata}, settable(model)
-        outputs = [self._tensor(names[own]) for own in model.all_outputs if own in names]
+        """The names of all that could have a part in the result, and has none in the capture's."""
+        model, entries = capture.problem.model, {**self.entries, **self.other_metadata}
+        params = {**params, **capture.problem.params}
+        sizes = {self._tensor(names[own]).size for own in capture.outputs}
         chosen = {name for own, name in names.items() if own in (*self.mapped, *self.mapped.values())}
         chosen -= could_name(model.inputs)  # found without --map too, so it tells nothing of its file
 
-        def is_unheeded_setting(name: str, text: Any) -> bool:
-            if rule := rules.get(_parameter_name(last_part(name), rules)):
-                with suppress(InputError):  # text that is no value of the parameter
-                    return not is_honoured(rule.name, rule.check(text))
-            return False
+        def is_heeded(name: str) -> bool:
+            setting = setting_in(name, entries[name], model)
+            if not (setting and setting.is_allowed):
+                return has_no_part(model, name, entries[name], sizes)
+            key = setting.rule.name
+            if setting.value == setting.rule.check(params.get(key)):
+                return True
+            is_word = not holds_numbers(plain_value(entries[name]))  # such as a layout, which may be inferred
+            return is_word and (key in overrides or _reads_the_same(capture, key, setting.value))
 
-        def is_in_use(name: str) -> bool:
-            rule = rules.get(_parameter_name(last_part(name), rules))
-            if rule is None or (value := _plain_value(entries[name])) is None:
-                return False
-            with suppress(InputError):
-                return bool(rule.check(value) == rule.check(params.get(rule.name)))
-            return False
-
-        left = unused_entries(model, entries, names, outputs, self.added, chosen, is_unheeded_setting)
-        return [name for name in left if not is_in_use(name)]
+        return [x for x in left_over(model, entries, names, sizes, self.added, chosen) if not is_heeded(x)]
 
     def _names(self, model: Model, strict: bool = True) -> dict[str, str]:
         ours = [*model.inputs, *model.all_outputs, *original_names(model)]
@@ -228,40 +219,21 @@ class Dump:
 
     def _stored_params(self, model: Model) -> tuple[dict[str, Any], list[str]]:
         """Those for this model, and the names of another model's that it lacks although they matter."""
-        try:
-            params = json.loads(text := self.metadata.get("params") or "{}")
-        except (ValueError, RecursionError):
-            params = None
-        if not isinstance(params, dict):
-            raise InputError(
-                f'its params are {text!r:.60}, but must be a JSON object such as {{"out_dtype": "f32"}}'
-            )
+        params = parse_params(self.metadata.get("params") or "{}")
         left_out = self.ignored.among([f"params.{name}" for name in params])
         params = {name: value for name, value in params.items() if f"params.{name}" not in left_out}
         if (meant := find_model(self.metadata.get("model", model.name))) is model:
             return params, []
         kept = {name: value for name, value in params.items() if name in settable(model)}
-        dropped = [x for x in params if x not in kept and _matters(meant, x, params[x])]
+        dropped = [x for x in params if x not in kept and says_what_is_computed(meant, x, params[x])]
         return kept, [f"params.{name}" for name in dropped]
 
-    def _values(self, model: Model, names: Mapping[str, str]) -> dict[str, tuple[str, Any]]:
-        """Single values that are named as parameters, such as `causal` in a dict that was saved."""
-        known, found = settable(model), {}
-        for name in () if self.is_capture else self.entries:
-            key = _parameter_name(name.lower().removeprefix("params."), known)
-            if (
-                key in known
-                and name not in names.values()
-                and (value := _plain_value(self.entries[name])) is not None
-            ):
-                found[name] = key, value
-        return found
 
-
-def _reads_the_same(capture: Capture, read_again: Callable[[], Capture]) -> bool:
-    """Whether another reading gives the same parameters and the same inputs."""
+def _reads_the_same(capture: Capture, key: str, value: Any) -> bool:
+    """Whether a further setting would leave the capture's parameters and inputs as they are."""
+    assert capture.read_again is not None
     try:
-        one, other = capture.problem, read_again().problem
+        one, other = capture.problem, capture.read_again({key: value}).problem
     except InputError:
         return False
     defaults = {name: rule.default for name, rule in one.model.parameters.items()}
@@ -269,26 +241,3 @@ def _reads_the_same(capture: Capture, read_again: Callable[[], Capture]) -> bool
         x.dtype == other.inputs[name].dtype and np.array_equal(bits(x), bits(other.inputs[name]))
         for name, x in one.inputs.items()
     )
-
-
-def _parameter_name(name: str, known: Collection[str]) -> str:
-    return name if name in known else _USUAL_PARAMETERS.get(name, name)
-
-
-def _matters(model: Model | None, name: str, value: Any) -> bool:
-    """Whether a parameter says what is computed. One that only says how goes with the model that it is of."""
-    if not holds_numbers(value):
-        return False
-    if model is None or name not in model.parameters:
-        return True
-    unrounded = inspect.signature(model.float64 or model.function).parameters
-    return name in unrounded and value != model.parameters[name].default
-
-
-def _plain_value(entry: Entry) -> Any:
-    with suppress(InputError, ValueError, SystemError):  # the last two for text that is not Unicode
-        if (x := entry()).size == 1 and x.dtype.kind in "biufU":
-            return x.item()
-        if x.shape == (2,) and x.dtype.kind in "iu":
-            return x.tolist()
-    return None

@@ -1,21 +1,26 @@
 """Which files make up each problem, among the files and folders that a user names."""
 
+import errno
+import mimetypes
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NoReturn
 
 from zeroulp.conformance.dumps.dump import Dump
-from zeroulp.conformance.dumps.folders import could_hold_tensors, files_in, folders_under
 from zeroulp.conformance.dumps.ignored import Ignored
 from zeroulp.conformance.dumps.readers.base import Contents
 from zeroulp.conformance.dumps.readers.checkpoints import is_index, without_checkpoint_parts
 from zeroulp.conformance.dumps.readers.kinds import SUFFIXES, read_file
 from zeroulp.conformance.dumps.readers.raw import RAW_SUFFIXES, RawLayout
 from zeroulp.conformance.dumps.tensor_names import REFERENCES
+from zeroulp.conformance.dumps.values import holds_numbers, is_numbers
 from zeroulp.conformance.results_file import read_results
 from zeroulp.simulator.errors import InputError
 
+_LOOK_BYTES = 1 << 16
 Source = tuple[Path, ...]
 """One file of several tensors, a folder, or files of one tensor each."""
 
@@ -80,7 +85,7 @@ class DumpLoader:
 
     def _walk(self, top: Path) -> list[Path]:
         shared, found = {*map(os.path.realpath, self.others)}, []
-        for folder in folders_under(top, lambda x: os.path.realpath(x) in shared or self.ignored.covers(x)):
+        for folder in _folders_under(top, lambda x: os.path.realpath(x) in shared or self.ignored.covers(x)):
             inside = [path for path in self._inside(folder, top) if os.path.realpath(path) not in shared]
             lone = {*filter(self._is_lone, inside)}
             found += [path for path in inside if path not in lone]
@@ -90,14 +95,16 @@ class DumpLoader:
 
     def _inside(self, folder: Path, top: Path) -> list[Path]:
         """The files that hold tensors, or could."""
-        paths = [path for path in without_checkpoint_parts(files_in(folder)) if not self.ignored.covers(path)]
+        paths = [
+            path for path in without_checkpoint_parts(_files_in(folder)) if not self.ignored.covers(path)
+        ]
         known = {*filter(self._is_of_known_kind, paths)}
         stems, has_lone = {path.stem for path in known}, any(map(self._is_lone, known))
         return [
             path
             for path in paths
             if path in known
-            or (could_hold_tensors(path, top, has_lone or path.stem in stems) and not _is_results(path))
+            or (_could_hold_tensors(path, top, has_lone or path.stem in stems) and not _is_results(path))
         ]
 
     def _is_of_known_kind(self, path: Path) -> bool:
@@ -141,3 +148,67 @@ def _once(paths: Iterable[Path]) -> list[Path]:
     for path in paths:
         first_names.setdefault(os.path.realpath(path), path)
     return list(first_names.values())
+
+
+def _folders_under(top: Path, is_left_out: Callable[[Path], bool]) -> Iterator[Path]:
+    """Each folder once, through links too, but for one that leads back up."""
+    seen = set[Path]()
+    for folder, children, _ in os.walk(top, onerror=_refuse, followlinks=True):
+        real = Path(folder).resolve()
+        if real in seen:
+            children.clear()
+            continue
+        seen.add(real)
+        children[:] = [
+            name
+            for name in sorted(children)
+            if not (real.is_relative_to(Path(folder, name).resolve()) or is_left_out(Path(folder, name)))
+        ]
+        yield Path(folder)
+
+
+def _files_in(folder: Path) -> list[Path]:
+    """Without macOS's side files, and links that lead only to each other."""
+    try:
+        paths = sorted(folder.iterdir())
+    except OSError as error:
+        _refuse(error)
+    return [x for x in paths if not (x.name.startswith("._") or os.path.isdir(x) or _is_circular(x))]
+
+
+def _could_hold_tensors(path: Path, top: Path, describes_a_dump: bool) -> bool:
+    """For a file whose suffix tells nothing. Only prose, pictures and tools' hidden files could not.
+
+    Where it `describes_a_dump`, JSON with any number in it counts. Elsewhere it takes a list of numbers.
+    """
+    hidden = any(part.startswith(".") or part == "__pycache__" for part in path.relative_to(top).parts)
+    if hidden or (mimetypes.guess_type(path.name)[0] or "").startswith(("image/", "application/pdf")):
+        return False
+    try:
+        if not path.is_file():
+            return True
+        with path.open("rb") as file:
+            start = file.read(_LOOK_BYTES)
+    except OSError:
+        return True
+    if re.search(rb"[\0-\6\x0e-\x1a]", start):
+        return True
+    text = start.decode(errors="replace")
+    if "\ufffd" in text[:-3] and path.suffix.lower() not in (".txt", ".md", ".log"):
+        return True
+    if text.lstrip().startswith(("{", "[")) and path.suffix.lower() == ".json":
+        return holds_numbers(text) if describes_a_dump else bool(re.search(r"\[\s*\[\s*-?\d", text))
+    lines = text.splitlines()
+    return is_numbers(" ".join(lines[1:-1] or lines))  # a table may have a heading, and be cut short here
+
+
+def _is_circular(path: Path) -> bool:
+    try:
+        path.stat()
+    except OSError as error:
+        return error.errno == errno.ELOOP
+    return False
+
+
+def _refuse(error: OSError) -> NoReturn:
+    raise InputError(f"{error.filename}: cannot be read: {error.strerror}") from None

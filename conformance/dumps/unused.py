@@ -1,82 +1,84 @@
 """What a model left unused of a dump. All of it stops a pass, but for what plainly has no part."""
 
-import json
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
-from typing import Any
 
 from zeroulp.conformance.dumps.readers.base import Entry
 from zeroulp.conformance.dumps.tensor_names import REFERENCES, could_name, home_of, last_part, words_of
+from zeroulp.conformance.dumps.values import holds_numbers
 from zeroulp.simulator.errors import InputError
-from zeroulp.simulator.formats import Array
 from zeroulp.simulator.models.model import Model
 from zeroulp.simulator.models.registry import all_models
 
-_NUMBER = re.compile(r"[-+]?((\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?|inf|nan|0x[0-9a-f]+)|true|false", re.IGNORECASE)
+_WORDS_OF_WEIGHTS = {"weight", "bias", "scale", "proj"}
+"""They make `output_scale` and `out_proj` parts of a checkpoint, and no outputs."""
 
 
-def unused_entries(
+def left_over(
     model: Model,
     entries: Mapping[str, Entry],
     names: Mapping[str, str],
-    outputs: Iterable[Array],
+    output_sizes: Collection[int],
     added: Iterable[Collection[str]],
     mapped: Collection[str],
-    is_unheeded_setting: Callable[[str, Any], bool],
 ) -> list[str]:
-    """The entries that are no text, no reference, no other layer and not the rest of a checkpoint.
+    """The entries that the model did not take, but for other layers and the rest of a checkpoint.
 
-    `names` are those that the model took, `mapped` those of them that the user chose, and `added` has the
-    entries of each --with. Text counts where its name and value are a setting that was not followed.
+    `names` are those that it took, `mapped` those of them that the user chose, and `added` has the entries of
+    each --with.
     """
     inputs = [name for own, name in names.items() if own in model.inputs]
-    left = entries.keys() - names.values()
-    left -= names.keys() & model.all_outputs  # --map gave its role to another tensor
-    left -= _other_layers(entries, inputs, names.values())
+    elsewhere = _other_layers(entries, inputs, names.values())
     of_the_call = {names.get(own) for own in (*list(model.inputs)[:1], *model.all_outputs)}
     for group in added:
         if not of_the_call.intersection(group):
-            left -= _rest_of_checkpoint(group, inputs, mapped)
-    sizes = {x.size for x in outputs}
-    return [
-        name
-        for name in sorted(left)
-        if not _has_no_part(model, name, entries[name], sizes, is_unheeded_setting)
-    ]
+            elsewhere |= _rest_of_checkpoint(group, inputs, mapped)
+    left = entries.keys() - names.values()
+    left -= names.keys() & model.all_outputs  # --map gave its role to another tensor
+    further_outputs = _outputs_among({x: entries[x] for x in left & elsewhere}, model, names, output_sizes)
+    return sorted((left - elsewhere) | further_outputs)
 
 
-def is_numbers(text: str) -> bool:
-    """Whether text is a number, a truth value, or a list or table of them."""
-    fields = re.findall(r"[^\s,;()\[\]]+", text)
-    return bool(fields) and all(map(_NUMBER.fullmatch, fields))
+def _outputs_among(
+    entries: Mapping[str, Entry], model: Model, names: Mapping[str, str], output_sizes: Collection[int]
+) -> set[str]:
+    """Those that could be another kernel's output, or another call's. No checkpoint holds such a thing.
+
+    The name tells it. In a flat file and beside another call's first input, an output's size does too.
+    """
+    namesakes = {own: _unnumbered(last_part(name)) for own, name in names.items()}
+    of_inputs = [namesakes[own] for own in model.inputs if own in names]
+    of_outputs = {name for own, name in namesakes.items() if own in model.all_outputs}
+    output_words = {word for word in could_name(["out"]) if len(word) > 1}
+    calls = {home_of(name) for name in entries if _unnumbered(last_part(name)) in of_inputs[:1]}
+
+    def has_output_size(name: str) -> bool:
+        with suppress(InputError, MemoryError):
+            return entries[name]().size in output_sizes
+        return False
+
+    def could_be_output(name: str) -> bool:
+        leaf, words = _unnumbered(last_part(name)), {*re.findall("[a-z]+", last_part(name))}
+        if leaf in of_outputs or (not home_of(name) and has_output_size(name)):
+            return True
+        if leaf in of_inputs or words & _WORDS_OF_WEIGHTS:
+            return False
+        return bool(words & output_words) or (home_of(name) in calls and has_output_size(name))
+
+    return set(filter(could_be_output, entries))
 
 
-def holds_numbers(value: Any) -> bool:
-    """Whether a value has a number or a truth value in it. Text may spell them, as JSON too."""
-    if isinstance(value, str):
-        if value.lstrip()[:1] not in ("{", "["):
-            return is_numbers(value)
-        try:
-            return holds_numbers(json.loads(value))
-        except (ValueError, RecursionError):  # such as a dict that Python printed
-            return any(map(is_numbers, re.findall(r"[^\s,:{}]+", value)))
-    if isinstance(value, dict | list):
-        return any(map(holds_numbers, value.values() if isinstance(value, dict) else value))
-    return value is not None
+def _unnumbered(name: str) -> str:
+    return re.sub(r"\d+", "0", name)
 
 
-def _has_no_part(
-    model: Model,
-    name: str,
-    entry: Entry,
-    output_sizes: Collection[int],
-    is_unheeded_setting: Callable[[str, Any], bool],
-) -> bool:
+def has_no_part(model: Model, name: str, entry: Entry, output_sizes: Collection[int]) -> bool:
+    """Whether an entry is text without numbers, or a reference for an output."""
     with suppress(InputError, MemoryError, ValueError, SystemError):  # the last two for broken Unicode
         x = entry()
         if x.dtype.kind == "U":
-            return not (holds_numbers(text := x.tolist()) or is_unheeded_setting(name, text))
+            return not holds_numbers(x.tolist())
         return _is_reference(model, name, x.size, output_sizes)
     return False
 
@@ -113,10 +115,10 @@ def _rest_of_checkpoint(group: Collection[str], inputs: Collection[str], mapped:
     taken = [name for name in inputs if name in group]
     homes = tuple(home_of(name) for name in inputs if home_of(name))
     ours = could_name(own for model in all_models().values() for own in (*model.inputs, *model.all_outputs))
-    numbered = {re.sub(r"\d+", "0", name) for name in taken if not last_part(name).isdigit()}
+    numbered = {_unnumbered(name) for name in taken if not last_part(name).isdigit()}
 
     def is_of_the_layer(name: str) -> bool:
-        if re.sub(r"\d+", "0", name) in numbered:  # w2 beside w1
+        if _unnumbered(name) in numbered:  # w2 beside w1
             return False
         if home_of(name):
             return name.startswith(homes)

@@ -16,7 +16,7 @@ from zeroulp.simulator.models.coverage import USERS_OWN, Coverage
 from zeroulp.simulator.models.matrices import Selection
 from zeroulp.simulator.models.parameters import Parameter, parameters_of
 from zeroulp.simulator.models.storage import Storage
-from zeroulp.simulator.oracles import Oracle
+from zeroulp.simulator.oracles import Oracle, get_oracle
 from zeroulp.simulator.trace import Element, Index, Log, Trace
 
 Outline = dict[str, tuple[tuple[int, ...], np.dtype[Any]]]
@@ -52,7 +52,7 @@ class Model:
     on_request: tuple[str, ...] = ()
     """Further outputs, which the parameter `partials` asks for."""
     hazards: Callable[..., list[str]] = lambda **_: []
-    """Warnings about inputs that meet a known weakness of the kernel, from the same arguments."""
+    """Warnings about inputs that meet a kernel's known weakness, from the same arguments and `oracle`."""
     storage: Storage = field(default_factory=Storage)
     """What lets its tensors be read when they are not in logical form."""
     read_only_with: Mapping[str, str] = field(default_factory=dict)
@@ -149,10 +149,15 @@ class Problem:
             raise InputError(f"model {self.model.name} must return a NumPy array for {' and '.join(names)}")
         return dict(zip(names, values, strict=True))
 
-    def outline(self, oracle: Oracle) -> Outline:
-        """It checks all the inputs, and computes as little as it can."""
+    @property
+    def has_cheap_outline(self) -> bool:
+        return self.model.plan is not None or self.model.takes("rows")
+
+    def outline(self, oracle: str | Oracle = "auto") -> Outline:
+        """Check the inputs, and give the outputs' shapes and types. Only a user's model needs an oracle."""
         if self.plan:
             return dict(self.plan.outline())
+        oracle = get_oracle(oracle)
         if not self.model.takes("rows"):
             return outline_of(self.predict(oracle))
         no_rows, no_cols = self.predict(oracle, rows=[])["out"], self.predict(oracle, cols=[])["out"]

@@ -61,7 +61,7 @@ def check(paths: list[Path], out: Path | None, reading: Reading, oracle: str, *,
             f"Left out: {count(copies, 'capture')} that a report saved. To check such files, name them."
         )
     refused = [result.status == "error" for result in results]
-    code, document = conclude(results, notes, folder, quiet or all(refused))
+    code, document = conclude(results, notes, folder, quiet or all(refused), form)
     return 2 if any(refused) else code, document
 
 

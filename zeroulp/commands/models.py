@@ -78,7 +78,8 @@ def _row(arch: str, core: TensorCore) -> dict[str, Any]:
 
 
 def _cells(row: dict[str, Any]) -> tuple[str, ...]:
-    instruction = f"{row['instruction']} {row['kind'] or 'widened' * row['widened']}".strip()
+    kind = row["kind"] or ("widened" if row["widened"] else "")
+    instruction = f"{row['instruction']} {kind}".strip()
     numbers = (str(row[key] or "") for key in ("products", "aligned_bits", "kept_bits", "floor"))
     return row["arch"], instruction, " ".join(row["operands"]), row["accumulator"], *numbers, row["evidence"]
 

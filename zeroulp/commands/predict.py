@@ -55,7 +55,7 @@ def predict(
         if rows is not None or cols is not None:
             shape = (0, 0, *problem.outline(form)["out"][0])[-2:]
             chosen = [_parse_indices("rows", rows, shape[0]), _parse_indices("cols", cols, shape[1])]
-        elif problem.model.takes("rows"):  # its outline is cheap, and its output can dwarf its inputs
+        elif problem.has_cheap_outline:  # an output can dwarf its inputs
             _require_room(out, problem.outline(form))
         with terminal.progress() as show:
             form = replace(form, on_progress=partial(show, str(file)))
@@ -66,7 +66,7 @@ def predict(
     listing = {name: {"dtype": type_name(x), "shape": list(x.shape)} for name, x in outputs.items()}
     if not quiet:
         tensors = ", ".join(f"{name} {entry['dtype']} {entry['shape']}" for name, entry in listing.items())
-        where = ["The oracle ran on the GPU."] * (ran == "gpu")
+        where = ["The oracle ran on the GPU."] if ran == "gpu" else []
         print(*map(printable, [f"Wrote {out}: {tensors}", *where, *capture.notes]), sep="\n")
     return 0, {
         "file": str(out),

@@ -27,7 +27,7 @@ def run(
     again = out if out.name == "repeat" else out / "repeat"
     options = flags(recordings=recordings, oracle=oracle, out=again)
     return conclude(
-        run_cases(cases, devices, form, quiet, options, folder.keep), devices.notes, folder, quiet
+        run_cases(cases, devices, form, quiet, options, folder.keep), devices.notes, folder, quiet, form
     )
 
 

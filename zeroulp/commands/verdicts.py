@@ -6,7 +6,7 @@ from zeroulp.conformance.results import Document, Result, Studies, as_dict
 from zeroulp.reports import terminal
 from zeroulp.reports.folder import ReportFolder
 from zeroulp.reports.text import count, printable
-from zeroulp.simulator.oracles import get_oracle
+from zeroulp.simulator.oracles import Oracle, get_oracle
 
 
 def flags(**options: object) -> list[object]:
@@ -15,10 +15,16 @@ def flags(**options: object) -> list[object]:
     return [word for name, value in given.items() for word in (f"--{name}", value)]
 
 
-def conclude(results: list[Result], notes: list[str], folder: ReportFolder | None, quiet: bool) -> Outcome:
+def conclude(
+    results: list[Result],
+    notes: list[str],
+    folder: ReportFolder | None,
+    quiet: bool,
+    oracle: str | Oracle = "auto",
+) -> Outcome:
     if on_gpu := sum(result.oracle == "gpu" for result in results):
         notes = [f"The oracle ran on the GPU for {count(on_gpu, 'case')}.", *notes]
-    studies = studies_for(results, get_oracle()) if folder else Studies()
+    studies = studies_for(results, get_oracle(oracle)) if folder else Studies()
     document = Document(notes=notes, results=results, studies=studies)
     if not quiet:
         terminal.print_summary(document)

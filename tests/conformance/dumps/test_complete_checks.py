@@ -100,7 +100,7 @@ def test_a_reference_does_not_stand_in_for_a_missing_output(check, good):
 def test_text_that_sets_a_parameter_must_have_been_followed(check, key, followed, other):
     dump = with_out("gemm", {"a": values(4, 32), "b": values(32, 32, seed=1)}, out_dtype="f16")
     for code, text in ((0, followed), (2, other)):
-        check(code, save("dump.npz", dump | {f"kwargs.{key}": text}), model="gemm")
+        check(code, save("dump.npz", dump | {f"config.{key}": text}), model="gemm")
         check(code, save("dump.safetensors", dump, **{key: text}), model="gemm")
     check(0, "dump.npz", "--set", f"{key}={followed}", model="gemm")
 
@@ -169,17 +169,74 @@ def test_another_models_parameters_count_if_they_say_what_is_computed(check, goo
 def test_a_value_is_in_use_where_its_parameter_has_it(check):
     x = attention(8, 8)
     full, masked = with_out(FLASH, x), with_out(FLASH, x, causal=True)
-    check(0, save("d.npz", full | {"kwargs.is_causal": False}), model=FLASH)
-    check(2, save("d.npz", full | {"kwargs.is_causal": True}), model=FLASH)
-    check(0, save("d.npz", masked | {"kwargs.is_causal": True}), "--set", "is_causal=true", model=FLASH)
+    check(0, save("d.npz", full | {"config.is_causal": False}), model=FLASH)
+    check(2, save("d.npz", full | {"config.is_causal": True}), model=FLASH)
+    check(0, save("d.npz", masked | {"config.is_causal": True}), "--set", "is_causal=true", model=FLASH)
     twice = with_out(FLASH, x, scale=0.5) | {"scale": 0.25, "sm_scale": 0.5}
     assert "--ignore scale" in check(2, save("d.npz", twice), model=FLASH)
+
+
+@pytest.mark.parametrize(
+    ("home", "name"),
+    [
+        ("", "kwargs.is_causal"),
+        ("call.", "call.is_causal"),
+        ("call.args.", "call.kwargs.is_causal"),
+    ],
+)
+def test_the_calls_own_arguments_are_applied(check, home, name):
+    x = attention(8, 8)
+    for code, causal in ((0, True), (1, False)):
+        dump = {home + key: y for key, y in with_out(FLASH, x, causal=causal).items()}
+        assert "is_causal=True is taken" in check(code, save("d.npz", dump | {name: True}), model=FLASH)
+
+
+def test_other_values_and_contradictions_set_nothing_quietly(check):
+    masked = with_out(FLASH, attention(8, 8), causal=True)
+    for name in ("other.kwargs.is_causal", "config.is_causal"):
+        assert f"--ignore {name}" in check(1, save("d.npz", masked | {name: True}), model=FLASH)
+    for other in ({"is_causal": False}, {"params": '{"is_causal": false}'}):
+        check(2, save("d.npz", masked | other | {"kwargs.is_causal": True}), model=FLASH)
+
+
+@pytest.mark.parametrize("name", ["dropout_p", "kwargs.dropout_p"])
+def test_dropout_has_no_part_only_at_zero(check, name):
+    dump = with_out(FLASH, attention(4, 4))
+    check(0, save("d.npz", dump | {name: 0.0}), model=FLASH)
+    for value in (0.1, 1e-30, np.zeros(4)):
+        assert f"--ignore {name}" in check(2, save("d.npz", dump | {name: value}), model=FLASH)
+
+
+def test_a_square_weight_is_not_asked_about_but_is_tested(check):
+    x = with_out("gemm", {"a": values(4, 32), "b": values(32, 32, seed=1)})
+    b = x.pop("b")
+    assert "b_layout" not in check(0, save("d.npz", x | {"weight": b}), model="gemm")
+    assert "--set b_layout=kn" in check(2, save("d.npz", x | {"weight": b.T.copy()}), model="gemm")
+
+
+@pytest.mark.parametrize("name", ["out_triton", "triton", "w2", "l0.out_triton"])
+def test_a_checkpoint_hides_no_output(check, good, name):
+    added = save("more.npz", {"w1": good.pop("b"), "out_proj": BIAS, name: -good["out"]})
+    command = save("d.npz", good), "--with", added, "--map", "b=w1"
+    assert f"does not use {name};" in check(2, *command)
+    check(0, *command, "--ignore", name)
+
+
+@pytest.mark.parametrize(("first", "second"), [("out", "out"), ("y", "y"), ("cublas", "triton")])
+def test_a_second_call_is_no_other_layer(check, good, first, second):
+    calls = {f"{call}.{name}": good[name] for call in ("c0", "c1") for name in "ab"}
+    file = save("d.npz", calls | {f"c0.{first}": good["out"], f"c1.{second}": -good["out"]})
+    command = file, "--map", f"a=c0.a,out=c0.{first}"
+    assert f"does not use c1.{second};" in check(2, *command)
+    check(0, *command, "--ignore", "c1")
+    check(0, *command, "--ignore", second)
 
 
 @pytest.mark.parametrize("together", [False, True])
 def test_other_layers_are_exempt_but_not_the_layers_own_bias(check, good, together):
     run = {"input": good["a"], "output": good["out"]}
     layers = {"l0.weight": -good["b"], "l0.bias": BIAS, "l1.weight": good["b"], "norm.weight": BIAS}
+    layers |= {"l0.output_scale": BIAS}
     for code, more in ((0, {}), (2, {"l1.bias": BIAS}), (2, {"l1.lora.weight": BIAS})):
         files = (
             [save("all.npz", run | layers | more)]
