@@ -85,11 +85,17 @@ def check_capture(name: str, capture: Capture, oracle: Oracle, *, measure: Measu
     heading = Result(
         name, problem.model.name, "error", "capture", params=dict(problem.params), origin=dict(capture.origin)
     )
-    expected = Expectation(problem.predict, problem, originals=capture.originals)
+    predicted: dict[str, Array] = {}
+
+    def predict(form: Oracle) -> Tensors:
+        predicted.update(problem.predict(form))
+        return predicted
+
+    expected = Expectation(predict, problem, originals=capture.originals)
     result = judge(
         heading, expected, lambda outline: typed_outputs(capture, outline, notes), oracle, measure=measure
     )
     if result.status == "exact" and capture.gaps:
         raise IncompleteError(f"the compared bits are equal, but {'; and '.join(capture.gaps)}")
-    hazards = problem.model.hazards(**problem.inputs, **problem.params, oracle=oracle)
+    hazards = problem.model.hazards(**problem.inputs, **problem.params, oracle=oracle, predicted=predicted)
     return replace(result, notes=notes + hazards + capture.gaps)

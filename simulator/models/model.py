@@ -52,7 +52,7 @@ class Model:
     on_request: tuple[str, ...] = ()
     """Further outputs, which the parameter `partials` asks for."""
     hazards: Callable[..., list[str]] = lambda **_: []
-    """Warnings about inputs that meet a kernel's known weakness, from the same arguments and `oracle`."""
+    """Warnings about a kernel's known weaknesses, from the same arguments, `oracle` and `predicted`."""
     storage: Storage = field(default_factory=Storage)
     """What lets its tensors be read when they are not in logical form."""
     read_only_with: Mapping[str, str] = field(default_factory=dict)

@@ -125,11 +125,8 @@ def lmdeploy_quantize_kv_float64(x: Array, *, kv_format: CodeFormat, **_: Any) -
         return np.asarray((values - zero) * _SPAN[kv_format] / (high - low))
 
 
-def _hazards(x: Array, *, kv_format: Any, **_: Any) -> list[str]:
-    if type_name(x) != "f16":
-        return []
-    codes, scale, _zero = lmdeploy_quantize_kv(x, kv_format=kv_format)
-    return collapse_warnings("x", codes, scale)
+def _hazards(x: Array, *, predicted: dict[str, Array], **_: Any) -> list[str]:
+    return collapse_warnings("x", predicted["out"], predicted["out_scale"]) if type_name(x) == "f16" else []
 
 
 def collapse_warnings(name: str, codes: Array, scale: Array) -> list[str]:

@@ -10,10 +10,10 @@ import pytest
 
 import zeroulp
 from zeroulp.conformance.dumps import dump
+from zeroulp.conformance.dumps.capture_files import load_capture
 from zeroulp.conformance.families.matmul.inputs.fp8 import ordinary
 from zeroulp.simulator import round_to
 from zeroulp.simulator.formats import bits
-from zeroulp.simulator.models.model import Problem
 from zeroulp.simulator.models.registry import MODELS
 
 
@@ -53,40 +53,40 @@ def small_problems():
     }
 
 
-@pytest.fixture
-def calls(monkeypatch):
-    """The names of the costly steps, in the order in which they are taken."""
+def costly_steps(monkeypatch, problem):
+    """Gives a list that from now on logs each reading of a dump, and each prediction of such a problem."""
     taken = []
 
     def count(owner, name):
         step = getattr(owner, name)
 
         def counted(*arguments, **keywords):
-            taken.append(name)
+            taken.append("read" if owner is dump else "predict")
             return step(*arguments, **keywords)
 
         monkeypatch.setattr(owner, name, counted)
 
     count(dump, "interpret")
-    count(Problem, "predict")
+    # A model's other parts could run its plan again, and not through the problem.
+    count(*((type(problem.plan), "run") if hasattr(problem.plan, "run") else (type(problem), "predict")))
     return taken
 
 
 @pytest.mark.parametrize("model", MODELS)
-def test_a_clean_capture_is_read_once_and_predicted_once(cli, calls, model):
+def test_a_clean_capture_is_read_once_and_predicted_once(cli, monkeypatch, model):
     x = small_problems()[model]
     zeroulp.capture("c.safetensors", model, **x, out=zeroulp.predict(model, **x))
-    calls.clear()
-    assert (cli("check", "c.safetensors").code, calls) == (0, ["interpret", "predict"])
+    calls = costly_steps(monkeypatch, load_capture(Path("c.safetensors")).problem)
+    assert (cli("check", "c.safetensors").code, calls) == (0, ["read", "predict"])
 
 
-def test_so_is_a_dump_with_several_readings(cli, calls):
+def test_so_is_a_dump_with_several_readings(cli, monkeypatch):
     x = ordinary(2, 256, 256)
     np.savez("d.npz", **x, out=bits(zeroulp.predict("lmdeploy.gemm_fp8", **x)))
-    calls.clear()
+    calls = costly_steps(monkeypatch, MODELS["lmdeploy.gemm_fp8"].bind(x, {}))
     done = cli("check", "d.npz", "--model", "lmdeploy.gemm_fp8")
     assert done.out.count("is square") == 3
-    assert (done.code, calls) == (0, ["interpret", "predict"])
+    assert (done.code, calls) == (0, ["read", "predict"])
     (result,) = cli("check", "d.npz", "--model", "lmdeploy.gemm_fp8", "--json").json["results"]
     assert result["error_budget"]["accumulation"] > 0
 
