@@ -15,6 +15,7 @@ from zeroulp.conformance.dumps.readers.tensor_files import open_tensors, seriali
 from zeroulp.conformance.files import write_atomically
 from zeroulp.simulator import FORMATS
 from zeroulp.simulator.formats import E4M3, bits
+from zeroulp.simulator.models.registry import MODELS
 
 MODEL = "lmdeploy.gemm_fp8"
 
@@ -252,3 +253,9 @@ def test_help_loads_nothing_heavy():
 def test_models_lists_one_alone(cli):
     assert [model["name"] for model in cli("models", "--model", "sfu", "--json").json["models"]] == ["sfu"]
     assert "did you mean gemm?" in cli("models", "--model", "gem").err
+
+
+def test_models_lists_our_models_with_their_own_evidence(cli):
+    listed = {model["name"]: model for model in cli("models", "--json").json["models"]}
+    assert not [name for name in MODELS if "user's model" in listed[name]["evidence"]]
+    assert [x["values"] for x in listed["torch.matmul"]["params"] if x["name"] == "arch"] == ["hopper"]

@@ -50,7 +50,7 @@ def runs_plan(
         def run(*args: _P.args, **kwargs: _P.kwargs) -> Any:
             return plan(*args, **kwargs).run(**{name: kwargs[name] for name in OPTIONS if name in kwargs})
 
-        vars(run).update(__signature__=signature, plan=plan)
+        vars(run).update(__signature__=signature, plan=plan, architectures=architectures)
         return run
 
     return decorate
