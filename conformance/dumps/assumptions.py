@@ -46,7 +46,9 @@ def refuse_guesses(capture: Capture) -> None:
     for assumption in capture.assumptions:
         if assumption.support is Support.NEEDS_SETTING:
             raise AmbiguityError(assumption.text)
-    for assumption in capture.assumptions if capture.read_again else ():
+    if capture.read_again is None:
+        return
+    for assumption in capture.assumptions:
         if assumption.support is Support.NEEDS_OUTPUT and not (
             assumption.others and "out" in capture.outputs
         ):
@@ -55,7 +57,7 @@ def refuse_guesses(capture: Capture) -> None:
 
 def refuse_misreadings(capture: Capture, oracle: str | Oracle = "auto") -> None:
     """Refuse a file whose output fits another reading better. No reading beats one that gives equal bits."""
-    for assumption in capture.assumptions if "out" in capture.outputs else ():
+    for assumption in capture.assumptions:
         if better := _better_value(capture, assumption, get_oracle(oracle)):
             raise AmbiguityError(
                 f"{assumption.text} (the output looks like --set {assumption.setting}={better})"
@@ -64,7 +66,7 @@ def refuse_misreadings(capture: Capture, oracle: str | Oracle = "auto") -> None:
 
 def _better_value(capture: Capture, assumption: Assumption, oracle: Oracle) -> str | None:
     """The value of the assumption's setting under which the output is clearly nearer to the model's."""
-    if capture.read_again is None:
+    if capture.read_again is None or "out" not in capture.outputs:
         return None
     best, errors = None, _errors(capture, oracle)
     for value in assumption.others:

@@ -12,14 +12,13 @@ from zeroulp.conformance.dumps.capture import typed_outputs
 from zeroulp.reports.trace import trace_lines
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, bits, type_name, widen
-from zeroulp.simulator.oracles import get_oracle
 from zeroulp.simulator.trace import Element
 
 
 def trace(file: Path, at: str, reading: Reading, *, quiet: bool) -> Outcome:
     try:
         capture = load_file(file, reading)
-        outline = capture.problem.outline(get_oracle("numpy" if capture.problem.plan else "auto"))
+        outline = capture.problem.outline()
         captured, index = typed_outputs(capture, outline), _parse_index(at, outline["out"][0])
         steps, outputs = capture.problem.trace(index)
         compared = [_compare(output, captured.get(output.tensor)) for output in outputs]

@@ -8,8 +8,7 @@ from typing import Any
 
 from zeroulp.conformance.dumps.readers.base import MAX_ENTRIES, Contents, Entry, add_entry
 from zeroulp.conformance.dumps.readers.pickles import Call, Name
-from zeroulp.conformance.dumps.readers.torch_objects import are_numbers, to_array
-from zeroulp.conformance.dumps.readers.torch_storages import Storages
+from zeroulp.conformance.dumps.readers.torch_objects import Storages, are_numbers, to_array
 from zeroulp.simulator.errors import InputError
 
 MAX_DEPTH = 100

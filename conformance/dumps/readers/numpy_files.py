@@ -26,7 +26,7 @@ from zeroulp.conformance.dumps.readers.base import (
 from zeroulp.conformance.dumps.readers.nesting import contents_of, find_entries
 from zeroulp.conformance.dumps.readers.pickles import read_pickle
 from zeroulp.conformance.dumps.readers.torch_files import mapped
-from zeroulp.conformance.dumps.readers.torch_storages import Storages
+from zeroulp.conformance.dumps.readers.torch_objects import Storages
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array
 

@@ -11,7 +11,7 @@ from zeroulp.conformance.dumps.readers.archives import Archive
 from zeroulp.conformance.dumps.readers.base import Contents, opened, read_exactly
 from zeroulp.conformance.dumps.readers.nesting import contents_of
 from zeroulp.conformance.dumps.readers.pickles import read_pickle, read_pickles
-from zeroulp.conformance.dumps.readers.torch_storages import Storages, read_old_format, require_inside
+from zeroulp.conformance.dumps.readers.torch_objects import Storages, read_old_format, require_inside
 from zeroulp.simulator.formats import Array
 
 OLD_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
