@@ -17,7 +17,7 @@ from zeroulp.conformance.suites import attention as attention_suite
 from zeroulp.conformance.suites.gemm_fp8 import V5
 from zeroulp.device.kernels.gemm_int8 import LARGE, SMALL
 from zeroulp.simulator.formats import FORMATS, Array, bits, round_to
-from zeroulp.simulator.models.matrices import ceil_div
+from zeroulp.simulator.matrices import ceil_div
 from zeroulp.simulator.models.registry import get_model
 from zeroulp.simulator.oracles import Oracle
 

@@ -26,7 +26,7 @@ from zeroulp.conformance.observe.libraries.launches import OnGpu, torch_type
 from zeroulp.conformance.observe.libraries.watching import origin, unmodelled, watch
 from zeroulp.device.errors import DeviceUnavailable
 from zeroulp.simulator.formats import bits
-from zeroulp.simulator.models.matrices import SCALE_BLOCK, ceil_div
+from zeroulp.simulator.matrices import SCALE_BLOCK, ceil_div
 from zeroulp.simulator.models.registry import get_model
 from zeroulp.simulator.oracles import get_oracle
 

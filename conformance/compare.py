@@ -9,7 +9,7 @@ import numpy as np
 from zeroulp.conformance.results import SPECIAL_LABELS, Comparison, Difference, MismatchMap, Result
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, bits, find_format, type_name, widen
-from zeroulp.simulator.models.matrices import shape_text
+from zeroulp.simulator.matrices import shape_text
 
 FIRST_COUNT = 10
 _CHUNK_ELEMENTS = 1 << 18

@@ -26,7 +26,7 @@ from zeroulp.conformance.verdict import check_capture
 from zeroulp.reports.text import describe
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.float_mode import in_default_mode
-from zeroulp.simulator.models.matrices import Selection
+from zeroulp.simulator.matrices import Selection
 from zeroulp.simulator.models.model import Model
 
 __all__ = ["InputError", "MismatchError", "assert_exact", "capture", "predict"]

@@ -12,7 +12,7 @@ from zeroulp.conformance.diagnosis.words import listed
 from zeroulp.conformance.samples import evenly_spaced
 from zeroulp.simulator.formats import Array, bits, type_name
 from zeroulp.simulator.layouts.core import Layout
-from zeroulp.simulator.models.matrices import narrow
+from zeroulp.simulator.matrices import narrow
 from zeroulp.simulator.oracles import Oracle
 
 Tensors = Mapping[str, Array]

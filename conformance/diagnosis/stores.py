@@ -10,7 +10,7 @@ import numpy as np
 
 from zeroulp.conformance.diagnosis.replay import Change, Hypothesis, Replay, Subject
 from zeroulp.simulator.formats import BF16, FORMATS, Array, Format, bits, round_to, widen
-from zeroulp.simulator.models.matrices import narrow
+from zeroulp.simulator.matrices import narrow
 
 _RULES: dict[str, Callable[[Array, Array], Array]] = {
     # Whether a magnitude goes up, from its side of the midpoint (-1, 0 or 1) and whether it is negative.

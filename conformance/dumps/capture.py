@@ -14,8 +14,8 @@ from zeroulp.conformance.dumps.true_types import restore_types
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.float_mode import in_default_mode
 from zeroulp.simulator.formats import FORMATS, Array, NibbleOrder, find_format, spelt_name, type_name
+from zeroulp.simulator.matrices import shape_text
 from zeroulp.simulator.models.codes import as_format, is_codes, is_nibbles, stored_name
-from zeroulp.simulator.models.matrices import shape_text
 from zeroulp.simulator.models.model import Model, Outline, Problem
 
 VERSION_KEY, VERSION = "zeroulp_format", "1"  # a file without the key is version 1

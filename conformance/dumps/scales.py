@@ -7,7 +7,7 @@ import numpy as np
 
 from zeroulp.conformance.dumps.interpretation import LAYOUTS, Assumption, Interpretation
 from zeroulp.simulator.formats import Array, bits, type_name, widen
-from zeroulp.simulator.models.matrices import ceil_div, shape_text
+from zeroulp.simulator.matrices import ceil_div, shape_text
 from zeroulp.simulator.models.storage import SCALINGS, Granularity
 
 _SCALES = ("scale_a", "scale_b")

@@ -8,7 +8,7 @@ import numpy as np
 from zeroulp.conformance.dumps.interpretation import Assumption, Interpretation, Support
 from zeroulp.simulator.errors import AmbiguityError
 from zeroulp.simulator.formats import bits
-from zeroulp.simulator.models.matrices import shape_text
+from zeroulp.simulator.matrices import shape_text
 
 
 def drop_spare_axes(state: Interpretation, axes: Mapping[str, int]) -> None:

@@ -16,7 +16,7 @@ from zeroulp.device.kernels.tiling import Tiling
 from zeroulp.device.kernels.workspace import SplitKWorkspace
 from zeroulp.simulator.formats import FORMATS
 from zeroulp.simulator.layouts.tiles import mma_tile
-from zeroulp.simulator.models.matrices import ceil_div
+from zeroulp.simulator.matrices import ceil_div
 from zeroulp.simulator.oracles import Oracle
 from zeroulp.simulator.semaphore.interleavings import lock_order
 

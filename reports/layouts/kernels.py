@@ -14,7 +14,7 @@ from zeroulp.simulator.layouts.core import Axes, Descriptor, Layout
 from zeroulp.simulator.layouts.mma import Rearrangement
 from zeroulp.simulator.layouts.scaled_gmma import OP_K, OP_M, V_BLOCK, ScaledGmma
 from zeroulp.simulator.layouts.scheduler import v5_schedule
-from zeroulp.simulator.models.matrices import ceil_div
+from zeroulp.simulator.matrices import ceil_div
 
 _WARPGROUP = ("warp", 4), ("lane", 32)
 

@@ -1,6 +1,6 @@
 """The Numba form of the tensor-core chain. Property tests hold it to the definition.
 
-The loops here take any operands and any accumulator. `fast_ordinary` is quicker, and is tried first.
+The loops here take any operands and any accumulator. `ordinary` is quicker, and is tried first.
 """
 
 from functools import cache
@@ -10,7 +10,7 @@ import numpy as np
 
 from zeroulp.simulator.architectures import TensorCore
 from zeroulp.simulator.arithmetic.float32 import NAN
-from zeroulp.simulator.fast import ordinary as fast_ordinary
+from zeroulp.simulator.fast import ordinary
 from zeroulp.simulator.fast.common import aligned, codes_of, compiled, every_code
 from zeroulp.simulator.formats import F16, Array, bits, get_format
 
@@ -263,8 +263,8 @@ def chain(a: Array, b: Array, c: Array | None, core: TensorCore) -> Array:
         return _widened_chain(a, b, c, core)
     if len(b) < min(len(a), _PANEL):  # the step is symmetric, and a narrow panel wastes lanes
         return chain(b, a, None if c is None else c.T, core).T
-    ordinary = fast_ordinary.chain(a, b, core) if c is None else None
-    return general_chain(a, b, c, core) if ordinary is None else ordinary
+    quick = ordinary.chain(a, b, core) if c is None else None
+    return general_chain(a, b, c, core) if quick is None else quick
 
 
 def general_chain(a: Array, b: Array, c: Array | None, core: TensorCore) -> Array:

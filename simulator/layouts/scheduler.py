@@ -7,7 +7,7 @@ import numpy as np
 
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array
-from zeroulp.simulator.models.matrices import ceil_div, group_bounds
+from zeroulp.simulator.matrices import ceil_div, group_bounds
 
 _BAND_THRESHOLDS = (2, 3, 6, 12, 24)
 

@@ -12,8 +12,8 @@ import numpy as np
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.float_mode import in_default_mode
 from zeroulp.simulator.formats import Array
+from zeroulp.simulator.matrices import Selection
 from zeroulp.simulator.models.coverage import USERS_OWN, Coverage
-from zeroulp.simulator.models.matrices import Selection
 from zeroulp.simulator.models.parameters import Parameter, parameters_of
 from zeroulp.simulator.models.storage import Storage
 from zeroulp.simulator.oracles import Oracle, get_oracle

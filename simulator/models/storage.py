@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from zeroulp.simulator.models.matrices import SCALE_BLOCK, ceil_div
+from zeroulp.simulator.matrices import SCALE_BLOCK, ceil_div
 
 HALVES = ("f16", "bf16")
 

@@ -9,9 +9,9 @@ from zeroulp.conformance.accuracy import error_profile
 from zeroulp.conformance.dumps.capture_files import load_capture, save_capture
 from zeroulp.conformance.families.attention import sample as cache_samples
 from zeroulp.conformance.families.matmul.inputs import halves
-from zeroulp.conformance.families.matmul.studies import promotion_error, split_error
 from zeroulp.conformance.inputs import Draws
 from zeroulp.conformance.suites import attention
+from zeroulp.conformance.suites.studies import promotion_error, split_error
 from zeroulp.conformance.verdict import check_capture
 from zeroulp.simulator.formats import bits, round_to, widen
 from zeroulp.simulator.oracles import get_oracle

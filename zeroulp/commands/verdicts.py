@@ -1,8 +1,8 @@
 """How a command that compares ends: its summary, report and exit code."""
 
 from zeroulp.commands import Outcome
-from zeroulp.conformance.families.matmul.studies import studies_for
 from zeroulp.conformance.results import Document, Result, Studies, as_dict
+from zeroulp.conformance.suites.studies import studies_for
 from zeroulp.reports import terminal
 from zeroulp.reports.folder import ReportFolder
 from zeroulp.reports.text import count, printable

@@ -14,8 +14,8 @@ import numpy as np
 
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import E5M2, Array, find_format
+from zeroulp.simulator.matrices import memory_bytes
 from zeroulp.simulator.models.codes import E2M1_PAIR
-from zeroulp.simulator.models.matrices import memory_bytes
 
 MAX_TENSOR_BYTES = 16 << 30
 MAX_INFLATED_BYTES = 1 << 30

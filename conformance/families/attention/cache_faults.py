@@ -27,7 +27,7 @@ from zeroulp.simulator.formats import (
     widen,
 )
 from zeroulp.simulator.layouts.attention import TILE_TOKENS
-from zeroulp.simulator.models.matrices import ceil_div
+from zeroulp.simulator.matrices import ceil_div
 
 Source = Callable[..., Array]
 """Takes a sequence's positions, and gives those that are read in their place."""

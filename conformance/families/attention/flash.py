@@ -27,9 +27,9 @@ from zeroulp.conformance.families.attention.common_faults import (
     softmax_scale_faults,
 )
 from zeroulp.simulator.formats import Array
+from zeroulp.simulator.matrices import ceil_div
 from zeroulp.simulator.models.attention.flash_steps import MAX_SPLITS, Flash, Running
 from zeroulp.simulator.models.attention.torch_flash_attention import FlashPlan
-from zeroulp.simulator.models.matrices import ceil_div
 from zeroulp.simulator.models.model import Problem
 from zeroulp.simulator.oracles import Oracle
 

@@ -20,9 +20,9 @@ from zeroulp.conformance.families.attention.common_faults import (
 from zeroulp.conformance.families.attention.decode import Decoding
 from zeroulp.simulator.formats import Array
 from zeroulp.simulator.layouts.attention import TILE_TOKENS
+from zeroulp.simulator.matrices import ceil_div
 from zeroulp.simulator.models.attention.decode_steps import MAX_SPLITS, Cache, Decode
 from zeroulp.simulator.models.attention.softmax import SoftmaxState, SoftmaxStep, running_sum, sum_in_order
-from zeroulp.simulator.models.matrices import ceil_div
 
 Parts = list[SoftmaxState]
 _merge_fault = partial(Hypothesis, "merge_weights")

@@ -10,7 +10,7 @@ from zeroulp.conformance.diagnosis.moves import swap_bits
 from zeroulp.conformance.diagnosis.replay import Hypothesis, Replay
 from zeroulp.conformance.families.matmul.subject import Multiplying, gathered, operand_rows
 from zeroulp.simulator.formats import Array, bits, find_format
-from zeroulp.simulator.models.matrices import SCALE_BLOCK
+from zeroulp.simulator.matrices import SCALE_BLOCK
 
 SIDES = {"A": "a", "B": "b", "both A and B": "ab"}
 DEPTHS = (16, 32, 64, 128, 256)

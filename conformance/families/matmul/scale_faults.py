@@ -11,7 +11,7 @@ from zeroulp.conformance.diagnosis.replay import Hypothesis, Replay
 from zeroulp.conformance.families.matmul.subject import Multiplying, gathered, operand_rows
 from zeroulp.conformance.families.scale_values import VALUE_FAULTS
 from zeroulp.simulator.formats import Array
-from zeroulp.simulator.models.matrices import ceil_div
+from zeroulp.simulator.matrices import ceil_div
 from zeroulp.simulator.models.storage import Granularity
 
 Reader = Callable[[Array, Array, Array], Array]

@@ -14,10 +14,10 @@ from zeroulp.conformance.families.matmul.operand_faults import along_k
 from zeroulp.conformance.families.matmul.subject import Multiplying
 from zeroulp.conformance.families.matmul.switches import SWITCH_WORDS, open_switches
 from zeroulp.simulator.errors import InputError
+from zeroulp.simulator.matrices import SCALE_BLOCK, ceil_div
 from zeroulp.simulator.models.matmul import gemm
 from zeroulp.simulator.models.matmul.cuts import Cut
 from zeroulp.simulator.models.matmul.steps import Gemm
-from zeroulp.simulator.models.matrices import SCALE_BLOCK, ceil_div
 
 _INTERVALS = (None, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096)
 _SPLIT_COUNTS = (*range(1, 17), 24, 32)

@@ -14,7 +14,7 @@ from zeroulp.conformance.diagnosis.stores import through
 from zeroulp.conformance.families.matmul.subject import Multiplying, split_sums
 from zeroulp.conformance.families.matmul.switches import addends, has_epilogue
 from zeroulp.simulator.formats import Array
-from zeroulp.simulator.models.matrices import ceil_div
+from zeroulp.simulator.matrices import ceil_div
 
 Reduction = Callable[[Replay, list[Array]], Array]
 """From the sums of the splits to their total."""

@@ -11,9 +11,9 @@ from zeroulp.conformance.diagnosis.replay import Hint, Part, Replay, Subject, Te
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, type_name, widen
 from zeroulp.simulator.layouts.tiles import mma_tile, wgmma_tile
+from zeroulp.simulator.matrices import SCALE_BLOCK
 from zeroulp.simulator.models.matmul.product import Product
 from zeroulp.simulator.models.matmul.steps import Gemm
-from zeroulp.simulator.models.matrices import SCALE_BLOCK
 from zeroulp.simulator.models.model import Problem
 from zeroulp.simulator.oracles import Oracle
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from zeroulp.simulator.formats import Array, Format, widen
 from zeroulp.simulator.layouts.attention import TILE_TOKENS, simt_attention
+from zeroulp.simulator.matrices import ceil_div
 from zeroulp.simulator.models.attention.softmax import (
     SoftmaxState,
     SoftmaxStep,
@@ -16,7 +17,6 @@ from zeroulp.simulator.models.attention.softmax import (
     online_softmax,
     sum_neighbours,
 )
-from zeroulp.simulator.models.matrices import ceil_div
 from zeroulp.simulator.models.quantise.lmdeploy_quantize_kv import restore
 from zeroulp.simulator.oracles import Oracle
 

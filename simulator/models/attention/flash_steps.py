@@ -8,7 +8,7 @@ import numpy as np
 from zeroulp.simulator.architectures import tensor_core
 from zeroulp.simulator.arithmetic.logarithms import LN_2
 from zeroulp.simulator.formats import Array, type_name
-from zeroulp.simulator.models.matrices import ceil_div, narrow
+from zeroulp.simulator.matrices import ceil_div, narrow
 from zeroulp.simulator.oracles import Oracle
 
 MAX_SPLITS = 128

@@ -8,10 +8,10 @@ import numpy as np
 
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import FORMATS, Array, type_name, widen
+from zeroulp.simulator.matrices import ceil_div, narrow, require_format, shape_text
 from zeroulp.simulator.models.attention.flash_steps import MAX_SPLITS, Flash, FlashOutputs, block_keys
 from zeroulp.simulator.models.attention.flash_trace import watch_flash
 from zeroulp.simulator.models.coverage import HOPPERS_LIBRARY
-from zeroulp.simulator.models.matrices import ceil_div, narrow, require_format, shape_text
 from zeroulp.simulator.models.model import Model, Outline, Problem
 from zeroulp.simulator.models.plans import OracleOption, planner, runs_plan
 from zeroulp.simulator.models.storage import HALVES, Storage

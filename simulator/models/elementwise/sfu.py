@@ -7,9 +7,9 @@ import numpy as np
 
 from zeroulp.simulator.arithmetic.special_functions import Op
 from zeroulp.simulator.formats import Array, widen
+from zeroulp.simulator.matrices import as_float32
 from zeroulp.simulator.models.blockwise import Blockwise
 from zeroulp.simulator.models.coverage import HOPPERS_SFU
-from zeroulp.simulator.models.matrices import as_float32
 from zeroulp.simulator.models.model import Model, Outline
 from zeroulp.simulator.models.plans import OracleOption, planner, runs_plan
 from zeroulp.simulator.oracles import Oracle

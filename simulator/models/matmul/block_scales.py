@@ -8,10 +8,10 @@ import numpy as np
 from zeroulp.simulator.architectures import Kind, tensor_core
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, type_name
+from zeroulp.simulator.matrices import ceil_div, shape_text
 from zeroulp.simulator.models.codes import as_format
 from zeroulp.simulator.models.matmul.product import Product
 from zeroulp.simulator.models.matmul.steps import Gemm
-from zeroulp.simulator.models.matrices import ceil_div, shape_text
 from zeroulp.simulator.models.storage import Granularity
 
 ScaleDtype = Literal["e8m0", "e4m3"]

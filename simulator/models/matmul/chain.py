@@ -5,7 +5,7 @@ import numpy as np
 from zeroulp.simulator.architectures import Instruction, tensor_core
 from zeroulp.simulator.float_mode import in_default_mode
 from zeroulp.simulator.formats import FORMATS, Array, type_name
-from zeroulp.simulator.models.matrices import narrow, new_output, product_shape, require_format, require_shape
+from zeroulp.simulator.matrices import narrow, new_output, product_shape, require_format, require_shape
 from zeroulp.simulator.oracles import Oracle, get_oracle
 
 

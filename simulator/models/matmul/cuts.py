@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from zeroulp.simulator.formats import Array
-from zeroulp.simulator.models.matrices import ceil_div
+from zeroulp.simulator.matrices import ceil_div
 
 Ks = slice | Array
 """The values of k that one chain takes."""

@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping
 from typing import Any, ParamSpec, TypedDict
 
 from zeroulp.simulator.formats import Array
+from zeroulp.simulator.matrices import Selection
 from zeroulp.simulator.models.coverage import Coverage
 from zeroulp.simulator.models.matmul.product import Product
 from zeroulp.simulator.models.matmul.steps import Gemm
-from zeroulp.simulator.models.matrices import Selection
 from zeroulp.simulator.models.model import Model, Problem
 from zeroulp.simulator.models.plans import planner, runs_plan
 from zeroulp.simulator.models.storage import HALVES, Granularity, Storage

@@ -8,8 +8,7 @@ import numpy as np
 
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import FORMATS, Array, type_name
-from zeroulp.simulator.models.coverage import EVERY_TENSOR_CORE
-from zeroulp.simulator.models.matrices import (
+from zeroulp.simulator.matrices import (
     Selection,
     narrow,
     new_output,
@@ -17,6 +16,7 @@ from zeroulp.simulator.models.matrices import (
     select,
     shape_text,
 )
+from zeroulp.simulator.models.coverage import EVERY_TENSOR_CORE
 from zeroulp.simulator.models.parameters import checked
 from zeroulp.simulator.oracles import Oracle, get_oracle
 

@@ -8,13 +8,13 @@ import numpy as np
 from zeroulp.simulator.architectures import Instruction, Kind, TensorCore
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, type_name, widen
+from zeroulp.simulator.matrices import narrow, require_format, shape_text
 from zeroulp.simulator.models.coverage import EVERY_TENSOR_CORE
 from zeroulp.simulator.models.matmul.block_scales import MX_SCALES, MX_SCALINGS, ScaleDtype, block_scaled
 from zeroulp.simulator.models.matmul.family import ANY_OPERAND, MATRICES
 from zeroulp.simulator.models.matmul.product import Product
 from zeroulp.simulator.models.matmul.scales import dense_product
 from zeroulp.simulator.models.matmul.steps import Gemm
-from zeroulp.simulator.models.matrices import narrow, require_format, shape_text
 from zeroulp.simulator.models.model import Model, Outline
 from zeroulp.simulator.models.parameters import checked
 from zeroulp.simulator.models.storage import Storage

@@ -11,8 +11,8 @@ import numpy as np
 
 from zeroulp.simulator.architectures import TensorCore
 from zeroulp.simulator.formats import FORMATS, Array
+from zeroulp.simulator.matrices import Selection, new_output, select
 from zeroulp.simulator.models.matmul.steps import Gemm, Tensors
-from zeroulp.simulator.models.matrices import Selection, new_output, select
 from zeroulp.simulator.models.model import Outline
 from zeroulp.simulator.oracles import Oracle, get_oracle
 from zeroulp.simulator.trace import Element, Index, Log, Trace

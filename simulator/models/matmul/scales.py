@@ -8,9 +8,9 @@ from numpy.typing import ArrayLike
 from zeroulp.simulator.architectures import tensor_core
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array
+from zeroulp.simulator.matrices import SCALE_BLOCK, as_float32, ceil_div, product_shape, shape_text
 from zeroulp.simulator.models.matmul.product import Product
 from zeroulp.simulator.models.matmul.steps import Gemm
-from zeroulp.simulator.models.matrices import SCALE_BLOCK, as_float32, ceil_div, product_shape, shape_text
 from zeroulp.simulator.models.storage import SCALINGS
 
 Scaling = Literal["tensor", "row", "block", "row_block", "block_row"]

@@ -6,6 +6,7 @@ from numpy.typing import ArrayLike
 
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, type_name
+from zeroulp.simulator.matrices import as_float32, require_format, shape_text
 from zeroulp.simulator.models.coverage import Coverage
 from zeroulp.simulator.models.matmul.family import (
     F32_SCALES,
@@ -19,7 +20,6 @@ from zeroulp.simulator.models.matmul.int8 import batch_axis, batched_shape
 from zeroulp.simulator.models.matmul.lmdeploy_epilogue import OutDtype
 from zeroulp.simulator.models.matmul.product import Product
 from zeroulp.simulator.models.matmul.steps import Gemm
-from zeroulp.simulator.models.matrices import as_float32, require_format, shape_text
 from zeroulp.simulator.models.storage import SCALINGS, Storage
 
 _ARCHITECTURES = Coverage(

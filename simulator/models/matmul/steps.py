@@ -12,8 +12,8 @@ from zeroulp.simulator.arithmetic.special_functions import LOG2_E_HIGH
 from zeroulp.simulator.arithmetic.tensor_core import with_scales
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, widen
+from zeroulp.simulator.matrices import narrow
 from zeroulp.simulator.models.matmul.cuts import Cut, Ks, along, chains_of, k_groups_of
-from zeroulp.simulator.models.matrices import narrow
 from zeroulp.simulator.models.storage import Granularity
 from zeroulp.simulator.oracles import Oracle
 

@@ -6,6 +6,7 @@ from numpy.typing import ArrayLike
 
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array
+from zeroulp.simulator.matrices import as_float32, product_shape, require_format
 from zeroulp.simulator.models.coverage import HOPPERS_LIBRARY
 from zeroulp.simulator.models.matmul.family import (
     F32_SCALES,
@@ -21,7 +22,6 @@ from zeroulp.simulator.models.matmul.gemm import OutDtype
 from zeroulp.simulator.models.matmul.product import Product
 from zeroulp.simulator.models.matmul.scales import Scaling, dense_product, scaling_mode
 from zeroulp.simulator.models.matmul.steps import Gemm
-from zeroulp.simulator.models.matrices import as_float32, product_shape, require_format
 from zeroulp.simulator.models.storage import SCALINGS
 
 

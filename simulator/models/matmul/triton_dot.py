@@ -7,6 +7,7 @@ import numpy as np
 
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array
+from zeroulp.simulator.matrices import product_shape, require_format
 from zeroulp.simulator.models.coverage import HOPPERS_LIBRARY
 from zeroulp.simulator.models.matmul.family import (
     FP8,
@@ -20,7 +21,6 @@ from zeroulp.simulator.models.matmul.gemm import OutDtype
 from zeroulp.simulator.models.matmul.product import Product
 from zeroulp.simulator.models.matmul.scales import dense_product
 from zeroulp.simulator.models.matmul.steps import Gemm
-from zeroulp.simulator.models.matrices import product_shape, require_format
 from zeroulp.simulator.models.model import Problem
 from zeroulp.simulator.models.storage import HALVES
 

@@ -8,9 +8,9 @@ import numpy as np
 from zeroulp.simulator.arithmetic.special_functions import rcp
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import E4M3, Array, round_to, type_name, widen
+from zeroulp.simulator.matrices import SCALE_BLOCK, ceil_div, require_format, shape_text
 from zeroulp.simulator.models.blockwise import Blockwise
 from zeroulp.simulator.models.coverage import HOPPERS_SFU
-from zeroulp.simulator.models.matrices import SCALE_BLOCK, ceil_div, require_format, shape_text
 from zeroulp.simulator.models.model import Model, Outline
 from zeroulp.simulator.models.plans import OracleOption, planner, runs_plan
 from zeroulp.simulator.models.storage import HALVES, Storage

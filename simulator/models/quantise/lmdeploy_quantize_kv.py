@@ -11,10 +11,10 @@ import numpy as np
 
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import FORMATS, Array, Format, bits, get_format, round_to, type_name, widen
+from zeroulp.simulator.matrices import require_format, require_shape, shape_text
 from zeroulp.simulator.models.blockwise import Blockwise
 from zeroulp.simulator.models.codes import as_format
 from zeroulp.simulator.models.coverage import HOPPERS_SFU
-from zeroulp.simulator.models.matrices import require_format, require_shape, shape_text
 from zeroulp.simulator.models.model import Model, Outline
 from zeroulp.simulator.models.parameters import checked
 from zeroulp.simulator.models.plans import OracleOption, planner, runs_plan

@@ -8,8 +8,8 @@ import pytest
 import zeroulp
 from zeroulp import simulator
 from zeroulp.conformance.dumps.capture_files import load_capture
-from zeroulp.conformance.families.matmul.studies import attention_error
 from zeroulp.conformance.inputs import DATA, Draws
+from zeroulp.conformance.suites.studies import attention_error
 from zeroulp.conformance.verdict import check_capture
 from zeroulp.simulator import (
     InputError,

@@ -13,7 +13,7 @@ from zeroulp.conformance.dumps.capture_files import load_capture
 from zeroulp.conformance.dumps.readers.tensor_files import serialise
 from zeroulp.conformance.inputs import Draws, special_values
 from zeroulp.simulator.formats import E4M3, E5M2, bits, round_to, widen
-from zeroulp.simulator.models.matrices import narrow
+from zeroulp.simulator.matrices import narrow
 from zeroulp.simulator.models.model import outline_of
 from zeroulp.simulator.models.quantise.lmdeploy_quantize_kv import lmdeploy_quantize_kv
 from zeroulp.simulator.models.registry import MODELS

@@ -12,8 +12,8 @@ from zeroulp.conformance.families.matmul.search.probes import Tensors, scale_sha
 from zeroulp.conformance.observe.host import from_numpy, to_numpy
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, bits, type_name
+from zeroulp.simulator.matrices import shape_text
 from zeroulp.simulator.models.matmul.scales import Scaling
-from zeroulp.simulator.models.matrices import shape_text
 from zeroulp.simulator.models.model import Problem
 from zeroulp.simulator.models.registry import MODELS
 

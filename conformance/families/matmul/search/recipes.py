@@ -10,9 +10,9 @@ from zeroulp.conformance.identify.space import Params
 from zeroulp.simulator.architectures import TensorCore
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import F32, Array, bits, exponents, find_format, widen
+from zeroulp.simulator.matrices import SCALE_BLOCK
 from zeroulp.simulator.models.matmul.cuts import Cut
 from zeroulp.simulator.models.matmul.steps import Gemm
-from zeroulp.simulator.models.matrices import SCALE_BLOCK
 
 _LONGEST_K = 1 << 16
 _INNER_INTERVALS = (1024, 512, 256, 128, 64, 32)

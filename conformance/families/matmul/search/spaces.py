@@ -1,9 +1,9 @@
 """The recipes of a matrix product: tensor core, cut of K, order of scales, fusion and flushing."""
 
+import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import product as combinations
 from math import prod
 from typing import Any
 
@@ -35,9 +35,9 @@ from zeroulp.conformance.identify.space import (
 from zeroulp.conformance.identify.variants import listed_space, variants
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array
+from zeroulp.simulator.matrices import ceil_div
 from zeroulp.simulator.models.matmul import gemm
 from zeroulp.simulator.models.matmul.product import Product
-from zeroulp.simulator.models.matrices import ceil_div
 from zeroulp.simulator.models.model import Problem
 from zeroulp.simulator.oracles import Oracle
 
@@ -170,7 +170,7 @@ class _Kin:
         axes = {x: list(SWITCH_WORDS[x])[: None if x in self.varied else 1] for x in Switches._fields}
         options = [Switches(**params) for params in grid(axes, pins)]
         lengths: dict[Recipe, list[tuple[int | None, int | None]]] = {}
-        for core, switches in combinations(cores, options):
+        for core, switches in itertools.product(cores, options):
             # A lone chain is added to zero, where fusion changes only the sign of an underflow.
             needs_two_chains = not (switches.fused or "fused" in pins or self.may_underflow)
             for interval, split in cuts(k, core.products, self.canon.scales_chains, pins):
@@ -187,7 +187,9 @@ class _Kin:
         def spell(recipe: Recipe) -> list[Spelling]:
             return [
                 (name, {**x, "promote_every": interval, "split_length": split, **recipe.switches._asdict()})
-                for x, (interval, split) in combinations(cores.get(recipe.core, ()), lengths.get(recipe, ()))
+                for x, (interval, split) in itertools.product(
+                    cores.get(recipe.core, ()), lengths.get(recipe, ())
+                )
             ]
 
         ranks: dict[Any, int] = {core: complexity((name, choosing[0])) for core, choosing in cores.items()}
