@@ -40,9 +40,10 @@ def relative_rms(error: Array, reference: Array) -> float | None:
 
 def error_budget(sample: Sample, got: Array, want: Array, oracle: Oracle) -> ErrorBudget | None:
     """For the models that add up in float32. `got` and `want` are whole outputs."""
-    if not sample.operands:
+    if not sample.operands or not (want.dtype == np.float32 or sample.problem.model.takes("out_dtype")):
         return None
-    sample, narrow = sample.with_float32_output(type_name(want)), widen(want[sample.index])
+    narrow = widen(want[sample.index])
+    sample = sample if want.dtype == np.float32 else sample.with_float32_output(type_name(want))
     codes = [
         name for name, x in sample.problem.inputs.items() if name in {*sample.operands} and x.itemsize == 1
     ]
