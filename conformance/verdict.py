@@ -80,16 +80,22 @@ def check_capture(name: str, capture: Capture, oracle: Oracle, *, measure: Measu
             "say which is the kernel's output with --map out=NAME, or add its file with --with"
         )
     problem, notes = capture.problem, capture.remarks
-    if problem.model.takes("rows"):  # its outline is cheap, so a wrong output is refused before the long work
+    if problem.has_cheap_outline:  # so that a wrong output is refused before the long work
         typed_outputs(capture, problem.outline(oracle))
     heading = Result(
         name, problem.model.name, "error", "capture", params=dict(problem.params), origin=dict(capture.origin)
     )
-    expected = Expectation(problem.predict, problem, originals=capture.originals)
+    predicted: dict[str, Array] = {}
+
+    def predict(form: Oracle) -> Tensors:
+        predicted.update(problem.predict(form))
+        return predicted
+
+    expected = Expectation(predict, problem, originals=capture.originals)
     result = judge(
         heading, expected, lambda outline: typed_outputs(capture, outline, notes), oracle, measure=measure
     )
     if result.status == "exact" and capture.gaps:
         raise IncompleteError(f"the compared bits are equal, but {'; and '.join(capture.gaps)}")
-    hazards = problem.model.hazards(**problem.inputs, **problem.params)
+    hazards = problem.model.hazards(**problem.inputs, **problem.params, oracle=oracle, predicted=predicted)
     return replace(result, notes=notes + hazards + capture.gaps)
