@@ -1,5 +1,7 @@
 """Loads and stores, and the addresses of each space."""
 
+from collections.abc import Callable
+
 from zeroulp.simulator.ptx.forms import BITS, FLOATS, INTEGERS, SCOPES, Definition, Form, each
 from zeroulp.simulator.ptx.jit.control import Variable, each_lane, first_lane, give, stack_room, when
 from zeroulp.simulator.ptx.jit.records import Pointer, load, store
@@ -19,6 +21,7 @@ from zeroulp.simulator.ptx.jit.values import (
 )
 from zeroulp.simulator.ptx.memory import OFFSET_MASK, Space, tag_of
 from zeroulp.simulator.ptx.state import LOCAL_WINDOW, RANK_SHIFT, SHARED_WINDOW, TAG_SHIFT
+from zeroulp.simulator.ptx.variables import PARAMETERS
 
 _STORED = ("b8", "u8", "s8", *BITS, *INTEGERS, *FLOATS)
 _VECTORS = {"v2": 2, "v4": 4, "v8": 8}
@@ -44,7 +47,15 @@ def _lie_in_a_row(form: Form, hosts: Pointer, step: int) -> Value:
     return form.mask & mask_of(hosts.lanes == hosts[0] + lane_numbers() * step) == ALL_LANES
 
 
+def _tagger(form: Form) -> Callable[[Value], Value]:
+    """A parameter's address loses its tag in a register of 32 bits. This gives it back."""
+    if any(modifier.startswith("param") for modifier in form.modifiers):
+        return lambda a: select(tag_of(a) == 0, a | PARAMETERS << TAG_SHIFT, a)
+    return lambda a: a
+
+
 def _load(name: str, form: Form) -> None:
+    tagged = _tagger(form)
     space, type, count = form.space(), form.type(_STORED), vector_length(form)
     listed, address, *_ = form.operands(2 + form.ignore_cache_hints())
     is_strong, targets = _is_strong(form, space, ("acquire", "cv")), listed.items(count)
@@ -60,7 +71,7 @@ def _load(name: str, form: Form) -> None:
             for number, target in enumerate(targets):
                 target.write(load(host + number * type.size, type).spread())
             end()
-    hosts = form.locate(space, address.address(), count * type.size, writes=False)
+    hosts = form.locate(space, tagged(address.address()), count * type.size, writes=False)
     with when(_lie_in_a_row(form, hosts, count * type.size)):
         row = load(hosts[0], type, count * LANES)
         for number, target in enumerate(targets):
@@ -97,9 +108,10 @@ def _store(form: Form) -> None:
 
 
 def _convert_address(form: Form) -> None:
+    tagged = _tagger(form)
     to_space, space, type = form.flag("to"), form.space(), form.type(("u32", "u64"))
     if space not in _WINDOWS:
-        form.apply(lambda a: a, type)
+        form.apply(tagged, type)
     else:
         form.apply(lambda a: a & 0xFFFFFFFF | (0 if to_space else _WINDOWS[space]), type)
 

@@ -76,6 +76,12 @@ def test_a_failed_assertion_gives_its_text(run_lines):
         run_lines(body, outside=text_of("why", "n > 0"))
 
 
+def test_a_parameters_address_may_pass_through_32_bits(run_lines):
+    body = """mov.b32 %r0, p0; cvt.u64.u32 %d0, %r0; cvta.param.u64 %d0, %d0; ld.u64 %d1, [%d0];
+    ld.param.u64 %d2, [%r0]; st.global.u32 [%d1], 5; st.global.u32 [%d2+4], 6;"""
+    assert run_lines(body)[:3].tolist() == [5, 6, 0]
+
+
 def test_printed_text_comes_by_block(run_lines, capsys):
     body = """{ .local .align 8 .b8 l[16]; .param .b64 f; .param .b64 v; .param .b32 r;
     st.local.u32 [l], %b; st.local.f64 [l+8], 0.25; mov.u64 %d0, text; cvta.local.u64 %d1, l;
