@@ -67,7 +67,6 @@ class _SimulatedGpu:
                 values,
                 shared_bytes=shared_bytes,
                 reachable=allocations(),
-                assembler=module.assembler,
             )
         except (KernelError, KeyboardInterrupt):
             cupy.Stream.ptr -= 1  # the old stream's workspace may hold locks that were never released

@@ -5,14 +5,17 @@ import time
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Integral
+from typing import Any, Literal, TypeAlias
 
 from zeroulp.conformance.observe.simulated.progress import progress
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.float_mode import in_default_mode
 from zeroulp.simulator.ptx.arguments import Argument, Buffer
 from zeroulp.simulator.ptx.kernels import Kernel
+
+Autotune: TypeAlias = Literal["first", "all"] | Mapping[str, Any]
 
 
 class UncertainBitsWarning(UserWarning):
@@ -62,12 +65,11 @@ class Session:
         shared_bytes: int = 0,
         cluster: Sequence[int] = (),
         reachable: Sequence[Buffer] = (),
-        assembler: str = "",
         configuration: Mapping[str, object] | None = None,
     ) -> None:
-        """Run a kernel as `Kernel.launch` does. `assembler` and `configuration` only go into the record."""
+        """Run a kernel as `Kernel.launch` does. `configuration` only goes into the record."""
         __tracebackhide__ = True
-        self._warn_of_doubts(kernel)
+        self._warn(kernel.name, kernel.doubts)
         started, failure = time.perf_counter(), None
         try:
             with progress(kernel.name) as show:
@@ -91,7 +93,7 @@ class Session:
                     grid=tuple(grid),
                     block=tuple(block),
                     target=kernel.target,
-                    assembler=assembler,
+                    assembler=kernel.assembler,
                     configuration=dict(configuration or {}),
                     seconds=time.perf_counter() - started,
                     doubts=kernel.doubts,
@@ -99,12 +101,17 @@ class Session:
                 )
                 self.launches.append(record)
 
-    def _warn_of_doubts(self, kernel: Kernel) -> None:
-        if kernel.doubts and (kernel.name, kernel.doubts) not in self._warned:
-            message = f"{kernel.name:.80} may not give a GPU's bits. {' '.join(kernel.doubts)}"
+    def doubt_last_launch(self, doubt: str) -> None:
+        last = self.launches[-1]
+        self.launches[-1] = replace(last, doubts=(*last.doubts, doubt))
+        self._warn(last.kernel, (doubt,))
+
+    def _warn(self, kernel: str, doubts: tuple[str, ...]) -> None:
+        if doubts and (kernel, doubts) not in self._warned:
+            message = f"{kernel:.80} may not give a GPU's bits. {' '.join(doubts)}"
             warnings.warn(message, UncertainBitsWarning, stacklevel=_callers_level())
             # Only now: where warnings are errors, every launch must raise.
-            self._warned.add((kernel.name, kernel.doubts))
+            self._warned.add((kernel, doubts))
 
 
 def _callers_level() -> int:
