@@ -38,7 +38,15 @@ def bench(keyword: str | None, plot: Path | None, force: bool, *, quiet: bool) -
 def _row(m: Measurement) -> list[str]:
     peer = ratio = ""
     if m.ours and m.peer:
-        speed_up = m.peer / m.ours if m.unit == "µs" else m.ours / m.peer
+        speed_up = m.peer / m.ours if m.unit in ("µs", "s") else m.ours / m.peer
         peer, ratio = f"{m.peer:.4g}", f"{speed_up:.3g}×"
     against = f"{m.peer_name or m.note}; {m.hardware}"
-    return [m.name, m.unit, f"{m.ours:.4g}", peer, ratio, str(m.mismatches), against]
+    return [
+        m.name,
+        m.unit,
+        f"{m.ours:.4g}",
+        peer,
+        ratio,
+        "" if m.mismatches is None else str(m.mismatches),
+        against,
+    ]
