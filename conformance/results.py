@@ -22,7 +22,7 @@ SPECIAL_LABELS = {
 """The kinds of mismatch that have no distance, each with its label in a histogram of ULPs."""
 
 Status = Literal["exact", "differs", "stale", "not run", "error"]
-Source = Literal["gpu", "recorded", "capture"]
+Source = Literal["gpu", "recorded", "simulated", "capture"]
 
 # What drawing relies on. msgspec holds a file to these limits as it reads it.
 Count = Annotated[int, Meta(ge=0, le=sys.maxsize)]
@@ -128,7 +128,7 @@ class Result:
     place: list[str] = field(default_factory=list)
     """The pattern of the mismatches, in words."""
     message: str = ""
-    """Why there is no verdict: for the statuses stale, not run and error."""
+    """Why no bits were compared: for stale, not run and error, and where a simulated kernel was stopped."""
     about: str = ""
     params: dict[str, Any] = field(default_factory=dict)
     oracle: str | None = None

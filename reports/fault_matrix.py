@@ -150,7 +150,9 @@ def fault_matrix(matrix: FaultMatrix) -> bytes:
         _draw_cell(axes, mark, left, top, 28)
         _write(axes, left + 33, top + _ROW / 2, meaning, size=10.5)
         left += 60 + 5.6 * len(meaning)
-    _write(axes, 8, top + _ROW + 14, _FOOTNOTE, size=10.5, color=GREY)
+    is_simulated = any(fault.device == "simulated" for fault in matrix.faults)
+    footnote = f"Simulated on a CPU. {_FOOTNOTE}" if is_simulated else _FOOTNOTE
+    _write(axes, 8, top + _ROW + 14, footnote, size=10.5, color=GREY)
     return png(axes)
 
 

@@ -16,6 +16,7 @@ _UNFINISHED: dict[Status, str] = {"stale": "stale", "not run": "not run", "error
 _SOURCES = {
     "gpu": "{cases} ran live on {card}.",
     "recorded": "{cases} replayed from recordings made on {card}; no kernel ran here for that.",
+    "simulated": "{cases} ran on the CPU, on {card}; no GPU ran a kernel for that.",
     "capture": "{cases} read from capture files, made on {card}.",
 }
 _SPECIAL = {
@@ -58,6 +59,9 @@ def verdict(results: Sequence[Result]) -> str:
     if statuses["exact"] == len(results):
         return f"Exact: 0 differing bits in {count(elements, 'element')} of {cases}"
     rest = [f"{statuses[status]} {words}" for status, words in _UNFINISHED.items() if statuses[status]]
+    if stopped := sum(result.status == "differs" and bool(result.message) for result in results):
+        rest.insert(0, f"{stopped} stopped for a broken rule")
+        statuses["differs"] -= stopped
     if not statuses["differs"]:
         return f"Not a pass: of {cases}, {statuses['exact']} exact, {', '.join(rest)}"
     mismatches = sum(result.mismatches for result in results)
@@ -94,7 +98,7 @@ def _label(cause: Cause) -> str:
 
 def describe(result: Result, values: int | None = None) -> list[str]:
     """The lines that say what is wrong with a result, with at most so many of its differing values."""
-    lines = [result.message] if result.message else _mismatches(result, values)
+    lines = [result.message, *_findings(result)] if result.message else _mismatches(result, values)
     if result.command:
         lines.append(f"repeat: {result.command}")
     if result.capture:
@@ -102,10 +106,14 @@ def describe(result: Result, values: int | None = None) -> list[str]:
     return [printable(line) for line in lines]
 
 
+def _findings(result: Result) -> list[str]:
+    return [f"{label}: {sentence}" for label, sentence in findings(result)]
+
+
 def _mismatches(result: Result, values: int | None) -> list[str]:
     model = with_params(str(result.model), result.params)
     lines = [f"{result.mismatches:,} of {count(result.elements, 'element')} differ from {model}"]
-    lines += [f"{label}: {sentence}" for label, sentence in findings(result)]
+    lines += _findings(result)
     for tensor in result.tensors:
         if tensor.mismatches > 1:
             distances = ", ".join(f"{label}: {n:,}" for label, n in tensor.ulp_histogram.items() if n)

@@ -24,10 +24,14 @@ class DeviceChoice(StrEnum):
     auto = "auto"
     gpu = "gpu"
     recorded = "recorded"
+    simulated = "simulated"
 
 
 Keyword = Annotated[
     str | None, typer.Option("-k", metavar="EXPR", help="Only names that match, e.g. 'ragged and not f32'.")
+]
+Device = Annotated[
+    DeviceChoice, typer.Option(help="auto runs live where it can. simulated runs the kernels on the CPU.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object instead of text.")]
 OracleName = Annotated[
@@ -98,7 +102,7 @@ def _root(
 @app.command(cls=withdrawing(REPORT))
 def run(
     keyword: Keyword = None,
-    device: Annotated[DeviceChoice, typer.Option(help="auto runs live where it can.")] = DeviceChoice.auto,
+    device: Device = DeviceChoice.auto,
     out: Annotated[Path, typer.Option(metavar="DIR", help=_REPORT_HELP)] = Path("zeroulp-report"),
     recordings: RecordingsDir = None,
     oracle: OracleName = "auto",
@@ -229,7 +233,7 @@ def report(
 @app.command(cls=withdrawing(FAULTS))
 def faults(
     keyword: Keyword = None,
-    device: Annotated[DeviceChoice, typer.Option(help="auto runs live where it can.")] = DeviceChoice.auto,
+    device: Device = DeviceChoice.auto,
     out: Annotated[Path, typer.Option(metavar="DIR", help="For the matrix.")] = Path("zeroulp-report"),
     recordings: RecordingsDir = None,
     record: Annotated[bool, typer.Option("--record", help="Run on the GPU, and store recordings.")] = False,

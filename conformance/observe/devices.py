@@ -1,37 +1,26 @@
-"""Running our cases live, on the GPU or through a library, and the choice between that and a recording."""
+"""Running our cases live, on the GPU or through a library, and the choice among all the devices."""
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import ClassVar
 
 import numpy as np
 
 from zeroulp.conformance.files import make_folder
-from zeroulp.conformance.observe.cases import Case, Tensors
-from zeroulp.conformance.observe.harness import Harness
+from zeroulp.conformance.observe.cases import Case
 from zeroulp.conformance.observe.host import from_numpy, to_numpy
+from zeroulp.conformance.observe.launching import launch_once, under_each_poison
 from zeroulp.conformance.observe.libraries import watching
 from zeroulp.conformance.observe.libraries.calls import LibraryCall
-from zeroulp.conformance.observe.observations import Device, NoObservation, Observation, unrepeatable
+from zeroulp.conformance.observe.observations import Device, NoObservation, Observation
 from zeroulp.conformance.observe.recordings import SHIPPED_RECORDINGS, Recordings
-from zeroulp.conformance.results import Cause, Source
+from zeroulp.conformance.results import Source
 from zeroulp.device.compiler import Kernel, compiler_version
 from zeroulp.device.errors import DeviceUnavailable
 from zeroulp.device.machine import driver_version, find_gpu, require_hopper
 from zeroulp.device.runtime import for_gpu
 from zeroulp.simulator.errors import InputError
-
-_POISONS = (0xA5, 0x5A)  # an element that nothing wrote cannot be right under both
-
-
-def launch_once(case: Case, inputs: Tensors, poison: int = _POISONS[0]) -> tuple[Tensors, list[str]]:
-    """Run one of our kernels. Gives its outputs, and the names of those that it wrote outside of."""
-    harness = Harness(poison)
-    try:
-        case.launch(harness, inputs)
-        return harness.collect()
-    except (RuntimeError, MemoryError) as error:  # CuPy's and CUDA's errors
-        raise NoObservation("error", f"the launch failed: {error}") from error
 
 
 class LiveGpu:
@@ -50,12 +39,7 @@ class LiveGpu:
     def observe(self, case: Case) -> Observation:
         assert isinstance(case.kernel, Kernel)
         origin, inputs = _origin(self, case), case.inputs()
-        (outputs, damaged), (again, damaged_again) = (launch_once(case, inputs, x) for x in _POISONS)
-        defects = [
-            Cause("guard", f"the kernel wrote outside {name}", proved=True)
-            for name in sorted({*damaged, *damaged_again})
-        ]
-        defects += unrepeatable(outputs, again)
+        outputs, defects = under_each_poison(partial(launch_once, case, inputs))
         return Observation(inputs, outputs, origin, defects, flags=for_gpu(case.kernel, self._gpu).flags)
 
 
@@ -99,9 +83,10 @@ class _Recorder:
 
 
 class DeviceChoice:
-    """`choice` is gpu, recorded, or auto: live where this machine can, and from recordings where not.
+    """`choice` is gpu, recorded, simulated, or auto: live where this machine can, and else from recordings.
 
     PyTorch and Triton are never required, so even with gpu their cases are replayed where they cannot run.
+    With simulated they always are.
     """
 
     def __init__(self, choice: str, recordings: Path | None = None, record: bool = False) -> None:
@@ -112,7 +97,12 @@ class DeviceChoice:
         """Why cases were replayed instead of run."""
         self._choice, self._is_recording = choice, record
         self._gpu: LiveGpu | None = None
-        if choice != "recorded":
+        self._simulation: Device[Case] | None = None
+        if choice == "simulated":
+            from zeroulp.conformance.observe.simulated.cases import Simulation  # the executor is slow to load
+
+            self._simulation = Simulation()
+        elif choice != "recorded":
             try:
                 self._gpu = LiveGpu()
             except DeviceUnavailable as error:
@@ -124,6 +114,11 @@ class DeviceChoice:
 
     def for_case(self, case: Case) -> Device[Case]:
         is_library = isinstance(case.kernel, LibraryCall)
+        if self._simulation and is_library:
+            self._note_replay("a library picks its own kernel, which it does only on a GPU")
+            return self.recordings
+        if self._simulation:
+            return self._simulation
         live = LiveLibrary() if is_library else self._gpu
         if live is None or self._choice == "recorded":
             return self.recordings
@@ -137,6 +132,6 @@ class DeviceChoice:
                 return self.recordings
         return live
 
-    def _note_replay(self, reason: DeviceUnavailable) -> None:
+    def _note_replay(self, reason: DeviceUnavailable | str) -> None:
         if (note := f"Replayed because {reason}.") not in self.notes:
             self.notes.append(note)

@@ -7,6 +7,7 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from zeroulp.conformance.results import Cause, Source, Status
+from zeroulp.simulator.errors import KernelError
 from zeroulp.simulator.formats import Array, bits
 
 _Case = TypeVar("_Case", contravariant=True)
@@ -23,16 +24,27 @@ class Observation:
     """What a library chose for itself, as parameters of the model."""
     flags: tuple[str, ...] = ()
     """Those with which a live run compiled a kernel of ours."""
+    notes: list[str] = field(default_factory=list)
+    """Why a simulation's bits may not be a GPU's."""
 
 
 @dataclass(eq=False)
 class NoObservation(Exception):
     status: Status
     message: str
+    causes: list[Cause] = field(default_factory=list)
+
+
+class BrokenRule(NoObservation):
+    """A simulated kernel was stopped. That fails its case, as differing bits would."""
+
+    def __init__(self, error: KernelError) -> None:
+        cause = Cause(error.kind, " ".join(str(error).split()), proved=True)
+        super().__init__("differs", f"the simulated kernel broke a rule: {error.kind}", [cause])
 
 
 class Device(Protocol[_Case]):
-    """Anything that gives a case's outputs: a GPU, a library, a user's kernel, or their recordings."""
+    """Anything that gives a case's outputs: a GPU, a library, a user's kernel, a recording, the executor."""
 
     @property
     def source(self) -> Source: ...

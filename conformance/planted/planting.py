@@ -1,4 +1,4 @@
-"""Running a kernel with a fault in it, live or from a recording, and asking each check whether it notices."""
+"""Running a kernel with a fault in it, on any device, and asking each check whether it notices."""
 
 import multiprocessing
 import tempfile
@@ -10,7 +10,7 @@ from pathlib import Path
 
 from zeroulp.conformance.observe.cases import Case
 from zeroulp.conformance.observe.devices import LiveGpu
-from zeroulp.conformance.observe.observations import Device, NoObservation, Observation
+from zeroulp.conformance.observe.observations import BrokenRule, Device, NoObservation, Observation
 from zeroulp.conformance.observe.recordings import Recordings
 from zeroulp.conformance.planted.edits import FAULTS, Fault
 from zeroulp.conformance.planted.everyday import EVERYDAY, Everyday
@@ -119,6 +119,12 @@ def observe_live(
         yield seen
 
 
+def observe_simulated(planted: Planted) -> list[Observation] | NoObservation:
+    from zeroulp.conformance.observe.simulated.cases import Simulation  # the executor is slow to load
+
+    return observe_cases(planted, Simulation(lambda x: EditedKernel(**asdict(x), fault=planted.fault)))
+
+
 def _tolerances(planted: Planted, seen: Sequence[Observation]) -> dict[str, bool]:
     """Whether each check that applies rejects the output."""
     verdicts: dict[str, bool] = {}
@@ -158,6 +164,8 @@ def assess(
     """Say whether our comparison catches a fault and names it, and which tolerances reject it."""
     fault = planted.fault
     entry = FaultResult(planted.name, planted.kernel, fault.about, fault.kind, "survived", source)
+    if isinstance(seen, BrokenRule):
+        return replace(entry, status="caught", message=seen.message, causes=seen.causes)
     if isinstance(seen, NoObservation):
         return replace(entry, status=seen.status, message=seen.message)
     entry = replace(entry, origin=seen[0].origin, checks=_tolerances(planted, seen))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from zeroulp.conformance.observe.cases import Case, Tensors
-from zeroulp.conformance.observe.devices import launch_once
+from zeroulp.conformance.observe.launching import launch_once
 from zeroulp.conformance.suites.steps import FP8_PAIRS, Probe, case_of
 from zeroulp.device.machine import Gpu
 from zeroulp.simulator.architectures import ARCHITECTURES, CAPABILITIES

@@ -18,6 +18,10 @@ from zeroulp.simulator.oracles import Oracle
 
 Keep = Callable[[Result, Capture], Result]
 """Saves a failure's capture, and gives the result with where it went."""
+_SAMPLE_ONLY = {
+    "recorded": "A recording holds a sample. Only a live run covers every input.",
+    "simulated": "A sample was simulated. Only a live run covers every input.",
+}
 
 
 @in_default_mode
@@ -30,11 +34,11 @@ def run_case(case: Case, device: Device[Case], oracle: Oracle, keep: Keep | None
         problem = case.problem(seen.inputs) if case.problem else None
         result = _judged(replace(result, params=dict(case.params)), case, problem, seen, oracle)
     except NoObservation as missing:
-        return replace(result, status=missing.status, message=missing.message)
+        return replace(result, status=missing.status, message=missing.message, causes=missing.causes)
     if case.exhaustive and device.source == "gpu":
         result = _with_parts(result, case.exhaustive(oracle))
     elif case.exhaustive:
-        result = replace(result, notes=["A recording holds a sample. Only a live run covers every input."])
+        result = replace(result, notes=[*result.notes, _SAMPLE_ONLY[device.source]])
     if case.float64:
         first = result.tensors[0].tensor
         profile = error_profile(first, seen.outputs[first], case.float64(seen.inputs))
@@ -66,7 +70,7 @@ def _judged(
     cause = None
     if isinstance(case.kernel, LibraryCall):
         cause = Cause("unmodelled", unmodelled(seen.origin.get("kernels", "a kernel")), False, legal=True)
-    heading = replace(heading, origin=seen.origin, causes=seen.defects)
+    heading = replace(heading, origin=seen.origin, causes=seen.defects, notes=seen.notes)
     return judge(heading, Expectation(predict, problem, case.tile), read_outputs, oracle, known_cause=cause)
 
 

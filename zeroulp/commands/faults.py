@@ -8,7 +8,14 @@ from zeroulp.conformance.files import write_atomically
 from zeroulp.conformance.observe.cases import select
 from zeroulp.conformance.observe.devices import DeviceChoice
 from zeroulp.conformance.observe.recordings import Recordings
-from zeroulp.conformance.planted.planting import all_planted, assess, controls, observe_cases, observe_live
+from zeroulp.conformance.planted.planting import (
+    all_planted,
+    assess,
+    controls,
+    observe_cases,
+    observe_live,
+    observe_simulated,
+)
 from zeroulp.conformance.planted.tolerances import TOLERANCES
 from zeroulp.conformance.results import Check, FaultMatrix, FaultResult, as_dict
 from zeroulp.conformance.results_file import to_json
@@ -26,8 +33,8 @@ _REASONS = {"survived": "no case provokes it; add one that does", "differs": "th
 def faults(
     keyword: str | None, device: str, out: Path, recordings: Path | None, record: bool, *, quiet: bool
 ) -> Outcome:
-    if record and device == "recorded":
-        raise InputError("--record needs the GPU; leave out --device recorded")
+    if record and device in ("recorded", "simulated"):
+        raise InputError(f"--record needs the GPU; leave out --device {device}")
     chosen, oracle = select(all_planted(), keyword, "fault"), get_oracle()
     devices = DeviceChoice("gpu" if record else device, recordings, record)
     source, folder = (
@@ -38,6 +45,8 @@ def faults(
     planted, entries = [*controls(chosen), *chosen], []
     if source == "gpu":
         observations = observe_live(planted, folder if record else None, oracle.threads)
+    elif source == "simulated":
+        observations = (observe_simulated(one) for one in planted)
     else:
         observations = (observe_cases(one, folder) for one in planted)
     with terminal.progress() as show:

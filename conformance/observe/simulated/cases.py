@@ -1,0 +1,45 @@
+"""Our own cases, run by their launchers on a simulated GPU."""
+
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+from zeroulp.conformance.observe.cases import Case, Tensors
+from zeroulp.conformance.observe.launching import POISONS, launch_once, under_each_poison
+from zeroulp.conformance.observe.observations import NoObservation, Observation
+from zeroulp.conformance.observe.simulated.compiling import compiler
+from zeroulp.conformance.observe.simulated.gpu import H100, Edit, simulated_gpu, unedited
+from zeroulp.conformance.observe.simulated.session import Session, UncertainBitsWarning, opened
+from zeroulp.conformance.results import Source
+from zeroulp.simulator.ptx.syntax import PtxError
+
+
+@dataclass(frozen=True)
+class Simulation:
+    """The second launch has another order of warps and blocks, as well as another poison."""
+
+    edit: Edit = unedited
+    compiler: str = field(default_factory=compiler)
+    source: ClassVar[Source] = "simulated"
+
+    def observe(self, case: Case) -> Observation:
+        inputs, sessions = case.inputs(), {poison: Session(seed) for seed, poison in enumerate(POISONS)}
+
+        def launch(poison: int) -> tuple[Tensors, list[str]]:
+            with opened(sessions[poison]), simulated_gpu(self.edit):
+                return launch_once(case, inputs, poison)
+
+        try:
+            with warnings.catch_warnings(action="ignore", category=UncertainBitsWarning):  # they become notes
+                outputs, defects = under_each_poison(launch)
+        except PtxError as error:
+            raise NoObservation("error", str(error)) from None
+        origin = {"gpu": H100.name, "compiler": self.compiler}
+        return Observation(inputs, outputs, origin, defects, notes=doubts_of(sessions.values()))
+
+
+def doubts_of(sessions: Iterable[Session]) -> list[str]:
+    """Why the bits of their launches may not be a GPU's."""
+    launches = (launch for session in sessions for launch in session.launches)
+    return list(dict.fromkeys(f"{x.kernel:.80}: {doubt}" for x in launches for doubt in x.doubts))
