@@ -67,7 +67,8 @@ def _words(step: _Entry) -> str:
     ]
     suffix = "" if step.get("format", "f32") == "f32" else f".{step['format']}"
     name = f"{op}{suffix} {step.get('lane', '')}"
-    return f"{name:16}{_FORMULAS.get(op, '{}').format(*operands)}"
+    formula = _FORMULAS[op].format(*operands) if op in _FORMULAS else " / ".join(operands)
+    return f"{name.rstrip():15} {formula}"
 
 
 def _mma_words(step: _Entry) -> str:

@@ -4,8 +4,19 @@ from zeroulp.simulator.float_mode import default_mode
 
 with default_mode():
     from zeroulp.simulator.arithmetic.float32 import add, fma, mul
+    from zeroulp.simulator.arithmetic.half import ex2_16, tanh16
     from zeroulp.simulator.arithmetic.logarithms import lg2, logf
-    from zeroulp.simulator.arithmetic.special_functions import ex2, exp2f, expf, rcp
+    from zeroulp.simulator.arithmetic.special_functions import (
+        div_approx,
+        div_full,
+        ex2,
+        exp2f,
+        expf,
+        rcp,
+        rsqrt,
+        sqrt,
+    )
+    from zeroulp.simulator.arithmetic.trigonometry import cos, sin, tanh
     from zeroulp.simulator.errors import InputError
     from zeroulp.simulator.formats import FORMATS, Format, pack_nibbles, round_to, unpack_nibbles
     from zeroulp.simulator.layouts.attention import paged_cache, simt_attention
@@ -63,8 +74,12 @@ __all__ = [
     "bank_conflicts",
     "chain",
     "convert",
+    "cos",
     "dequantize_kv",
+    "div_approx",
+    "div_full",
     "ex2",
+    "ex2_16",
     "exp2f",
     "expf",
     "fma",
@@ -91,11 +106,16 @@ __all__ = [
     "rcp",
     "register_model",
     "round_to",
+    "rsqrt",
     "sfu",
     "sglang_gemm_int8",
     "simt_attention",
+    "sin",
+    "sqrt",
     "stmatrix",
     "swizzle",
+    "tanh",
+    "tanh16",
     "threadblock_swizzle",
     "torch_flash_attention",
     "torch_int_mm",

@@ -67,7 +67,7 @@ def as_float32(name: str, x: ArrayLike) -> Array:
         return x
     if x.dtype.kind in "iub" or not (x.dtype.kind == "f" or find_format(x.dtype)):
         raise InputError(f"{name} is {type_name(x)}, but must be f32; view or convert it first")
-    with np.errstate(over="ignore"):
+    with np.errstate(over="ignore", invalid="ignore"):  # invalid: signalling NaNs
         narrow = widen(x).astype(np.float32)
     if not np.array_equal(narrow, widen(x), equal_nan=True):
         raise InputError(f"{name} holds values that f32 cannot; pass the f32 values that the kernel read")

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from zeroulp.simulator import formats
 from zeroulp.simulator.architectures import TensorCore
-from zeroulp.simulator.arithmetic import float32, half, int8_sums, special_functions, tensor_core
+from zeroulp.simulator.arithmetic import float32, half, int8_sums, sfu_operations, tensor_core
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.float_mode import in_default_mode
 from zeroulp.simulator.formats import Array, Format
@@ -18,6 +18,10 @@ from zeroulp.simulator.formats import Array, Format
 
 class _Fma(Protocol):
     def __call__(self, a: ArrayLike, b: ArrayLike, c: ArrayLike, *, ftz: bool = False) -> Array: ...
+
+
+class _Sfu(Protocol):
+    def __call__(self, op: sfu_operations.Op, x: ArrayLike, divisor: ArrayLike | None = None) -> Array: ...
 
 
 @dataclass(frozen=True)
@@ -28,7 +32,7 @@ class Oracle:
     chain: Callable[[Array, Array, Array | None, TensorCore], Array]
     fma: _Fma
     fma16: Callable[[ArrayLike, ArrayLike, ArrayLike, Format], Array]
-    sfu: Callable[[special_functions.Op, Array], Array]
+    sfu: _Sfu
     tile: tuple[int, int]
     """The rows and columns that one call takes, sized for the cache. No bit depends on it."""
     threads: int = 1
@@ -88,9 +92,7 @@ def get_oracle(name: "str | Oracle" = "auto") -> Oracle:
     if isinstance(name, Oracle):
         return name
     if name == "numpy":
-        return Oracle(
-            "numpy", tensor_core.chain, float32.fma, half.fma16, special_functions.evaluate, (64, 256)
-        )
+        return Oracle("numpy", tensor_core.chain, float32.fma, half.fma16, sfu_operations.evaluate, (64, 256))
     if name in ("auto", "cpu"):
         from zeroulp.simulator.fast import chain as fast  # Numba is slow to import
         from zeroulp.simulator.fast import fma as fast_fma

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from zeroulp.simulator.architectures import TensorCore
-from zeroulp.simulator.arithmetic import float32, half, int8_sums, special_functions, tensor_core
+from zeroulp.simulator.arithmetic import float32, half, int8_sums, sfu_operations, tensor_core
 from zeroulp.simulator.formats import Array, Format, exponents, type_name, widen
 from zeroulp.simulator.oracles import Oracle, get_oracle
 
@@ -96,8 +96,9 @@ class Log:
     def _fma16(self, a: ArrayLike, b: ArrayLike, c: ArrayLike, fmt: Format) -> Array:
         return self._arithmetic(half.fma16(a, b, c, fmt), a, b, c, format=fmt.name, ftz=False)
 
-    def _sfu(self, op: special_functions.Op, x: Array) -> Array:
-        return self._elementwise(op, special_functions.evaluate(op, x), [x])
+    def _sfu(self, op: sfu_operations.Op, x: ArrayLike, divisor: ArrayLike | None = None) -> Array:
+        operands = [x] if divisor is None else [x, divisor]
+        return self._elementwise(op, sfu_operations.evaluate(op, x, divisor), operands)
 
     def _arithmetic(self, result: Array, a: ArrayLike, b: ArrayLike, c: ArrayLike, **details: Any) -> Array:
         """Models spell a product as an fma with the literal -0, and a sum as one with the literal 1."""

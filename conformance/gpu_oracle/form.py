@@ -11,6 +11,7 @@ from zeroulp.conformance.gpu_oracle import arrays, instructions
 from zeroulp.conformance.gpu_oracle.arrays import GpuArray
 from zeroulp.device.errors import DeviceUnavailable
 from zeroulp.device.machine import import_cupy
+from zeroulp.simulator.arithmetic.sfu_operations import Op
 from zeroulp.simulator.formats import Array
 from zeroulp.simulator.oracles import Oracle, tiles_of
 
@@ -28,13 +29,16 @@ class GpuOracle(Oracle):
             on_gpu = any(isinstance(x, GpuArray) for x in (a, b, c))
             return instructions.fma(a, b, c, ftz=ftz) if on_gpu else cpu.fma(a, b, c, ftz=ftz)
 
+        def sfu(op: Op, x: Any, divisor: Any = None) -> Array:
+            return cpu.sfu(op, np.asarray(x), None if divisor is None else np.asarray(divisor))
+
         own: dict[str, Any] = {
             "take": arrays.take,
             "chain": instructions.chain,
             "exact_sums": instructions.exact_sums,
             "fma": fma,
             "round_to": instructions.round_to,
-            "sfu": lambda op, x: cpu.sfu(op, np.asarray(x)),
+            "sfu": sfu,
         }
         return cls("gpu", fma16=cpu.fma16, tile=(_LARGEST_TILE, _LARGEST_TILE), threads=cpu.threads, **own)
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import get_args
+from typing import Literal, get_args
 
 import numpy as np
 
@@ -14,12 +14,13 @@ from zeroulp.conformance.observe.harness import Harness
 from zeroulp.conformance.results import Result
 from zeroulp.device.machine import find_gpu, import_cupy
 from zeroulp.device.probes import mma
-from zeroulp.simulator.arithmetic.special_functions import Op
 from zeroulp.simulator.formats import F32, Array, bits
 from zeroulp.simulator.models.elementwise.sfu import sfu, sfu_float64
 from zeroulp.simulator.oracles import Oracle
 
-OPS: tuple[Op, ...] = get_args(Op)  # in the order in which the probe gives them
+Op = Literal["ex2.approx.ftz", "rcp.approx.ftz", "exp2f", "expf", "lg2.approx.ftz", "logf"]
+"""Those that the probe gives, in its order."""
+OPS: tuple[Op, ...] = get_args(Op)
 _PART = 1 << 21
 
 

@@ -12,6 +12,7 @@ from zeroulp.simulator.formats import F32, Array
 
 SMALLEST_NORMAL = 2.0**-126
 NAN = np.uint32(F32.nan_code or 0).view(np.float32)
+FLOAT32_BITS_OF_FLOAT64 = -1 << 29
 
 # Halfway between 2^-126 and the 24-bit value below it. The tie itself goes up, to the even neighbour.
 _FLUSH_BELOW = SMALLEST_NORMAL * (1 - 2.0**-25)
@@ -38,6 +39,16 @@ def add(a: ArrayLike, b: ArrayLike, *, ftz: bool = False) -> Array:
 def mul(a: ArrayLike, b: ArrayLike, *, ftz: bool = False) -> Array:
     """`mul.rn.f32`."""
     return fma(a, b, -0.0, ftz=ftz)  # adding -0 changes nothing, not even the sign of a zero
+
+
+def is_tiny(x: ArrayLike) -> Array:
+    """Whether a float32 is zero or subnormal."""
+    return np.asarray(np.abs(np.asarray(x, np.float32)) < SMALLEST_NORMAL)
+
+
+def cut_to_float32(x: Array) -> Array:
+    """Float64 values, cut toward zero to 24 bits."""
+    return (np.asarray(x).view(np.int64) & FLOAT32_BITS_OF_FLOAT64).view(np.float64).astype(np.float32)
 
 
 def _flush(x: Array, below: float) -> Array:

@@ -1,12 +1,10 @@
 """The GPU's logarithms: the `lg2.approx` instruction, and CUDA's `logf`, which does not use it."""
 
-from functools import cache
-from pathlib import Path
-
 import numpy as np
 from numpy.typing import ArrayLike
 
-from zeroulp.simulator.arithmetic.float32 import NAN, SMALLEST_NORMAL, add, fma, mul
+from zeroulp.simulator.arithmetic.float32 import NAN, SMALLEST_NORMAL, add, cut_to_float32, fma, is_tiny, mul
+from zeroulp.simulator.arithmetic.sfu_tables import FRACTION, LG2_FRACTION_BITS, table
 from zeroulp.simulator.float_mode import in_default_mode
 from zeroulp.simulator.formats import Array
 
@@ -25,30 +23,22 @@ LOG1P_TERMS = np.array(
     ],
     np.uint32,
 ).view(np.float32)
-_TWO_THIRDS, _FRACTION, _FIXED_BITS = 0x3F2AAAAB, 0x7FFFFF, 36
-
-
-@cache
-def lg2_table() -> Array:
-    """log2 of each value in [1, 2), in fixed point: 64 parabolas, with a squarer that drops low terms.
-
-    The coefficients and the squares are fitted to an H100's results, all of which they give.
-    """
-    with np.load(Path(__file__).parent / "tables" / "lg2.npz") as stored:
-        c0, c1, c2 = (stored[name].astype(np.int64)[:, None] for name in ("constant", "linear", "quadratic"))
-        squares = np.cumsum(stored["square_steps"], dtype=np.int64)
-    return np.asarray(c0 + c1 * np.arange(len(squares)) - c2 * squares >> 2).ravel()
+_TWO_THIRDS = 0x3F2AAAAB
 
 
 @in_default_mode
-def lg2(x: ArrayLike) -> Array:
-    """`lg2.approx.ftz.f32`. The exponent joins the table's fraction, and the sum is cut toward zero."""
+def lg2(x: ArrayLike, *, ftz: bool = True) -> Array:
+    """`lg2.approx.ftz.f32`. The exponent joins the table's fraction, and the sum is cut toward zero.
+
+    Without `ftz` a subnormal gives lg2(x·2^24) − 24.
+    """
     x = np.asarray(x, np.float32)
+    if not ftz:
+        return np.where(is_tiny(x), add(lg2(mul(x, 2.0**24)), -24.0), lg2(x))
     code = x.view(np.int32).astype(np.int64)
-    fixed = ((code >> 23) - 127 << _FIXED_BITS) + lg2_table()[code & _FRACTION]
-    exact = np.where(fixed < 0, fixed + 1, fixed) * 2.0**-_FIXED_BITS  # ones' complement
-    cut = (np.asarray(exact).view(np.int64) & -1 << 29).view(np.float64).astype(np.float32)
-    return _with_special_cases(x, np.where(x == 1, np.float32(0), cut), np.abs(x) < SMALLEST_NORMAL)
+    fixed = ((code >> 23) - 127 << LG2_FRACTION_BITS) + table("lg2")[code & FRACTION]
+    exact = np.where(fixed < 0, fixed + 1, fixed) * 2.0**-LG2_FRACTION_BITS  # ones' complement
+    return _with_special_cases(x, np.where(x == 1, np.float32(0), cut_to_float32(exact)), is_tiny(x))
 
 
 @in_default_mode

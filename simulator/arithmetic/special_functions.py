@@ -1,83 +1,54 @@
-"""The special function unit. Its tables are measurements; with the rules here they give all 2^32 results."""
+"""Powers, reciprocals, roots and divisions. With the tables, the rules here give all 2^32 results of an H100.
 
-import io
-from collections.abc import Mapping
-from functools import cache
-from pathlib import Path
-from typing import Any, Literal, get_args
+The unit itself flushes subnormals. A form without `.ftz` scales them into range first, and the result back.
+Every NaN result is 0x7fffffff.
+"""
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from zeroulp.simulator.arithmetic.float32 import NAN, fma, mul
-from zeroulp.simulator.arithmetic.logarithms import lg2, logf
+from zeroulp.simulator.arithmetic.float32 import NAN, fma, is_tiny, mul
+from zeroulp.simulator.arithmetic.sfu_tables import FRACTION, ONE_BINADE, table
 from zeroulp.simulator.float_mode import in_default_mode
 from zeroulp.simulator.formats import Array
-
-Op = Literal["ex2.approx.ftz", "rcp.approx.ftz", "exp2f", "expf", "lg2.approx.ftz", "logf"]
 
 LOG2_E_HIGH, LOG2_E_LOW, LOG2_E_OVER_252 = np.array([0x3FB8AA3B, 0x32A57060, 0x3BBB989D], np.uint32).view(
     np.float32
 )
-TABLES = Path(__file__).parent / "tables" / "sfu.npz"
-_FRACTION, _INFINITY, _ONE_BINADE = 0x7FFFFF, 0x7F800000, 1 << 23
+LARGEST_INVERTIBLE = 2.0**126
+"""The reciprocal of anything larger is subnormal."""
 
 
-@cache
-def table(name: str) -> Array:
-    """The bits that a function gives for each input of one period, measured on an H100.
+def exponent_and_fraction(x: Array) -> tuple[Array, Array]:
+    """The fields of a float32. The exponent is unbiased: -127 for a subnormal, and 128 for infinity."""
+    return (x.view(np.int32) >> 23 & 0xFF) - 127, x.view(np.int32) & FRACTION
 
-    For `ex2` and `rcp` those are the 2^23 inputs in [1, 2).
+
+def _normal_or_zero(code: Array) -> Array:
+    return np.asarray(code * (code >= ONE_BINADE), np.int32).view(np.float32)
+
+
+@in_default_mode
+def ex2(x: ArrayLike, *, ftz: bool = True) -> Array:
+    """`ex2.approx.ftz.f32`. The input is cut to fixed point, whose fraction indexes the table.
+
+    Without `ftz` it squares ex2(x/2) below -126, to reach the subnormals.
     """
-    with np.load(TABLES if name in ("ex2", "rcp") else TABLES.with_name("mufu.npz")) as stored:
-        if name in stored:  # of a 16-bit function, by the input's bits
-            return np.asarray(stored[name])
-        results = np.concatenate([stored[f"{name}_first"].astype(np.int32).ravel(), stored[f"{name}_steps"]])
-    return np.cumsum(results, out=results)
-
-
-def pack_tables(tables: Mapping[str, Array]) -> bytes:
-    """The file that `table` reads. Neighbouring results differ by a few units, which compresses well."""
-    arrays: dict[str, Any] = {}
-    file = io.BytesIO()
-    for name, results in tables.items():
-        steps = np.diff(results.view(np.int32))
-        small = np.abs(steps).max() < 128
-        arrays |= {
-            f"{name}_first": results.view(np.uint32)[0],
-            f"{name}_steps": steps.astype(np.int8 if small else np.int32),
-        }
-    np.savez_compressed(file, **arrays)
-    return file.getvalue()
-
-
-@in_default_mode
-def ex2(x: ArrayLike) -> Array:
-    """`ex2.approx.ftz.f32`. The input is cut to fixed point, whose fraction indexes the table."""
     x = np.asarray(x, np.float32)
+    if not ftz:
+        root = ex2(mul(x, 0.5))
+        return np.where(x < -126, mul(root, root), ex2(x))
     with np.errstate(invalid="ignore"):
-        fixed = (np.fmin(np.abs(x), 128) * _ONE_BINADE).astype(np.int32)
+        fixed = (np.fmin(np.abs(x), 128) * ONE_BINADE).astype(np.int32)
     # A negative input takes the ones' complement, or the two's where its fraction is zero.
-    fixed = np.where(np.signbit(x), -fixed - (fixed & _FRACTION != 0), fixed)
-    code = table("ex2")[fixed & _FRACTION] + ((fixed >> 23) - 1 << 23)
-    return np.where(np.isnan(x), NAN, np.asarray(code * (code >= _ONE_BINADE)).view(np.float32))
+    fixed = np.where(np.signbit(x), -fixed - (fixed & FRACTION != 0), fixed)
+    code = table("ex2")[fixed & FRACTION] + ((fixed >> 23) - 1 << 23)
+    return np.where(np.isnan(x), NAN, _normal_or_zero(code))
 
 
-@in_default_mode
-def rcp(x: ArrayLike) -> Array:
-    """`rcp.approx.ftz.f32`. Subnormal inputs and results are flushed, and the sign is kept."""
-    x = np.asarray(x, np.float32)
-    field = x.view(np.int32) & _INFINITY
-    code = table("rcp")[x.view(np.int32) & _FRACTION] - (field - 127 * _ONE_BINADE)
-    magnitude = np.where(field == 0, np.int32(_INFINITY), code * (code >= _ONE_BINADE)).view(np.float32)
-    return np.where(np.isnan(x), NAN, np.copysign(magnitude, x))
-
-
-@in_default_mode
 def exp2f(x: ArrayLike) -> Array:
-    """CUDA's `exp2f` without fast math. Below -126 it squares ex2(x/2), to reach the subnormals."""
-    root = ex2(mul(x, 0.5))
-    return np.where(np.asarray(x, np.float32) < -126, mul(root, root), ex2(x))
+    """CUDA's `exp2f` without fast math, which is `ex2.approx.f32`."""
+    return ex2(x, ftz=False)
 
 
 @in_default_mode
@@ -89,5 +60,61 @@ def expf(x: ArrayLike) -> Array:
     return mul(ex2(rest), np.ldexp(1.0, n))
 
 
-def evaluate(op: Op, x: Array) -> Array:
-    return (ex2, rcp, exp2f, expf, lg2, logf)[get_args(Op).index(op)](x)
+@in_default_mode
+def rcp(x: ArrayLike, *, ftz: bool = True) -> Array:
+    """`rcp.approx.ftz.f32`. Subnormal inputs and results are flushed, and the sign is kept.
+
+    Without `ftz` it is rcp(x·s)·s, for a power of two s that keeps both normal.
+    """
+    x = np.asarray(x, np.float32)
+    if not ftz:
+        scale = np.select([is_tiny(x), np.abs(x) > LARGEST_INVERTIBLE], [2.0**24, 0.25], 1)
+        return mul(rcp(mul(x, scale)), scale)
+    exponent, fraction = exponent_and_fraction(x)
+    magnitude = np.where(is_tiny(x), np.inf, _normal_or_zero(table("rcp")[fraction] - (exponent << 23)))
+    return np.where(np.isnan(x), NAN, np.copysign(magnitude, x))
+
+
+@in_default_mode
+def div_approx(a: ArrayLike, b: ArrayLike, *, ftz: bool = False) -> Array:
+    """`div.approx.f32`: a·rcp(b). So a divisor above 2^126 gives zero, or NaN if a is infinite.
+
+    Without `ftz`, a subnormal divisor first multiplies both by 2^24.
+    """
+    scale = 1.0 if ftz else np.where(is_tiny(b), 2.0**24, 1)
+    return mul(mul(a, scale), rcp(mul(b, scale)), ftz=ftz)
+
+
+@in_default_mode
+def div_full(a: ArrayLike, b: ArrayLike, *, ftz: bool = False) -> Array:
+    """`div.full.f32`, which is Triton's `/`: `div.approx`, but a divisor above 2^126 first quarters both."""
+    scale = np.where(np.abs(np.asarray(b, np.float32)) > LARGEST_INVERTIBLE, 0.25, 1)
+    return div_approx(mul(a, scale, ftz=ftz), mul(b, scale, ftz=ftz), ftz=ftz)
+
+
+@in_default_mode
+def sqrt(x: ArrayLike, *, ftz: bool = True) -> Array:
+    """`sqrt.approx.ftz.f32`. A subnormal gives a zero of its sign, and other negative values give NaN."""
+    x = np.asarray(x, np.float32)
+    if not ftz:
+        return np.where(is_tiny(x), mul(sqrt(mul(x, 2.0**24)), 2.0**-12), sqrt(x))
+    index, quadruplings = _within_one_to_four(x)
+    root = np.asarray(table("sqrt")[index] + (quadruplings << 23)).view(np.float32)
+    return np.asarray(np.select([is_tiny(x), x == np.inf, x > 0], [np.copysign(0, x), x, root], NAN))
+
+
+@in_default_mode
+def rsqrt(x: ArrayLike, *, ftz: bool = True) -> Array:
+    """`rsqrt.approx.ftz.f32`. A subnormal gives an infinity of its sign, and other negative values NaN."""
+    x = np.asarray(x, np.float32)
+    if not ftz:
+        return np.where(is_tiny(x), mul(rsqrt(mul(x, 2.0**24)), 2.0**12), rsqrt(x))
+    index, quadruplings = _within_one_to_four(x)
+    root = np.asarray(table("rsqrt")[index] - (quadruplings << 23)).view(np.float32)
+    return np.select([is_tiny(x), x == np.inf, x > 0], [np.copysign(np.inf, x), 0, root], NAN)
+
+
+def _within_one_to_four(x: Array) -> tuple[Array, Array]:
+    """For |x| = m·4^n with 1 ≤ m < 4: the place of m among the float32 values of that range, and n."""
+    exponent, fraction = exponent_and_fraction(x)
+    return (exponent & 1) << 23 | fraction, exponent >> 1

@@ -81,8 +81,11 @@ CALLS = {
     "round_to": lambda: simulator.round_to(MIXED, "bf16"),
     **{
         name: lambda name=name: getattr(simulator, name)(MIXED)
-        for name in ("ex2", "rcp", "lg2", "exp2f", "expf", "logf")
+        for name in ("ex2", "rcp", "lg2", "exp2f", "expf", "logf", "sqrt", "rsqrt", "sin", "cos", "tanh")
     },
+    "div_approx": lambda: simulator.div_approx(SMALL, ORDINARY),
+    "div_full": lambda: simulator.div_full(ORDINARY, SMALL),
+    "tanh16": lambda: simulator.tanh16(simulator.round_to(MIXED, "bf16"), "bf16"),
     "convert": lambda: simulator.convert(MIXED, out_dtype="bf16"),
     "online_softmax": lambda: (
         simulator.online_softmax(SMALL, SMALL, MIXED.reshape(3, 64), 0.3, oracle="numpy").weights

@@ -9,7 +9,7 @@ from zeroulp.conformance.dumps.readers.archives import Archive
 from zeroulp.conformance.files import require_replaceable, write_atomically
 from zeroulp.conformance.suites.sfu import measure_tables
 from zeroulp.reports.text import printable
-from zeroulp.simulator.arithmetic.special_functions import TABLES, pack_tables, table
+from zeroulp.simulator.arithmetic.sfu_tables import TABLES, pack_tables, table
 
 
 def sfu_tables(out: Path, force: bool, *, quiet: bool) -> Outcome:

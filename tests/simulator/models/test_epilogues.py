@@ -19,7 +19,7 @@ from zeroulp.conformance.suites import split_k as suite
 from zeroulp.conformance.suites.runner import _with_parts
 from zeroulp.conformance.verdict import check_capture
 from zeroulp.simulator import InputError, chain, lmdeploy_epilogue, lmdeploy_gemm, sglang_gemm_int8
-from zeroulp.simulator.arithmetic.special_functions import TABLES, pack_tables, table
+from zeroulp.simulator.arithmetic.sfu_tables import TABLES, pack_tables, table
 from zeroulp.simulator.formats import bits, widen
 from zeroulp.simulator.models.matmul.steps import Gemm
 from zeroulp.simulator.oracles import get_oracle
