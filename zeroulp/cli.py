@@ -166,6 +166,28 @@ def check(
     _dispatch("check", as_json, paths, out, reading, oracle)
 
 
+@app.command(context_settings={"allow_interspersed_args": False})
+def simulate(
+    script: Annotated[
+        Path, typer.Argument(help="A Python script. Put our options before it.", readable=False)
+    ],
+    arguments: Annotated[list[str] | None, typer.Argument(metavar="[ARGS]", help="For the script.")] = None,
+    seed: Annotated[int, typer.Option(help="Picks the order of warps and of blocks.")] = 0,
+    autotune: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="first|all|KERNEL=N", help="Which configurations run. KERNEL=N may be repeated."
+        ),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Run a script's Triton and CUDA kernels on the CPU, with an H100's bits.
+
+    PyTorch's own operations run as CPU code.
+    """
+    _dispatch("simulate", as_json, script, arguments or [], seed, autotune or [])
+
+
 @app.command()
 def trace(
     file: Annotated[Path, typer.Argument(help="A file or folder of tensors.", readable=False)],

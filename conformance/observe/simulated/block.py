@@ -58,9 +58,9 @@ def _version(library: Any) -> tuple[int, ...]:
 def _torch_hooks() -> list[AbstractContextManager[Any]]:
     if not find_spec("torch") or _version(import_module("torch")) < _OLDEST_TORCH:
         return []
-    from zeroulp.conformance.observe.simulated import torch_cuda, torch_placement
+    from zeroulp.conformance.observe.simulated import torch_compile, torch_cuda, torch_placement
 
-    return [torch_cuda.PATCHES, torch_placement.placement()]
+    return [torch_cuda.PATCHES, torch_placement.placement(), torch_compile.PATCHES]
 
 
 def _triton_hooks(autotune: Autotune) -> list[AbstractContextManager[Any]]:

@@ -10,7 +10,7 @@ from numbers import Integral
 from typing import Any, Literal, TypeAlias
 
 from zeroulp.conformance.observe.simulated.progress import progress
-from zeroulp.simulator.errors import InputError
+from zeroulp.simulator.errors import InputError, KernelError, KernelErrorKind
 from zeroulp.simulator.float_mode import in_default_mode
 from zeroulp.simulator.ptx.arguments import Argument, Buffer
 from zeroulp.simulator.ptx.kernels import Kernel
@@ -38,6 +38,8 @@ class Launch:
     """Why its bits may not be a GPU's."""
     error: str | None
     """Why it did not finish."""
+    broken_rule: KernelErrorKind | None
+    """The `kind`, if that was a `KernelError`."""
 
 
 @dataclass(eq=False)
@@ -70,7 +72,7 @@ class Session:
         """Run a kernel as `Kernel.launch` does. `configuration` only goes into the record."""
         __tracebackhide__ = True
         self._warn(kernel.name, kernel.doubts)
-        started, failure = time.perf_counter(), None
+        started, failure, broken_rule = time.perf_counter(), None, None
         try:
             with progress(kernel.name) as show:
                 kernel.launch(
@@ -85,6 +87,7 @@ class Session:
                 )
         except BaseException as error:
             failure = str(error) or type(error).__name__
+            broken_rule = error.kind if isinstance(error, KernelError) else None
             raise
         finally:
             if self.keeps_launches:
@@ -98,6 +101,7 @@ class Session:
                     seconds=time.perf_counter() - started,
                     doubts=kernel.doubts,
                     error=failure,
+                    broken_rule=broken_rule,
                 )
                 self.launches.append(record)
 

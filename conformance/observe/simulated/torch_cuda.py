@@ -12,6 +12,7 @@ from types import FrameType, ModuleType
 from typing import Any
 
 import torch
+from torch.utils import _triton as about_triton
 
 from zeroulp.conformance.observe.simulated.h100 import H100
 from zeroulp.conformance.observe.simulated.patches import SharedPatches, patched
@@ -146,6 +147,24 @@ def _standing_in(module: ModuleType, stand_ins: Mapping[str, Any]) -> Iterator[N
         module.__class__ = before
 
 
+@contextmanager
+def _standing_in_torch(stand_ins: Mapping[str, Any]) -> Iterator[None]:
+    """This module must keep its class: Triton asks for exactly a module where a kernel names `torch`."""
+    real, find_other = {name: vars(torch).pop(name) for name in stand_ins}, torch.__getattr__
+    instead = {name: _only_in_blocks(x, real[name]) for name, x in stand_ins.items()}
+
+    def find(name: str) -> Any:
+        if name not in real:
+            return find_other(name)
+        return (real if _is_told_the_truth(sys._getframe(1)) else instead)[name]
+
+    try:
+        with patched(torch, "__getattr__", find):
+            yield
+    finally:
+        vars(torch).update(real)
+
+
 def _giving(value: object) -> Callable[..., Any]:
     return lambda *args, **kwargs: value
 
@@ -227,18 +246,28 @@ _IN_ACCELERATOR = {
     "device_index": _NO_GUARD,
 }
 _IN_NVTX = {"range": _NO_GUARD, **dict.fromkeys(("range_push", "range_pop", "mark"), _NOTHING)}
+_ABOUT_TRITON = dict.fromkeys(
+    (
+        "has_triton",
+        "has_triton_tma",
+        "has_triton_tma_device",
+        "has_triton_stable_tma_api",
+        "has_triton_tensor_descriptor_host_tma",
+    ),
+    about_triton.has_triton_package,
+)
 
 
 def _patches() -> Iterator[AbstractContextManager[Any]]:
     yield patched(torch.Tensor, "device", _TensorAttribute("device", _CPU, DEVICE))
     yield patched(torch.Tensor, "is_cuda", _TensorAttribute("is_cuda", False, True))
     yield patched(torch.Tensor, "get_device", _get_device)
-    yield _standing_in(torch, {"Generator": _generator, "load": _load})
+    yield _standing_in_torch({"Generator": _generator, "load": _load})
     yield _standing_in(torch.version, {"cuda": torch.version.cuda or _CUDA_VERSION, "hip": None})
     yield _standing_in(torch.cuda, _IN_BOTH | _IN_CUDA)
     yield _standing_in(torch.cuda.nvtx, _IN_NVTX)
-    if hasattr(torch, "accelerator"):
-        yield _standing_in(torch.accelerator, _IN_BOTH | _IN_ACCELERATOR)
+    yield _standing_in(about_triton, _ABOUT_TRITON)
+    yield _standing_in(torch.accelerator, _IN_BOTH | _IN_ACCELERATOR)
 
 
 PATCHES = SharedPatches(_patches)

@@ -81,6 +81,14 @@ def test_a_launch_is_recorded(run):
     assert launch.assembler.startswith("ptxas 1")
 
 
+def test_libraries_that_ask_pytorch_find_triton(run):
+    from torch.utils._triton import has_triton
+
+    assert has_triton()
+    assert triton.runtime.driver.active.get_active_torch_device() == torch.zeros(1).device
+    assert triton.runtime.driver.active.utils.get_device_properties(0)["multiprocessor_count"] == 132
+
+
 def test_an_empty_grid_launches_nothing(run):
     add_one[(0,)](x := torch.zeros(100), x, 100, BLOCK=64)
     assert not x.any()
@@ -192,6 +200,31 @@ def test_every_type_of_scalar_and_tuples(run):
         7,
         9,
     ]
+
+
+def test_a_kernel_may_name_torch(run):
+    @triton.jit
+    def store(out):
+        tl.store(out, torch.float16.itemsize)
+
+    store[(1,)](out := torch.zeros(1, dtype=torch.int32))
+    assert out.item() == 2
+
+
+def test_a_compiled_function_runs_as_written_with_a_warning():
+    def function(x):
+        return 2 * plus_one(x.cuda())
+
+    for _ in ("Dynamo may not be loaded", "now it is"):
+        with (
+            zeroulp.simulate() as run,
+            pytest.warns(zeroulp.UncertainBitsWarning, match="torch.compile is off"),
+        ):
+            assert torch.compile(function, fullgraph=True)(torch.ones(100)).tolist() == [4] * 100
+        assert len(run.launches) == 1
+    graphs = []
+    torch.compile(lambda x: x + 1, backend=lambda graph, inputs: graphs.append(graph) or graph)(torch.ones(1))
+    assert len(graphs) == 1
 
 
 def test_reinterpret(run):
@@ -371,6 +404,7 @@ def hooked():
     return (
         [dict(vars(x)) for x in (*classes, triton.runtime.driver)],
         [type(x) for x in (torch, torch.cuda, torch.version)],
+        [vars(torch)[name] for name in ("Generator", "load", "compile", "__getattr__")],
         torch.autograd._engine_run_backward,
         torch.overrides._get_current_function_mode_stack(),
     )
@@ -407,3 +441,21 @@ def test_a_triton_that_the_hook_does_not_fit_is_refused(monkeypatch):
     with pytest.raises(zeroulp.InputError, match="TRITON_INTERPRET is set"), zeroulp.simulate():
         pass
     assert hooked() == before
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_gpu_runs_the_same_kernels_before_and_after_and_its_tensors_are_refused_inside():
+    kernel, real = tuned_sum(reset_to_zero=["out"]), torch.ones(100, device="cuda")
+    compiled = add_one[(2,)](real, real, 100, BLOCK=64)
+    with zeroulp.simulate() as run:
+        compiled[(2, 1, 1)](x := torch.ones(100, device="cuda"), x, 100, 64)
+        from_inside = add_one[(2,)](x, x, 100, BLOCK=64)
+        kernel[(1,)](x, torch.zeros(1))
+        assert torch.equal(x, real.cpu() + 1)
+        with pytest.raises(zeroulp.InputError, match=r"x is on cuda:0.*pass x\.cpu\(\)"):
+            plus_one(real)
+    assert (len(run.launches), kernel.cache) == (3, {})
+    from_inside[(2, 1, 1)](real, real, 100, 64)
+    compiled[(2, 1, 1)](real, real, 100, 64)
+    kernel[(1,)](plus_one(real), out := torch.zeros(1, device="cuda"))
+    assert (out.item(), len(kernel.cache)) == (20, 1)
