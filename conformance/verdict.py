@@ -1,6 +1,6 @@
 """The one way to a verdict: predict, compare bit by bit, diagnose what differs, and measure the error."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -14,10 +14,9 @@ from zeroulp.conformance.results import Cause, Result
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array
 from zeroulp.simulator.layouts.core import Layout
-from zeroulp.simulator.models.model import Outline, Problem, outline_of
+from zeroulp.simulator.models.model import Outline, Problem, Tensors, outline_of
 from zeroulp.simulator.oracles import Oracle
 
-Tensors = Mapping[str, Array]
 Measure = Literal["always", "failures", "never"]
 """Which results get their errors against float64."""
 

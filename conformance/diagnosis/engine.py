@@ -1,10 +1,10 @@
 """From a failed comparison to its place and its causes, for any operator family."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -12,29 +12,28 @@ from zeroulp.conformance.diagnosis.hints import hints
 from zeroulp.conformance.diagnosis.kinds import GUESSES, LEGAL
 from zeroulp.conformance.diagnosis.moves import move_faults, unwritten
 from zeroulp.conformance.diagnosis.place import Tiles, extent, is_rearranged
-from zeroulp.conformance.diagnosis.replay import Hint, Hypothesis, Subject, Tensors
+from zeroulp.conformance.diagnosis.replay import Hint, Hypothesis, Subject
 from zeroulp.conformance.diagnosis.search import Search
 from zeroulp.conformance.diagnosis.stores import gain_faults, store_faults
 from zeroulp.conformance.results import Cause, Comparison, Result
 from zeroulp.simulator.formats import Array, find_format
 from zeroulp.simulator.layouts.core import Layout
-from zeroulp.simulator.models.model import Problem
+from zeroulp.simulator.models.model import Problem, Tensors
 from zeroulp.simulator.oracles import Oracle
 
 _UNKNOWN = Cause("unknown", "no known fault or legal variant reproduces these bits", False)
 
 
-class KnownFaults(Protocol):
+@dataclass(frozen=True)
+class KnownFaults:
     """What diagnosis needs of an operator family."""
 
-    @property
-    def subject(self) -> Callable[[Problem, Tensors, Tensors, Oracle], Subject] | None: ...
-
-    @property
-    def hypotheses(self) -> Callable[[Any], Iterable[Hypothesis]]: ...
-
-    @property
-    def telltales(self) -> Mapping[str, Hint]: ...
+    subject: Callable[[Problem, Tensors, Tensors, Oracle], Subject] | None = None
+    """Makes a failed comparison ready for replays, from the problem and the outputs got and wanted."""
+    hypotheses: Callable[[Any], Iterable[Hypothesis]] = lambda subject: ()
+    """The legal variants and the faults to try on such a subject."""
+    telltales: Mapping[str, Hint] = field(default_factory=dict)
+    """Outputs that its kernels have beyond their models', and what a mismatch in each shows."""
 
 
 def diagnose(

@@ -8,9 +8,10 @@ import numpy as np
 
 from zeroulp.conformance.compare import ulp_distance
 from zeroulp.conformance.diagnosis.kinds import LEGAL
-from zeroulp.conformance.diagnosis.replay import Hypothesis, Tensors
+from zeroulp.conformance.diagnosis.replay import Hypothesis
 from zeroulp.conformance.results import Cause
 from zeroulp.simulator.formats import Array, bits
+from zeroulp.simulator.models.model import Tensors
 
 _MARGIN_BITS = 12
 _LEAST_TRIED = 1024

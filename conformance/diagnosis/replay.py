@@ -1,7 +1,7 @@
 """Running part of a problem again, as the model would or as a faulty kernel might."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -13,20 +13,10 @@ from zeroulp.conformance.samples import evenly_spaced
 from zeroulp.simulator.formats import Array, bits, type_name
 from zeroulp.simulator.layouts.core import Layout
 from zeroulp.simulator.matrices import narrow
+from zeroulp.simulator.models.model import Part, Tensors
 from zeroulp.simulator.oracles import Oracle
 
-Tensors = Mapping[str, Array]
 Hint = tuple[Kind, str]
-
-
-@dataclass(frozen=True)
-class Part:
-    """A group, batch or sequence: some rows of the output, and the whole tensors that they come from."""
-
-    rows: range
-    tensors: Tensors = field(default_factory=dict)
-    origin: int = 0
-    """The row of the output that row 0 of the tensors gives."""
 
 
 def equal_parts(tensors: Sequence[Tensors], height: int) -> list[Part]:

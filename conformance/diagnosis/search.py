@@ -9,10 +9,11 @@ import numpy as np
 from zeroulp.conformance.diagnosis.evidence import Evidence, weigh
 from zeroulp.conformance.diagnosis.kinds import LEGAL, LOST_WORK
 from zeroulp.conformance.diagnosis.place import Region, regions
-from zeroulp.conformance.diagnosis.replay import Hypothesis, Replay, Subject, Tensors, Window, spread
+from zeroulp.conformance.diagnosis.replay import Hypothesis, Replay, Subject, Window, spread
 from zeroulp.conformance.results import Cause
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, bits, widen
+from zeroulp.simulator.models.model import Tensors
 
 _MOST_ATTEMPTS = 16
 _BAND_ELEMENTS = 1 << 21

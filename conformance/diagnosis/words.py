@@ -1,6 +1,6 @@
-"""A set of indices, in words."""
+"""Sets of indices and parameters' values, in words."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import islice
 
 import numpy as np
@@ -47,3 +47,7 @@ def listed(indices: Array, count: int, noun: str) -> str:
     """Some of `count` things, given in ascending order."""
     scattered = f"{len(indices):,} of the {count:,} {noun}s, from {indices[0]} to {indices[-1]}"
     return _pattern(indices, count, noun) or scattered
+
+
+def spelled(params: Mapping[str, object]) -> str:
+    return ", ".join(f"{name}={str(value).lower()}" for name, value in params.items())

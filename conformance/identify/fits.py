@@ -52,8 +52,7 @@ class Fits(list[Fit]):
         lines = [
             f"{self.recipes:,} recipes tie: each gives every bit." if tie else "1 recipe gives every bit."
         ]
-        for first in firsts[:_FITS_SHOWN]:
-            lines.append(f"  {first}")
+        lines += [f"  {first}" for first in firsts[:_FITS_SHOWN]]
         if len(firsts) > _FITS_SHOWN:
             lines.append(f"  and {len(firsts) - _FITS_SHOWN:,} more")
         if tie:

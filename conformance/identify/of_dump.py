@@ -1,10 +1,10 @@
 """The recipes that reproduce a file: which models suit its tensors, and what its metadata may tell."""
 
 import json
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from inspect import Parameter
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from zeroulp.conformance.dumps.own_models import REFERENCE
 from zeroulp.conformance.identify.fits import Fit, Fits
 from zeroulp.conformance.identify.search import search
 from zeroulp.conformance.identify.space import Params, SearchSpace, choices, joined
-from zeroulp.conformance.identify.variants import searched_in
+from zeroulp.conformance.identify.variants import listed_space, searched_in
 from zeroulp.simulator.errors import AmbiguityError, InputError
 from zeroulp.simulator.formats import Array
 from zeroulp.simulator.models.model import Model
@@ -25,20 +25,22 @@ from zeroulp.simulator.models.registry import MODELS, find_model, get_model
 from zeroulp.simulator.oracles import Oracle
 
 
-class KnownRecipes(Protocol):
+def _listed_spaces(capture: Capture, pins: Params, oracle: Oracle) -> list[SearchSpace]:
+    return [listed_space(capture, pins, oracle)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class KnownRecipes:
     """What the search needs of an operator family."""
 
-    @property
-    def search_spaces(self) -> Callable[[Capture, Params, Oracle], Iterable[SearchSpace]]: ...
-
-    @property
-    def core_parameters(self) -> Collection[str]: ...
-
-    @property
-    def readings(self) -> Callable[[Mapping[str, Array], Params], Iterable[Params]]: ...
-
-    @property
-    def general_model(self) -> Model | None: ...
+    search_spaces: Callable[[Capture, Params, Oracle], Iterable[SearchSpace]] = _listed_spaces
+    """The recipes that a capture's model could have used, given the parameters that the user pinned."""
+    core_parameters: tuple[str, ...] = ()
+    """Those that choose a tensor core. They are searched in every model that has them."""
+    readings: Callable[[Mapping[str, Array], Params], Iterable[Params]] = lambda tensors, known: [{}]
+    """The parameters under which `identify` reads a dump's tensors, once for each."""
+    general_model: Model | None = None
+    """The one of which the others are presets."""
 
 
 def identify_dump(

@@ -19,12 +19,23 @@ from zeroulp.simulator.models.storage import Storage
 from zeroulp.simulator.oracles import Oracle, get_oracle
 from zeroulp.simulator.trace import Element, Index, Log, Trace
 
+Tensors = Mapping[str, Array]
 Outline = dict[str, tuple[tuple[int, ...], np.dtype[Any]]]
 """Each output's shape and type."""
 
 
 def outline_of(outputs: Mapping[str, Array]) -> Outline:
     return {name: (x.shape, x.dtype) for name, x in outputs.items()}
+
+
+@dataclass(frozen=True)
+class Part:
+    """A group, batch or sequence: some rows of the output, and the whole tensors that they come from."""
+
+    rows: range
+    tensors: Tensors = field(default_factory=dict)
+    origin: int = 0
+    """The row of the output that row 0 of the tensors gives."""
 
 
 class Plan(Protocol):

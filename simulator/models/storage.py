@@ -7,6 +7,10 @@ from typing import NamedTuple
 from zeroulp.simulator.matrices import SCALE_BLOCK, ceil_div
 
 HALVES = ("f16", "bf16")
+FP8 = ("e4m3", "e5m2")
+FLOATS = ("f32", *HALVES)
+ANY_OPERAND = (*FP8, "e2m1", *HALVES, "f32")
+F32_SCALES = dict.fromkeys(("scale_a", "scale_b"), ("f32", "e8m0"))
 
 
 class Granularity(NamedTuple):

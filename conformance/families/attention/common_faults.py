@@ -8,6 +8,7 @@ import numpy as np
 
 from zeroulp.conformance.diagnosis.kinds import Kind
 from zeroulp.conformance.diagnosis.replay import Hypothesis, choosing
+from zeroulp.conformance.diagnosis.words import spelled
 
 LOG2_E = log2(e)
 FINITE_INFINITIES = (-5e4, -1e4, -65504, -1e9)
@@ -15,8 +16,7 @@ FINITE_INFINITIES = (-5e4, -1e4, -65504, -1e9)
 
 def setting(kind: Kind, words: str, /, **params: Any) -> Hypothesis:
     """A hypothesis that is only other values of the model's parameters. Its text names them."""
-    spelled = ", ".join(f"{name}={str(value).lower()}" for name, value in params.items())
-    return Hypothesis(kind, f"{words} ({spelled})", choosing(**params))
+    return Hypothesis(kind, f"{words} ({spelled(params)})", choosing(**params))
 
 
 def softmax_scale_faults(parameter: str, value: float, unit: float) -> Iterator[Hypothesis]:

@@ -6,13 +6,13 @@ from functools import cached_property
 
 import numpy as np
 
-from zeroulp.conformance.diagnosis.replay import Hint, Replay, Subject, Tensors, Window, equal_parts
+from zeroulp.conformance.diagnosis.replay import Hint, Replay, Subject, Window, equal_parts
 from zeroulp.conformance.diagnosis.words import first_few, listed
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array
 from zeroulp.simulator.layouts.attention import TILE_TOKENS
 from zeroulp.simulator.models.attention.lmdeploy_decode_attention import DecodePlan
-from zeroulp.simulator.models.model import Problem
+from zeroulp.simulator.models.model import Problem, Tensors
 from zeroulp.simulator.oracles import Oracle
 
 KvHead = Callable[[Array, int, int], Array]

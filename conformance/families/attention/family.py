@@ -17,5 +17,12 @@ def _decode_faults(subject: Decoding) -> Iterator[Hypothesis]:
         yield from listed(subject)
 
 
-DECODE = Family(Decoding, _decode_faults, decode_spaces, ("arch",), cache_readings, cache_sample)
-FLASH = Family(Flashing, flash_faults, flash_spaces)
+DECODE = Family(
+    Decoding,
+    _decode_faults,
+    search_spaces=decode_spaces,
+    core_parameters=("arch",),
+    readings=cache_readings,
+    sample=cache_sample,
+)
+FLASH = Family(Flashing, flash_faults, search_spaces=flash_spaces)

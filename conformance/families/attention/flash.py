@@ -12,7 +12,6 @@ from zeroulp.conformance.diagnosis.replay import (
     Hypothesis,
     Replay,
     Subject,
-    Tensors,
     Window,
     around,
     before,
@@ -30,7 +29,7 @@ from zeroulp.simulator.formats import Array
 from zeroulp.simulator.matrices import ceil_div
 from zeroulp.simulator.models.attention.flash_steps import MAX_SPLITS, Flash, Running
 from zeroulp.simulator.models.attention.torch_flash_attention import FlashPlan
-from zeroulp.simulator.models.model import Problem
+from zeroulp.simulator.models.model import Problem, Tensors
 from zeroulp.simulator.oracles import Oracle
 
 _place_fault = partial(Hypothesis, "length_or_head")

@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from zeroulp.conformance.diagnosis.replay import Tensors
 from zeroulp.conformance.dumps.capture import Capture
 from zeroulp.conformance.families.attention.decode import cache_names
 from zeroulp.conformance.identify.space import Params, SearchSpace, mismatches, respelled
 from zeroulp.conformance.identify.variants import listed_space
 from zeroulp.simulator.formats import Array
+from zeroulp.simulator.models.model import Tensors
 from zeroulp.simulator.oracles import Oracle
 
 _COST_OF_A_CALL = 4e7

@@ -12,7 +12,8 @@ from zeroulp.conformance.diagnosis.replay import Hypothesis, Replay
 from zeroulp.conformance.diagnosis.stores import through
 from zeroulp.conformance.families.matmul.subject import Multiplying
 from zeroulp.simulator.formats import Array
-from zeroulp.simulator.models.matmul.steps import Gemm, Tensors
+from zeroulp.simulator.models.matmul.steps import Gemm
+from zeroulp.simulator.models.model import Tensors
 from zeroulp.simulator.oracles import Oracle
 
 Advance = Callable[[Gemm, Array, Tensors, slice, Oracle], Array]

@@ -13,8 +13,8 @@ _DIRTY_LOCKS = "the split-K locks are not back at zero, so the next launch on th
 MATMUL = Family(
     Multiplying,
     hypotheses,
-    product_spaces,
-    CORE_PARAMETERS,
+    search_spaces=product_spaces,
+    core_parameters=CORE_PARAMETERS,
     hard_cases=hard_cases,
     telltales={"locks": ("semaphore", _DIRTY_LOCKS)},
     general_model=gemm.MODEL,

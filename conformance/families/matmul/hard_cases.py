@@ -14,8 +14,7 @@ from zeroulp.conformance.families.matmul.inputs import fp8, halves, int8
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, round_to
 from zeroulp.simulator.matrices import SCALE_BLOCK, ceil_div
-from zeroulp.simulator.models.matmul.steps import Tensors
-from zeroulp.simulator.models.model import Model, Problem
+from zeroulp.simulator.models.model import Model, Problem, Tensors
 from zeroulp.simulator.models.storage import HALVES, SCALINGS
 
 Shape = tuple[int, ...]

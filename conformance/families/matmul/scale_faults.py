@@ -105,27 +105,18 @@ def _wrong_rows(rows: int, unit: str) -> Iterator[tuple[Kind, str, Reader]]:
     yield "scale_index", f"all come from the first {unit}", _rows(np.zeros_like)
     yield "scale_index", f"all come from the last {unit}", _rows(partial(np.add, rows))
     for step, word in ((1, "next"), (-1, "previous")):
-        yield "scale_index", f"come from the {word} {unit}", _rows(partial(np.add, step))
-        yield (
-            "scale_index",
-            f"come from the {word} {unit}, wrapping round",
-            _rows(partial(_wrapped, step, rows)),
-        )
+        words = f"come from the {word} {unit}"
+        yield "scale_index", words, _rows(partial(np.add, step))
+        yield "scale_index", f"{words}, wrapping round", _rows(partial(_wrapped, step, rows))
     for size in (size for size in (1, 2, 4, *_TILES) if size < rows):
         yield "scale_index", f"come from {unit} i xor {size}", _rows(partial(np.bitwise_xor, size))
         yield "scale_index", f"of {unit} i serve {unit} i + {size} too", _rows(partial(np.bitwise_and, ~size))
         if size > 1:
-            yield (
-                "scale_index",
-                f"are shared by {size} {unit}s, from the first",
-                _rows(partial(np.bitwise_and, -size)),
-            )
-            yield (
-                "stale_scale",
-                f"stay those of the first {size} {unit}s",
-                _rows(partial(np.bitwise_and, size - 1)),
-            )
-            yield "stale_scale", f"lag by a tile of {size} {unit}s", _rows(partial(_lagging, size))
+            tile = f"{size} {unit}s"
+            first_of_tile = _rows(partial(np.bitwise_and, -size))
+            yield "scale_index", f"are shared by {tile}, from the first", first_of_tile
+            yield "stale_scale", f"stay those of the first {tile}", _rows(partial(_wrapped, 0, size))
+            yield "stale_scale", f"lag by a tile of {tile}", _rows(partial(_lagging, size))
 
 
 def _wrapped(step: int, count: int, index: Array) -> Array:
@@ -146,11 +137,8 @@ def _wrong_blocks(subject: Multiplying, blocks: int, depth: int) -> Iterator[tup
     yield "scale_index", "all come from the last block of K", _blocks(partial(np.add, blocks))
     yield "scale_index", "come from the next block of K", _blocks(partial(np.add, 1))
     for step, word in ((1, "next"), (-1, "previous")):
-        yield (
-            "scale_index",
-            f"come from the {word} block of K, wrapping round",
-            _blocks(partial(_wrapped, step, blocks)),
-        )
+        words = f"come from the {word} block of K, wrapping round"
+        yield "scale_index", words, _blocks(partial(_wrapped, step, blocks))
     yield "scale_index", "run backwards along K", _blocks(partial(np.subtract, blocks - 1))
     yield "scale_index", "of neighbouring blocks of K are swapped", _blocks(partial(np.bitwise_xor, 1))
     yield "scale_index", f"advance only every {2 * depth} of K", _blocks(lambda k: k // 2)

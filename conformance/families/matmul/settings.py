@@ -10,6 +10,7 @@ import numpy as np
 
 from zeroulp.conformance.diagnosis.kinds import LEGAL, Kind
 from zeroulp.conformance.diagnosis.replay import Hypothesis, Replay
+from zeroulp.conformance.diagnosis.words import spelled
 from zeroulp.conformance.families.matmul.operand_faults import along_k
 from zeroulp.conformance.families.matmul.subject import Multiplying
 from zeroulp.conformance.families.matmul.switches import SWITCH_WORDS, open_switches
@@ -25,7 +26,7 @@ _SPLIT_COUNTS = (*range(1, 17), 24, 32)
 
 def setting(subject: Multiplying, kind: Kind, words: str, /, **choices: Any) -> Iterator[Hypothesis]:
     """The hypothesis that the steps make these choices, if they can, with the parameters that say so."""
-    steps, params = subject.steps_with(**choices), _spelled(choices)
+    steps, params = subject.steps_with(**choices), spelled(choices)
     if steps is None:
         steps = replace(subject.steps, **choices)
         try:
@@ -38,10 +39,6 @@ def setting(subject: Multiplying, kind: Kind, words: str, /, **choices: Any) -> 
         yield Hypothesis(kind, f"{words} ({params})" if params else words, partial(Replay.set, **changed))
 
 
-def _spelled(params: Mapping[str, Any]) -> str:
-    return ", ".join(f"{name}={str(value).lower()}" for name, value in params.items())
-
-
 def _other_spelling(subject: Multiplying, steps: Gemm, choices: Mapping[str, Any]) -> str:
     """A parameter of the problem's own model that gives these steps, or else the general model's."""
     for name, candidates in subject.problem.model.searched.items():
@@ -49,9 +46,9 @@ def _other_spelling(subject: Multiplying, steps: Gemm, choices: Mapping[str, Any
         lengths = [x for x in choices.values() if type(x) is rule.kind]
         for value in lengths if callable(candidates) else candidates:
             if subject.steps_with(**{name: value}) == steps:
-                return _spelled({name: value})
+                return spelled({name: value})
     is_general = subject.core and not steps.kinds and subject.tensors.keys() <= gemm.MODEL.inputs.keys()
-    return f"model gemm with {_spelled(choices)}" if is_general else ""
+    return f"model gemm with {spelled(choices)}" if is_general else ""
 
 
 def legal_settings(subject: Multiplying) -> Iterator[Hypothesis]:

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from zeroulp.conformance.diagnosis.replay import Hint, Part, Replay, Subject, Tensors, Window, spread
+from zeroulp.conformance.diagnosis.replay import Hint, Replay, Subject, Window, spread
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, type_name, widen
 from zeroulp.simulator.layouts.tiles import mma_tile, wgmma_tile
 from zeroulp.simulator.matrices import SCALE_BLOCK
 from zeroulp.simulator.models.matmul.product import Product
 from zeroulp.simulator.models.matmul.steps import Gemm
-from zeroulp.simulator.models.model import Problem
+from zeroulp.simulator.models.model import Problem, Tensors
 from zeroulp.simulator.oracles import Oracle
 
 
@@ -63,7 +63,7 @@ class Multiplying(Subject):
         self.unindexed = x["a"] if "indices" in x else None
         if "indices" in x:
             x["a"] = x["a"][x.pop("indices")]
-        self.parts = [Part(*part) for part in replace(product, tensors=x).parts]
+        self.parts = replace(product, tensors=x).parts
         self.tensors = self.parts[self.focus].tensors
         self.promotes_sums = "a" in x and type_name(self.tensors["a"]) in ("e4m3", "e5m2")
         if not self.steps.gated_silu:

@@ -3,7 +3,8 @@
 from typing import Any, NamedTuple
 
 from zeroulp.simulator.formats import type_name
-from zeroulp.simulator.models.matmul.steps import Gemm, Tensors
+from zeroulp.simulator.models.matmul.steps import Gemm
+from zeroulp.simulator.models.model import Tensors
 
 
 class Switches(NamedTuple):

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from zeroulp.conformance.diagnosis.replay import Replay, Subject, Tensors, Window
+from zeroulp.conformance.diagnosis.replay import Replay, Subject, Window
 from zeroulp.simulator.formats import Array, round_to, widen
-from zeroulp.simulator.models.model import Problem
+from zeroulp.simulator.models.model import Problem, Tensors
 from zeroulp.simulator.oracles import Oracle
 
 

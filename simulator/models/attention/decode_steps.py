@@ -1,6 +1,6 @@
 """The steps of LMDeploy's SIMT decode attention, for all the heads of one sequence at once."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,10 +17,10 @@ from zeroulp.simulator.models.attention.softmax import (
     online_softmax,
     sum_neighbours,
 )
+from zeroulp.simulator.models.model import Tensors
 from zeroulp.simulator.models.quantise.lmdeploy_quantize_kv import restore
 from zeroulp.simulator.oracles import Oracle
 
-Tensors = Mapping[str, Array]
 """Of one sequence: q [Hq, D], k and v [tokens, Hkv, D], and any scales and zeros [tokens, Hkv]."""
 
 MAX_SPLITS = 128

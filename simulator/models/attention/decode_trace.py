@@ -7,8 +7,9 @@ import numpy as np
 
 from zeroulp.simulator.formats import Array
 from zeroulp.simulator.layouts.attention import TILE_TOKENS
-from zeroulp.simulator.models.attention.decode_steps import Cache, Decode, Tensors
+from zeroulp.simulator.models.attention.decode_steps import Cache, Decode
 from zeroulp.simulator.models.attention.softmax import SoftmaxState, SoftmaxStep
+from zeroulp.simulator.models.model import Tensors
 from zeroulp.simulator.trace import Step
 
 

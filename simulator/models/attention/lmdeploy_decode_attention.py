@@ -11,12 +11,12 @@ from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import FORMATS, Array, get_format, type_name
 from zeroulp.simulator.layouts.attention import TILE_TOKENS, simt_attention
 from zeroulp.simulator.matrices import narrow, require_format, shape_text
-from zeroulp.simulator.models.attention.decode_steps import MAX_SPLITS, Attention, Decode, Tensors
+from zeroulp.simulator.models.attention.decode_steps import MAX_SPLITS, Attention, Decode
 from zeroulp.simulator.models.attention.decode_trace import watch_decode
 from zeroulp.simulator.models.attention.hazards import attention_hazards
 from zeroulp.simulator.models.codes import as_format
 from zeroulp.simulator.models.coverage import HOPPERS_SFU
-from zeroulp.simulator.models.model import Model, Outline, Problem
+from zeroulp.simulator.models.model import Model, Outline, Problem, Tensors
 from zeroulp.simulator.models.plans import OracleOption, planner, runs_plan
 from zeroulp.simulator.models.quantise.lmdeploy_quantize_kv import typed_codes
 from zeroulp.simulator.models.storage import HALVES, Storage

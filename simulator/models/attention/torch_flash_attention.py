@@ -171,12 +171,10 @@ def _check_tensors(q: Array, k: Array, v: Array) -> None:
 
 def _split_counts(problem: Problem) -> list[int]:
     """PyTorch's own count first, and then those that leave no split empty."""
-    q, k, v = (problem.inputs[name] for name in "qkv")
-    _check_tensors(q, k, v)
-    blocks = max(ceil_div(k.shape[2], block_keys(q.shape[3], True)), 1)
+    plan: FlashPlan = problem.with_params(splits=None).plan
+    blocks = ceil_div(plan.k.shape[2], block_keys(plan.q.shape[3], True))
     counts = [ceil_div(blocks, ceil_div(blocks, count)) for count in range(1, MAX_SPLITS + 1)]
-    usual = choose_splits(q.shape, k.shape, problem.params.get("multiprocessors", 132))
-    return list(dict.fromkeys([usual, 1, 2, *counts]))
+    return list(dict.fromkeys([plan.steps.splits, 1, 2, *counts]))
 
 
 def _causal_values(problem: Problem) -> tuple[bool, ...]:

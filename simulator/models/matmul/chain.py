@@ -29,10 +29,8 @@ def chain(
         require_format("c", c, "f32", "f16")
         require_shape("c", c, (m, n))
     accumulator = "f32" if c is None else type_name(c)
-    core, out = (
-        tensor_core(a, b, arch, instruction, accumulator),
-        new_output(m, n, FORMATS[accumulator].dtype),
-    )
+    core = tensor_core(a, b, arch, instruction, accumulator)
+    out = new_output(m, n, FORMATS[accumulator].dtype)
 
     def tile(rows: slice, cols: slice) -> Array:
         start = None if c is None else np.asarray(c[rows, cols], np.float32)

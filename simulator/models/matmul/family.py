@@ -9,17 +9,13 @@ from zeroulp.simulator.matrices import Selection
 from zeroulp.simulator.models.coverage import Coverage
 from zeroulp.simulator.models.matmul.product import Product
 from zeroulp.simulator.models.matmul.steps import Gemm
-from zeroulp.simulator.models.model import Model, Problem
+from zeroulp.simulator.models.model import Model
 from zeroulp.simulator.models.plans import planner, runs_plan
-from zeroulp.simulator.models.storage import HALVES, Granularity, Storage
+from zeroulp.simulator.models.storage import Granularity, Storage
 from zeroulp.simulator.oracles import Oracle
 
 _P = ParamSpec("_P")
 
-FP8 = ("e4m3", "e5m2")
-FLOATS = ("f32", *HALVES)
-ANY_OPERAND = (*FP8, "e2m1", *HALVES, "f32")
-F32_SCALES = dict.fromkeys(("scale_a", "scale_b"), ("f32", "e8m0"))
 LISTS = dict.fromkeys(("bias", "offsets", "indices"), 1)
 MATRICES = dict.fromkeys(("a", "b", "c", "scale_a", "scale_b", "scale_bias"), 2)
 
@@ -57,10 +53,3 @@ def product_storage(
     formats: Mapping[str, tuple[str, ...]], scalings: Mapping[str, Granularity] | None = None, **fields: Any
 ) -> Storage:
     return Storage(formats, MATRICES | LISTS, scalings or {}, **fields)
-
-
-def whole_steps(problem: Problem) -> list[int | None]:
-    """None, then every whole number of the tensor core's steps below K, the longest first."""
-    product: Product = problem.plan
-    step = product.core.products if product.core else product.k
-    return [None, *reversed(range(step, product.k, step))]

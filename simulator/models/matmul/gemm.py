@@ -7,20 +7,11 @@ from numpy.typing import ArrayLike
 from zeroulp.simulator.architectures import Accumulator, Instruction
 from zeroulp.simulator.formats import Array
 from zeroulp.simulator.models.coverage import EVERY_TENSOR_CORE
-from zeroulp.simulator.models.matmul.family import (
-    ANY_OPERAND,
-    F32_SCALES,
-    FLOATS,
-    Options,
-    product_model,
-    product_storage,
-    runs_product,
-    whole_steps,
-)
-from zeroulp.simulator.models.matmul.product import Product
+from zeroulp.simulator.models.matmul.family import Options, product_model, product_storage, runs_product
+from zeroulp.simulator.models.matmul.product import Product, whole_steps
 from zeroulp.simulator.models.matmul.scales import Scaling, dense_product
 from zeroulp.simulator.models.matmul.steps import Gemm
-from zeroulp.simulator.models.storage import SCALINGS
+from zeroulp.simulator.models.storage import ANY_OPERAND, F32_SCALES, FLOATS, SCALINGS
 
 OutDtype = Literal["f32", "f16", "bf16", "e4m3", "e5m2"]
 ScaleOrder = Literal["product", "a_first", "b_first"]

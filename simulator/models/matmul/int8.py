@@ -8,14 +8,7 @@ import numpy as np
 
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import FORMATS, Array, type_name
-from zeroulp.simulator.matrices import (
-    Selection,
-    narrow,
-    new_output,
-    product_shape,
-    select,
-    shape_text,
-)
+from zeroulp.simulator.matrices import Selection, narrow, new_output, product_shape, select, shape_text
 from zeroulp.simulator.models.coverage import EVERY_TENSOR_CORE
 from zeroulp.simulator.models.parameters import checked
 from zeroulp.simulator.oracles import Oracle, get_oracle

@@ -7,10 +7,11 @@ from zeroulp.simulator.formats import Array
 from zeroulp.simulator.matrices import as_float32, require_shape, shape_text
 from zeroulp.simulator.models.codes import as_format
 from zeroulp.simulator.models.coverage import ALL, SFU_TABLES, Coverage
-from zeroulp.simulator.models.matmul.family import FLOATS, MATRICES, Options, product_model, runs_product
+from zeroulp.simulator.models.matmul.family import MATRICES, Options, product_model, runs_product
 from zeroulp.simulator.models.matmul.product import Product
-from zeroulp.simulator.models.matmul.steps import Gemm, Tensors
-from zeroulp.simulator.models.storage import Storage
+from zeroulp.simulator.models.matmul.steps import Gemm
+from zeroulp.simulator.models.model import Tensors
+from zeroulp.simulator.models.storage import FLOATS, Storage
 
 OutDtype = Literal["f32", "f16", "bf16"]
 

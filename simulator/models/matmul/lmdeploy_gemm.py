@@ -7,26 +7,14 @@ from numpy.typing import ArrayLike
 
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, type_name
-from zeroulp.simulator.matrices import (
-    ceil_div,
-    group_bounds,
-    product_shape,
-    require_format,
-    shape_text,
-)
+from zeroulp.simulator.matrices import ceil_div, group_bounds, product_shape, require_format, shape_text
 from zeroulp.simulator.models.coverage import SFU_TABLES, Coverage
-from zeroulp.simulator.models.matmul.family import (
-    FLOATS,
-    Options,
-    product_model,
-    product_storage,
-    runs_product,
-)
+from zeroulp.simulator.models.matmul.family import Options, product_model, product_storage, runs_product
 from zeroulp.simulator.models.matmul.lmdeploy_epilogue import OutDtype, epilogue_tensors
 from zeroulp.simulator.models.matmul.product import Product
 from zeroulp.simulator.models.matmul.steps import Gemm
 from zeroulp.simulator.models.model import Problem
-from zeroulp.simulator.models.storage import HALVES
+from zeroulp.simulator.models.storage import FLOATS, HALVES
 
 _ARCHITECTURES = Coverage(
     ("ampere", "ada", "hopper", "blackwell", "blackwell_rtx"),

@@ -9,17 +9,11 @@ from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array
 from zeroulp.simulator.matrices import as_float32, group_bounds, require_format, shape_text
 from zeroulp.simulator.models.coverage import Coverage
-from zeroulp.simulator.models.matmul.family import (
-    F32_SCALES,
-    Options,
-    product_model,
-    product_storage,
-    runs_product,
-)
+from zeroulp.simulator.models.matmul.family import Options, product_model, product_storage, runs_product
 from zeroulp.simulator.models.matmul.product import Product
 from zeroulp.simulator.models.matmul.scales import dense_product
 from zeroulp.simulator.models.matmul.steps import Gemm
-from zeroulp.simulator.models.storage import SCALINGS
+from zeroulp.simulator.models.storage import F32_SCALES, SCALINGS
 
 _TILE = 128, 96
 

@@ -1,23 +1,23 @@
 """The matrix instruction itself as a model: separate dot products, as test vectors come."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
-from zeroulp.simulator.architectures import Instruction, Kind, TensorCore
+from zeroulp.simulator.architectures import Instruction, Kind
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, type_name, widen
 from zeroulp.simulator.matrices import narrow, require_format, shape_text
 from zeroulp.simulator.models.coverage import EVERY_TENSOR_CORE
 from zeroulp.simulator.models.matmul.block_scales import MX_SCALES, MX_SCALINGS, ScaleDtype, block_scaled
-from zeroulp.simulator.models.matmul.family import ANY_OPERAND, MATRICES
+from zeroulp.simulator.models.matmul.family import MATRICES
 from zeroulp.simulator.models.matmul.product import Product
 from zeroulp.simulator.models.matmul.scales import dense_product
 from zeroulp.simulator.models.matmul.steps import Gemm
 from zeroulp.simulator.models.model import Model, Outline
-from zeroulp.simulator.models.parameters import checked
-from zeroulp.simulator.models.storage import Storage
+from zeroulp.simulator.models.plans import OracleOption, planner, runs_plan
+from zeroulp.simulator.models.storage import ANY_OPERAND, Storage
 from zeroulp.simulator.oracles import Oracle, get_oracle
 from zeroulp.simulator.trace import Element, Index, Log, Trace
 
@@ -31,10 +31,6 @@ class DotProducts:
     product: Product
     c: Array
 
-    @property
-    def core(self) -> TensorCore | None:
-        return self.product.core
-
     def outline(self) -> Outline:
         return {"out": (self.c.shape, self.c.dtype)}
 
@@ -43,6 +39,15 @@ class DotProducts:
         start = np.diag(self.c[rows].astype(np.float32))
         return narrow(self.product.steps.chain(x, slice(None), start, form).diagonal(), type_name(self.c))
 
+    def run(self, oracle: str | Oracle = "auto") -> Array:
+        form, out = get_oracle(oracle), np.empty_like(self.c)
+
+        def add_products(start: int) -> None:
+            out[start : start + _GROUP] = self.sums(slice(start, start + _GROUP), form)
+
+        form.for_each(add_products, range(0, len(out), _GROUP))
+        return out
+
     def trace(self, index: Index) -> Trace:
         (row,), log = index, Log()
         log.add("load", widen(self.c[row, None]).item(), format=type_name(self.c))
@@ -50,7 +55,7 @@ class DotProducts:
         return Trace(log.steps, [Element("out", index, out)])
 
 
-@checked(EVERY_TENSOR_CORE)
+@runs_plan(EVERY_TENSOR_CORE)
 def mma(
     a: Array,
     b: Array,
@@ -62,36 +67,12 @@ def mma(
     kind: Kind | None = None,
     scale_dtype: ScaleDtype | None = None,
     arch: str = "hopper",
-    oracle: str | Oracle = "auto",
-) -> Array:
+    **_: Unpack[OracleOption],
+) -> DotProducts:
     """c[i] + a[i]·b[i] for each row i, as a matrix instruction adds it. The output has the type of c.
 
     f32 operands are read as tf32. Block scales are [n, k/block], rounded up.
     """
-    plan = _plan(
-        a, b, c, scale_a, scale_b, instruction=instruction, kind=kind, scale_dtype=scale_dtype, arch=arch
-    )
-    form, out = get_oracle(oracle), np.empty_like(c)
-
-    def add_products(start: int) -> None:
-        out[start : start + _GROUP] = plan.sums(slice(start, start + _GROUP), form)
-
-    form.for_each(add_products, range(0, len(c), _GROUP))
-    return out
-
-
-def _plan(
-    a: Array,
-    b: Array,
-    c: Array,
-    scale_a: Array | None = None,
-    scale_b: Array | None = None,
-    *,
-    instruction: Instruction = "mma",
-    kind: Kind | None = None,
-    scale_dtype: ScaleDtype | None = None,
-    arch: str = "hopper",
-) -> DotProducts:
     if a.ndim != 2 or a.shape != b.shape or c.shape != a.shape[:1]:
         raise InputError(
             f"a is {shape_text(a)}, b is {shape_text(b)} and c is {shape_text(c)}, but they must be "
@@ -105,7 +86,7 @@ def _plan(
 
 
 def _float64(*tensors: Array, **arguments: Any) -> Array:
-    plan = _plan(*tensors, **arguments)
+    plan: DotProducts = planner(mma)(*tensors, **arguments)
     with np.errstate(invalid="ignore"):
         a, b = plan.product.steps.real_operands(plan.product.tensors)
         return np.asarray(widen(plan.c) + (a * b).sum(axis=1))
@@ -121,5 +102,5 @@ MODEL = Model(
         MX_SCALINGS,
     ),
     family="dot",
-    plan=_plan,
+    plan=planner(mma),
 )

@@ -7,9 +7,10 @@ from zeroulp.simulator.formats import Array
 from zeroulp.simulator.matrices import product_shape
 from zeroulp.simulator.models.coverage import Coverage
 from zeroulp.simulator.models.matmul.block_scales import MX_SCALES, MX_SCALINGS, ScaleDtype, block_scaled
-from zeroulp.simulator.models.matmul.family import FP8, Options, product_model, product_storage, runs_product
+from zeroulp.simulator.models.matmul.family import Options, product_model, product_storage, runs_product
 from zeroulp.simulator.models.matmul.product import Product
 from zeroulp.simulator.models.matmul.steps import Gemm
+from zeroulp.simulator.models.storage import FP8
 
 _ARCHITECTURES = Coverage(
     ("blackwell", "blackwell_rtx"), "from the literature only; no other has block scales"

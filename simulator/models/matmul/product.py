@@ -5,29 +5,19 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import pairwise
 from math import prod
-from typing import NamedTuple
 
 import numpy as np
 
 from zeroulp.simulator.architectures import TensorCore
 from zeroulp.simulator.formats import FORMATS, Array
 from zeroulp.simulator.matrices import Selection, new_output, select
-from zeroulp.simulator.models.matmul.steps import Gemm, Tensors
-from zeroulp.simulator.models.model import Outline
+from zeroulp.simulator.models.matmul.steps import Gemm
+from zeroulp.simulator.models.model import Outline, Part, Problem, Tensors
 from zeroulp.simulator.oracles import Oracle, get_oracle
 from zeroulp.simulator.trace import Element, Index, Log, Trace
 
 _AXES = {"bias": 1, "indices": 1, "partials": 3}
 """Of a tensor that leads with no axis of groups or batches. The others have two."""
-
-
-class Part(NamedTuple):
-    """A group or a batch: some rows of the output, and the whole tensors that they come from."""
-
-    rows: range
-    tensors: Tensors
-    origin: int = 0
-    """The row of the output that row 0 of the tensors gives."""
 
 
 @dataclass(frozen=True)
@@ -140,3 +130,10 @@ class Product:
         )
         out = self.steps.compute(x, log.oracle())
         return Trace(log.steps, [Element("out", index, out[0])])
+
+
+def whole_steps(problem: Problem) -> list[int | None]:
+    """None, then every whole number of the tensor core's steps below K, the longest first."""
+    product: Product = problem.plan
+    step = product.core.products if product.core else product.k
+    return [None, *reversed(range(step, product.k, step))]

@@ -8,19 +8,12 @@ from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, type_name
 from zeroulp.simulator.matrices import as_float32, require_format, shape_text
 from zeroulp.simulator.models.coverage import Coverage
-from zeroulp.simulator.models.matmul.family import (
-    F32_SCALES,
-    FLOATS,
-    LISTS,
-    Options,
-    product_model,
-    runs_product,
-)
+from zeroulp.simulator.models.matmul.family import LISTS, Options, product_model, runs_product
 from zeroulp.simulator.models.matmul.int8 import batch_axis, batched_shape
 from zeroulp.simulator.models.matmul.lmdeploy_epilogue import OutDtype
 from zeroulp.simulator.models.matmul.product import Product
 from zeroulp.simulator.models.matmul.steps import Gemm
-from zeroulp.simulator.models.storage import SCALINGS, Storage
+from zeroulp.simulator.models.storage import F32_SCALES, FLOATS, SCALINGS, Storage
 
 _ARCHITECTURES = Coverage(
     ("turing", "ampere", "ada", "hopper"),

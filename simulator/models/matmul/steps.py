@@ -1,6 +1,6 @@
 """The steps of a matrix product. Every model of this family is these, with some of the choices made."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,10 +14,10 @@ from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, widen
 from zeroulp.simulator.matrices import narrow
 from zeroulp.simulator.models.matmul.cuts import Cut, Ks, along, chains_of, k_groups_of
+from zeroulp.simulator.models.model import Tensors
 from zeroulp.simulator.models.storage import Granularity
 from zeroulp.simulator.oracles import Oracle
 
-Tensors = Mapping[str, Array]
 Scales = tuple[Array, Array]
 """Those of a as a column, and those of b as a row."""
 

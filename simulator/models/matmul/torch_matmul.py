@@ -5,14 +5,8 @@ from typing import Literal, Unpack
 from zeroulp.simulator.formats import Array, type_name
 from zeroulp.simulator.matrices import require_format
 from zeroulp.simulator.models.coverage import HOPPERS_LIBRARY
-from zeroulp.simulator.models.matmul.family import (
-    Options,
-    product_model,
-    product_storage,
-    runs_product,
-    whole_steps,
-)
-from zeroulp.simulator.models.matmul.product import Product
+from zeroulp.simulator.models.matmul.family import Options, product_model, product_storage, runs_product
+from zeroulp.simulator.models.matmul.product import Product, whole_steps
 from zeroulp.simulator.models.matmul.scales import dense_product
 from zeroulp.simulator.models.matmul.steps import Gemm
 from zeroulp.simulator.models.storage import HALVES

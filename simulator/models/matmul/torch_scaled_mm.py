@@ -8,21 +8,12 @@ from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array
 from zeroulp.simulator.matrices import as_float32, product_shape, require_format
 from zeroulp.simulator.models.coverage import HOPPERS_LIBRARY
-from zeroulp.simulator.models.matmul.family import (
-    F32_SCALES,
-    FLOATS,
-    FP8,
-    Options,
-    product_model,
-    product_storage,
-    runs_product,
-    whole_steps,
-)
+from zeroulp.simulator.models.matmul.family import Options, product_model, product_storage, runs_product
 from zeroulp.simulator.models.matmul.gemm import OutDtype
-from zeroulp.simulator.models.matmul.product import Product
+from zeroulp.simulator.models.matmul.product import Product, whole_steps
 from zeroulp.simulator.models.matmul.scales import Scaling, dense_product, scaling_mode
 from zeroulp.simulator.models.matmul.steps import Gemm
-from zeroulp.simulator.models.storage import SCALINGS
+from zeroulp.simulator.models.storage import F32_SCALES, FLOATS, FP8, SCALINGS
 
 
 @runs_product(HOPPERS_LIBRARY)

@@ -9,20 +9,13 @@ from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array
 from zeroulp.simulator.matrices import product_shape, require_format
 from zeroulp.simulator.models.coverage import HOPPERS_LIBRARY
-from zeroulp.simulator.models.matmul.family import (
-    FP8,
-    Options,
-    product_model,
-    product_storage,
-    runs_product,
-    whole_steps,
-)
+from zeroulp.simulator.models.matmul.family import Options, product_model, product_storage, runs_product
 from zeroulp.simulator.models.matmul.gemm import OutDtype
-from zeroulp.simulator.models.matmul.product import Product
+from zeroulp.simulator.models.matmul.product import Product, whole_steps
 from zeroulp.simulator.models.matmul.scales import dense_product
 from zeroulp.simulator.models.matmul.steps import Gemm
 from zeroulp.simulator.models.model import Problem
-from zeroulp.simulator.models.storage import HALVES
+from zeroulp.simulator.models.storage import FP8, HALVES
 
 _WGMMA_ROWS = 64
 

@@ -8,7 +8,7 @@ from zeroulp.conformance.dumps.capture_files import load_capture
 from zeroulp.conformance.inputs import DATA, Draws, special_values
 from zeroulp.simulator.formats import E4M3, F32, Array, bits, round_to
 from zeroulp.simulator.matrices import ceil_div
-from zeroulp.simulator.models.matmul.steps import Tensors
+from zeroulp.simulator.models.model import Tensors
 
 
 def ordinary(rows: int | Sequence[int], n: int, k: int) -> dict[str, Array]:

@@ -6,7 +6,7 @@ import numpy as np
 
 from zeroulp.conformance.inputs import Draws, special_values
 from zeroulp.simulator.formats import F32, FORMATS, Array, bits, round_to
-from zeroulp.simulator.models.matmul.steps import Tensors
+from zeroulp.simulator.models.model import Tensors
 
 
 def ordinary(

@@ -12,7 +12,8 @@ from zeroulp.simulator.architectures import TensorCore
 from zeroulp.simulator.formats import Array, bits
 from zeroulp.simulator.models.matmul.cuts import Cut, along, k_groups_of
 from zeroulp.simulator.models.matmul.product import Product
-from zeroulp.simulator.models.matmul.steps import Gemm, Tensors
+from zeroulp.simulator.models.matmul.steps import Gemm
+from zeroulp.simulator.models.model import Tensors
 from zeroulp.simulator.oracles import Oracle
 
 _SCREEN_ELEMENTS = 1 << 19  # recipes times outputs
@@ -71,10 +72,8 @@ def screen(
         cuts, which = np.unique([recipe.cut for recipe in group], axis=0, return_inverse=True)
         sums = _sums(steps, x, core, cuts, form)
         for switches in {recipe.switches for recipe in group}:
-            alike, steps = (
-                np.flatnonzero([r.switches == switches for r in group]),
-                replace(steps, **switches._asdict()),
-            )
+            alike = np.flatnonzero([r.switches == switches for r in group])
+            steps = replace(steps, **switches._asdict())
             stored = steps.store(steps.finish(sums[which[alike]], x, form), form)
             kept.update(group[i] for i in alike[(bits(stored) == window.of(bits(out))).all(axis=(1, 2))])
     return [recipe for recipe in recipes if recipe in kept]
