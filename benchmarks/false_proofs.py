@@ -70,9 +70,21 @@ class Trial:
         params = {"splits": self.pick(1, 2), "beta": self.pick(0.0, 1.0), "out_dtype": "f16"}
         return "lmdeploy.gemm", x | {"c": self.tensor("f16", m, n)}, params
 
+    def block_scaled(self):
+        x, m, n, k = self.operands(self.pick("e4m3", "e2m1"))
+        is_nvfp4 = x["a"].dtype == get_format("e2m1").dtype and self.pick(False, True)
+        dtype, block = ("e4m3", 16) if is_nvfp4 else ("e8m0", 32)
+        for name, rows in (("scale_a", m), ("scale_b", n)):
+            x[name] = self.scales(rows, -(-k // block)).astype(get_format(dtype).dtype)
+        return "mx_gemm", x, {"out_dtype": self.pick("f32", "bf16")}
+
+    def int32(self):
+        x, *_ = self.operands("f32")
+        return "torch.int_mm", {name: np.rint(x[name] * self.pick(1, 20)).astype(np.int8) for name in x}, {}
+
     def int8(self):
-        x, m, n, _ = self.operands("f32")
-        x = {name: np.rint(values * self.pick(1, 20)).astype(np.int8) for name, values in x.items()}
+        _, x, _ = self.int32()
+        m, n = len(x["a"]), len(x["b"])
         x |= {"scale_a": self.scales(m, 1), "scale_b": self.scales(n, 1)}
         return "sglang.gemm_int8", x, {"out_dtype": self.pick("f32", "bf16")}
 
@@ -99,7 +111,8 @@ class Trial:
 
     def damaged(self, right):
         """A copy in which some outputs are changed, each in a way of its own unless they were all equal."""
-        draw, fmt = self.draw, get_format(right.dtype)
+        draw, is_integer = self.draw, right.dtype.kind == "i"
+        width_bits = 8 * right.itemsize if is_integer else get_format(right.dtype).width_bits
         got = right.copy().reshape(-1, right.shape[-1])
         rows, cols = np.indices(got.shape)
         row, col = draw.integers(got.shape)
@@ -114,9 +127,9 @@ class Trial:
         place[row, col] = True
         old = got[place]
         count = 1 if len(np.unique(bits(old))) == 1 and draw.random() < 0.7 else len(old)
-        codes, top = bits(old).astype(np.int64), 1 << fmt.width_bits
+        codes, top = bits(old).astype(np.int64), 1 << width_bits
         by_codes = (
-            codes ^ 1 << draw.integers(fmt.width_bits, size=count),
+            codes ^ 1 << draw.integers(width_bits, size=count),
             codes + draw.choice([-2, -1, 1, 2], count),
             codes + draw.choice([-1, 1], count),
             np.broadcast_to(draw.integers(top, size=count), old.shape),
@@ -128,12 +141,23 @@ class Trial:
         )
         got[place] = self.pick(
             *((x % top).astype(bits(old).dtype).view(old.dtype) for x in by_codes),
-            *(round_to(x, fmt) for x in by_values),
+            *(x.astype(old.dtype) if is_integer else round_to(x, get_format(old.dtype)) for x in by_values),
         )
         return got.reshape(right.shape)
 
 
-FAMILIES = ("plain", "scaled", "split_k", "int8", "decode", "flash", "quantiser", "elementwise")
+FAMILIES = (
+    "plain",
+    "scaled",
+    "split_k",
+    "int8",
+    "decode",
+    "flash",
+    "quantiser",
+    "elementwise",
+    "block_scaled",
+    "int32",
+)
 
 
 def trial(seed, index):
