@@ -107,3 +107,15 @@ def test_a_few_outputs_one_step_low_are_no_truncation(out_dtype):
     got = zeroulp.predict("convert", x=x, out_dtype=out_dtype)
     bits(got).reshape(-1)[np.flatnonzero(np.abs(widen(got)) > np.abs(x))[::200]] -= 1
     assert [cause["legal"] for cause in causes(got, "convert", x=x)] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("dropped", "words"),
+    [(7, "k = 7 is"), (slice(16, 32), "K from 16 to 31 is"), (slice(96, None), "the last 4 of K are")],
+)
+def test_a_cause_counts_k_as_the_user_does_though_the_kernel_reorders_it(dropped, words):
+    x = {side: fp8.ordinary(16, 24, 100)[side] for side in "ab"} | {"block_m": 16}
+    short = x["a"].copy()
+    short[:, dropped] = 0
+    got = zeroulp.predict("triton.dot", **x | {"a": short})
+    assert proved(causes(got, "triton.dot", **x)) == [f"exact if {words} dropped"]

@@ -47,7 +47,8 @@ def _other_spelling(subject: Multiplying, steps: Gemm, choices: Mapping[str, Any
         for value in lengths if callable(candidates) else candidates:
             if subject.steps_with(**{name: value}) == steps:
                 return spelled({name: value})
-    is_general = subject.core and not steps.kinds and subject.tensors.keys() <= gemm.MODEL.inputs.keys()
+    is_plain = subject.core and not (steps.kinds or steps.as_operand)
+    is_general = is_plain and subject.tensors.keys() <= gemm.MODEL.inputs.keys()
     return f"model gemm with {spelled(choices)}" if is_general else ""
 
 

@@ -35,7 +35,7 @@ def split_sums(r: Replay) -> list[Array]:
         raise InputError("a and b differ in K")
     if depth and any(x[name].shape[1] * depth < x["a"].shape[1] for name in ("scale_a", "scale_b")):
         raise InputError("the scales do not cover K")
-    return list(r.steps.split_sums(x, r.oracle))
+    return list(r.steps.split_sums(r.steps.operands(x), r.oracle))
 
 
 def _sums(r: Replay) -> Array:
@@ -58,14 +58,15 @@ class Multiplying(Subject):
     def __init__(self, problem: Problem, got: Tensors, want: Tensors, oracle: Oracle) -> None:
         super().__init__(got, want, oracle)
         product: Product = problem.plan
-        self.problem, self.steps, self.core, self.k = problem, product.steps, product.core, product.k
+        given = product.as_given()  # so that a cause counts K as the user does
+        self.problem, self.steps, self.core, self.k = problem, product.steps, product.core, given.k
         x = dict(product.tensors)
         self.unindexed = x["a"] if "indices" in x else None
         if "indices" in x:
             x["a"] = x["a"][x.pop("indices")]
-        self.parts = replace(product, tensors=x).parts
+        self.parts = replace(given, tensors=x).parts
         self.tensors = self.parts[self.focus].tensors
-        self.promotes_sums = "a" in x and type_name(self.tensors["a"]) in ("e4m3", "e5m2")
+        self.promotes_sums = "a" in x and type_name(product.operands["a"]) in ("e4m3", "e5m2")
         if not self.steps.gated_silu:
             uses_wgmma = self.core and self.core.instruction == "wgmma" and not self.steps.from_zero
             self.usual_tile = wgmma_tile(*product.tile) if uses_wgmma else mma_tile()

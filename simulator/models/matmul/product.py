@@ -1,6 +1,6 @@
 """A checked matrix product: its steps, its tensors, and how groups, batches and tiles share the output."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import pairwise
@@ -28,8 +28,6 @@ class Product:
     offsets: Array | None = None
     """Group g owns rows offsets[g] to offsets[g + 1] - 1."""
     batch: tuple[int, ...] = ()
-    as_operand: Callable[[Array], Array] | None = None
-    """What the kernel makes of `a` and `b` before the tensor core gets them. It changes no real sum."""
     tile: tuple[int, int] = (128, 128)
     """The outputs of one thread block, if the kernel uses wgmma. No bit depends on it."""
 
@@ -37,12 +35,13 @@ class Product:
         self.steps.check(self.operands)
         return self
 
+    def as_given(self) -> "Product":
+        """The same real sums, with parts that hold `a` and `b` in the caller's format and order of K."""
+        return replace(self, steps=replace(self.steps, as_operand=None))
+
     @cached_property
     def operands(self) -> Tensors:
-        """The tensors, with `a` and `b` as the tensor core gets them."""
-        if self.as_operand is None:
-            return self.tensors
-        return {**self.tensors, **{side: self.as_operand(self.tensors[side]) for side in "ab"}}
+        return self.steps.operands(self.tensors)
 
     @property
     def core(self) -> TensorCore | None:
@@ -111,7 +110,7 @@ class Product:
         """The output without its roundings, perhaps for other values, of any type, in some tensors."""
         i, j, shape = self._chosen(rows, cols)
         out, sources = np.empty((len(i), len(j))), self.steps.sources(j)
-        real = replace(self, tensors={**self.tensors, **changed}, as_operand=None)
+        real = replace(self.as_given(), tensors={**self.tensors, **changed})
         with np.errstate(all="ignore"):
             for part, places, own_rows in real.shares(i):
                 out[places] = self.steps.float64(self.steps.gather(part.tensors, own_rows, sources))

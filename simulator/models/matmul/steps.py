@@ -40,6 +40,8 @@ class Gemm:
     accumulator: str = "f32"
     kinds: tuple[Kind, ...] = ()
     """The block-scaled instructions that would do. With any, the tensor core itself applies the scales."""
+    as_operand: Callable[[Array], Array] | None = None
+    """What the kernel makes of `a` and `b` before the tensor core gets them. It changes no real sum."""
     promote_every: int | None = None
     split_length: int | None = None
     splits: int = 1
@@ -75,6 +77,10 @@ class Gemm:
     def reads_c(self) -> bool:
         """Otherwise NaN in it is harmless."""
         return bool(abs(np.float32(self.beta)) >= SMALLEST_NORMAL)
+
+    def operands(self, x: Tensors) -> Tensors:
+        """The tensors, with `a` and `b` as the tensor core gets them. The other steps take these."""
+        return {**x, "a": self.as_operand(x["a"]), "b": self.as_operand(x["b"])} if self.as_operand else x
 
     def core(self, x: Tensors) -> TensorCore | None:
         """None for int8, whose sums are exact on any, and where the sums are given."""

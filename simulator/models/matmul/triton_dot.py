@@ -41,7 +41,7 @@ def triton_dot(
     if a.itemsize > 1:
         return product
     if block_m < _WGMMA_ROWS:
-        return replace(product, as_operand=_widened)
+        return replace(product, steps=replace(product.steps, as_operand=_widened))
     return replace(product, steps=replace(product.steps, promote_every=max_num_imprecise_acc or None))
 
 

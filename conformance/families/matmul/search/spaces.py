@@ -111,7 +111,7 @@ def _listed(spellings: dict[Recipe, list[Spelling]], recipe: Recipe) -> list[Spe
 def _kin(product: Product) -> Hashable:
     """All of a product that its recipe leaves open."""
     choices = [value for name, value in vars(product.steps).items() if name not in _SEARCHED_FIELDS]
-    return *choices, product.as_operand, *((name, x.dtype, x.shape) for name, x in product.tensors.items())
+    return *choices, *((name, x.dtype, x.shape) for name, x in product.tensors.items())
 
 
 class _Kin:
