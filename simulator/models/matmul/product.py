@@ -1,33 +1,23 @@
 """A checked matrix product: its steps, its tensors, and how groups, batches and tiles share the output."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import pairwise
 from math import prod
-from typing import NamedTuple
 
 import numpy as np
 
 from zeroulp.simulator.architectures import TensorCore
 from zeroulp.simulator.formats import FORMATS, Array
 from zeroulp.simulator.matrices import Selection, new_output, select
-from zeroulp.simulator.models.matmul.steps import Gemm, Tensors
-from zeroulp.simulator.models.model import Outline
+from zeroulp.simulator.models.matmul.steps import Gemm
+from zeroulp.simulator.models.model import Outline, Part, Problem, Tensors
 from zeroulp.simulator.oracles import Oracle, get_oracle
 from zeroulp.simulator.trace import Element, Index, Log, Trace
 
 _AXES = {"bias": 1, "indices": 1, "partials": 3}
 """Of a tensor that leads with no axis of groups or batches. The others have two."""
-
-
-class Part(NamedTuple):
-    """A group or a batch: some rows of the output, and the whole tensors that they come from."""
-
-    rows: range
-    tensors: Tensors
-    origin: int = 0
-    """The row of the output that row 0 of the tensors gives."""
 
 
 @dataclass(frozen=True)
@@ -38,8 +28,6 @@ class Product:
     offsets: Array | None = None
     """Group g owns rows offsets[g] to offsets[g + 1] - 1."""
     batch: tuple[int, ...] = ()
-    as_operand: Callable[[Array], Array] | None = None
-    """What the kernel makes of `a` and `b` before the tensor core gets them. It changes no real sum."""
     tile: tuple[int, int] = (128, 128)
     """The outputs of one thread block, if the kernel uses wgmma. No bit depends on it."""
 
@@ -47,12 +35,13 @@ class Product:
         self.steps.check(self.operands)
         return self
 
+    def as_given(self) -> "Product":
+        """The same real sums, with parts that hold `a` and `b` in the caller's format and order of K."""
+        return replace(self, steps=replace(self.steps, as_operand=None))
+
     @cached_property
     def operands(self) -> Tensors:
-        """The tensors, with `a` and `b` as the tensor core gets them."""
-        if self.as_operand is None:
-            return self.tensors
-        return {**self.tensors, **{side: self.as_operand(self.tensors[side]) for side in "ab"}}
+        return self.steps.operands(self.tensors)
 
     @property
     def core(self) -> TensorCore | None:
@@ -121,7 +110,7 @@ class Product:
         """The output without its roundings, perhaps for other values, of any type, in some tensors."""
         i, j, shape = self._chosen(rows, cols)
         out, sources = np.empty((len(i), len(j))), self.steps.sources(j)
-        real = replace(self, tensors={**self.tensors, **changed}, as_operand=None)
+        real = replace(self.as_given(), tensors={**self.tensors, **changed})
         with np.errstate(all="ignore"):
             for part, places, own_rows in real.shares(i):
                 out[places] = self.steps.float64(self.steps.gather(part.tensors, own_rows, sources))
@@ -140,3 +129,10 @@ class Product:
         )
         out = self.steps.compute(x, log.oracle())
         return Trace(log.steps, [Element("out", index, out[0])])
+
+
+def whole_steps(problem: Problem) -> list[int | None]:
+    """None, then every whole number of the tensor core's steps below K, the longest first."""
+    product: Product = problem.plan
+    step = product.core.products if product.core else product.k
+    return [None, *reversed(range(step, product.k, step))]
