@@ -1,9 +1,19 @@
 """What the assembler made of the arithmetic that PTX leaves open."""
 
+from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
+from zeroulp.simulator.ptx.assembler.evidence import Evidence
+from zeroulp.simulator.ptx.assembler.factors import Factors
+from zeroulp.simulator.ptx.assembler.folding import fold_constants
+from zeroulp.simulator.ptx.assembler.fusions import fuse_additions, fuse_scalings
+from zeroulp.simulator.ptx.assembler.passing import with_arguments_in_registers
+from zeroulp.simulator.ptx.assembler.payloads import keep_payloads, order_operands
 from zeroulp.simulator.ptx.linking import Linked
+from zeroulp.simulator.ptx.syntax import Statement
+
+_MAX_DOUBTS = 10
 
 
 class Disassembly(NamedTuple):
@@ -14,4 +24,50 @@ class Disassembly(NamedTuple):
 
 def apply_decisions(linked: Linked, disassemble: Callable[[], Disassembly]) -> list[str]:
     """Rewrite the statements as the machine code has them. Gives the doubts, each as a sentence."""
-    return []
+    doubts: list[str] = []
+
+    def listing() -> str:
+        text, own_doubts = disassemble()
+        doubts.extend(own_doubts)
+        return text
+
+    evidence = Evidence([*with_arguments_in_registers(linked)], listing)
+    if evidence.arithmetic:
+        factors = Factors(evidence)
+        fold_constants(evidence)
+        fuse_scalings(evidence, factors)
+        fuse_additions(evidence, factors)
+        keep_payloads(evidence)
+        order_operands(evidence, factors)
+        linked.statements = _rewritten(evidence)
+    return doubts + _sentences(linked, evidence)
+
+
+def _rewritten(evidence: Evidence) -> list[Statement]:
+    """Without the products that nothing reads any more."""
+    rows = [
+        [
+            *evidence.before.get(index, ()),
+            evidence.instead.get(index, statement),
+            *evidence.after.get(index, ()),
+        ]
+        for index, statement in enumerate(evidence.statements)
+    ]
+    mentions = Counter(x.name for row in rows for statement in row for x in statement.registers)
+    for index in {x for products in evidence.joined.values() for x in products}:
+        if mentions[evidence.flow.results[index][0].name] == 1:
+            del rows[index][len(evidence.before.get(index, ()))]
+    return [statement for row in rows for statement in row]
+
+
+def _sentences(linked: Linked, evidence: Evidence) -> list[str]:
+    """One for each reason and line of source."""
+    first: dict[object, str] = {}
+    for index, reason in sorted(evidence.doubts.items()):
+        statement = evidence.statements[index]
+        sentence = f"What the assembler did is in doubt at {linked.module.place(statement)}: {reason}."
+        first.setdefault((statement.source or statement.line, reason), sentence)
+    sentences = [*first.values()]
+    if len(sentences) > _MAX_DOUBTS:
+        sentences[_MAX_DOUBTS:] = [f"It is in doubt at {len(sentences) - _MAX_DOUBTS} more lines."]
+    return sentences

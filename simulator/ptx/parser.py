@@ -151,11 +151,12 @@ class _Parser:
         if space == "reg":
             if vector > 1:
                 tokens.fail("vector registers are not modelled; declare a register for each element")
-            scope.names[name] = register = Register(name + scope.suffix, bits)
+            register = Register(name + scope.suffix, bits)
             if tokens.accept("<"):
-                del scope.names[name]
                 scope.ranges[name] = tokens.integer(), bits
                 tokens.expect(">")
+            else:
+                scope.names[name] = register
             return register
         lengths = [vector]
         while tokens.accept("["):

@@ -57,7 +57,8 @@ def flushed(x: Value, fmt: Format = FORMATS["f32"]) -> Value:
 def with_gpu_nan(x: Value, *operands: Value) -> Value:
     """Float32 has one NaN. Float64 keeps that of the first of these operands which has one, made quiet."""
     if x.type == F32:
-        return select(is_nan(x), NAN, x.code).view(F32)
+        # Tested as an integer, or LLVM drops the selection after a square root, as if all NaNs were one.
+        return select(x.code & NAN > 0x7F800000, NAN, x.code).view(F32)
     nan = constant(_F64_NAN, x.code.type)
     for operand in reversed(operands):
         nan = select(is_nan(operand), operand.code | _F64_QUIET, nan)

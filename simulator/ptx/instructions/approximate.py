@@ -12,7 +12,7 @@ from zeroulp.simulator.arithmetic.trigonometry import (
     TANH_STARTS,
     TURN_BITS,
 )
-from zeroulp.simulator.ptx.forms import FLOATS, Definition, Form, each
+from zeroulp.simulator.ptx.forms import FLOATS, Form, each
 from zeroulp.simulator.ptx.instructions.floats import fma, operate
 from zeroulp.simulator.ptx.jit.records import Pointer
 from zeroulp.simulator.ptx.jit.values import (
@@ -215,9 +215,9 @@ def _divide(opcode: str, form: Form) -> None:
     )
 
 
-def _factors(form: Form) -> None:
+def _factors(opcode: str, form: Form) -> None:
     """Not PTX: a division short of its last multiplication, which the assembler may have fused."""
-    type, ftz, kind = form.type(["f32"]), form.flag("ftz"), form.choice(("approx", "full"))
+    type, ftz, kind = form.type(["f32"]), form.flag("ftz"), opcode.rpartition(".")[2]
     targets, a, b = form.operands(3)
     for target, x in zip(
         targets.items(2), _division_factors(kind, ftz, a.read(type), b.read(type)), strict=True
@@ -228,5 +228,5 @@ def _factors(form: Form) -> None:
 TABLE = [
     *each((f"{name}.approx" for name in _FLUSHING), _function),
     *each(("div.approx", "div.full"), _divide),
-    Definition("div.factors", _factors),
+    *each(("div.factors.approx", "div.factors.full"), _factors),
 ]

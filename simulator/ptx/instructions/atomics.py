@@ -10,7 +10,7 @@ from zeroulp.simulator.ptx.jit.control import Variable, each_lane
 from zeroulp.simulator.ptx.jit.records import load, on_stack
 from zeroulp.simulator.ptx.jit.values import F32, S32, Type, Value, maximum, minimum, select
 from zeroulp.simulator.ptx.memory import tag_of
-from zeroulp.simulator.ptx.rounding import FloatType, flushed
+from zeroulp.simulator.ptx.rounding import FloatType, flushed, is_nan
 from zeroulp.simulator.ptx.state import SHARED_WINDOW, TAG_SHIFT
 
 ORDERS = ("relaxed", "acquire", "release", "acq_rel")
@@ -40,15 +40,20 @@ class Update:
         return cls(held, form.choice(("add", "min", "max") if held in FLOATS else _ON_INTEGERS))
 
     def of(self, is_global: Value, old: Value, *operands: Value) -> Value:
-        """A float32 sum is flushed in global memory, and not in shared memory."""
+        """A float32 sum is flushed in global memory, and there a float64 NaN passes unchanged."""
         if self._held not in FLOATS:
             return _ON_INTEGERS[self._operation](old, *operands)
         type = FloatType.named(self._held)
         a, b = type.values(old), type.values(operands[0])
         if self._operation != "add":
             return type.holding(extreme(self._operation, a, b), a, b)
-        return type.holding(
-            select(is_global, flushed(flushed(a) + flushed(b)), a + b) if type.held == F32 else a + b, a, b
+        if type.held == F32:
+            return type.holding(select(is_global, flushed(flushed(a) + flushed(b)), a + b))
+        total = type.holding(a + b, a, b)
+        return (
+            total
+            if type.half
+            else select(is_global & (is_nan(a) | is_nan(b)), select(is_nan(b), b, a), total)
         )
 
 

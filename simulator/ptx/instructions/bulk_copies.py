@@ -12,7 +12,7 @@ from zeroulp.simulator.ptx.instructions.tensor_maps import ELEMENT_TYPES, box_by
 from zeroulp.simulator.ptx.jit.control import each_lane, first_lane, span, when
 from zeroulp.simulator.ptx.jit.records import Pointer, copy_bytes, load, store
 from zeroulp.simulator.ptx.jit.routines import Routine
-from zeroulp.simulator.ptx.jit.values import BOOL, S32, S64, U16, U32, Value, constant, flags_of
+from zeroulp.simulator.ptx.jit.values import BOOL, F64, S32, S64, U16, U32, Value, constant, flags_of
 from zeroulp.simulator.ptx.memory import OFFSET_MASK, block_of
 from zeroulp.simulator.ptx.operands import FormError, Operand
 from zeroulp.simulator.ptx.scheduler import complete_transfer
@@ -128,7 +128,7 @@ def _run(opcode: str, form: Form) -> None:
         for address, barrier in bulk.targets(lane, target.address()[lane]):
             end = form.locate_one(bulk.target_space, lane, address, size, writes=True, alignment=16)
             if update:
-                _reduce(update, False, end, start, size)
+                _reduce(update, update.type == F64, end, start, size)  # float32 is not flushed here
                 with when(barrier):
                     signal(form.warp, barrier, 0, -size, 0)
             else:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from zeroulp.simulator.formats import F16, FORMATS
+from zeroulp.simulator.formats import F16, FORMATS, Format
 from zeroulp.simulator.ptx.forms import FLOATS, INTEGERS, TYPES, Definition, Form
 from zeroulp.simulator.ptx.jit.values import (
     F32,
@@ -38,6 +38,8 @@ from zeroulp.simulator.ptx.rounding import (
 _WHOLE_NUMBERS = ("u8", "s8", *INTEGERS)
 _TO_WHOLE = {"rni": "roundeven", "rzi": "trunc", "rmi": "floor", "rpi": "ceil"}
 _FP8_PAIRS = ("e4m3x2", "e5m2x2")
+_F64 = replace(FORMATS["f32"], name="f64", exponent_bits=11, fraction_bits=52)
+"""Only for the widths of its fields."""
 _TF32 = replace(FORMATS["f32"], name="tf32", fraction_bits=10, largest_code=0x3FBFF, nan_code=0x3FFFF)
 
 
@@ -53,7 +55,7 @@ def _from_u64(x: Value, type: Type) -> Value:
     """With one rounding, in any mode: the lowest bit stands for all that the halving drops."""
     is_large = x.view(S64) < 0
     half = select(is_large, x >> 1 | x & 1, x).view(S64).to(type)
-    return select(is_large, half + half, half)
+    return abs(select(is_large, half + half, half))  # LLVM's own steps would give -0 when rounding down
 
 
 def _between_integers(form: Form, target: Type, source: Type) -> None:
@@ -97,20 +99,37 @@ def _to_integer(form: Form, target: Type, source: FloatType) -> None:
     form.apply(result, source.held)
 
 
+def _nan_as(code: Value, source: Format, target: Format) -> Value:
+    """To or from float64 a NaN keeps its sign and the top of its fraction, and is made quiet."""
+    code = code.to(U64)
+    fraction = code << 64 - source.fraction_bits >> 64 - target.fraction_bits
+    quiet = (1 << target.exponent_bits + 1) - 1 << target.fraction_bits - 1
+    return code >> source.width_bits - 1 << target.width_bits - 1 | quiet | fraction
+
+
 def _between_floats(form: Form, target_name: str, source_name: str) -> None:
     target, source = FloatType.named(target_name), FloatType.named(source_name)
+    if target == source and not target.half and not form.modifiers:
+        form.apply(lambda x: x, source.held)
+        return
     mode, ftz, saturates = form.option((*MODES, *_TO_WHOLE), "rn"), form.flag("ftz"), form.flag("sat")
     is_relu, is_finite = (bool(target.half) and form.flag(name) for name in ("relu", "satfinite"))
     is_shift = (target_name, source_name, ftz, saturates) == ("f32", "bf16", False, False)
 
     def one(held: Value) -> Value:
-        x = source.values(held, ftz=ftz and source.held == F32)
+        x = source.values(held, ftz=ftz and source.held == F32 and target.half != F16)
         x = intrinsic(_TO_WHOLE[mode], x) if mode in _TO_WHOLE else x
         x = select(is_nan(x), x, maximum(x, 0)) if is_relu else saturated(x) if saturates else x
         direction = mode if mode in MODES else "rn"
         if target.half:
-            return narrowed(to_odd_f32(x), target.half, direction, saturate=is_finite)
+            code = narrowed(to_odd_f32(x), target.half, direction, saturate=is_finite)
+            return (
+                select(is_nan(x), _nan_as(x.code, _F64, target.half).to(U32), code) if x.type == F64 else code
+            )
+        if target.held == F64 and source.half == F16:
+            return select(is_nan(x), _nan_as(held, F16, _F64), x.to(F64).code)
         if target.held == F64:
+            x = with_gpu_nan(x) if ftz else x
             return with_gpu_nan(x.to(F64), x.to(F64))
         y = rounded(direction, _as_f32, F32, x) if x.type == F64 else x
         y = flushed(y) if ftz else y
@@ -153,7 +172,8 @@ def _to_tf32(form: Form) -> None:
     def result(x: Value) -> Value:
         x = select(is_nan(x), x, maximum(x, 0)) if is_relu else x
         code = narrowed(x, _TF32, mode, saturate=is_finite) << 13
-        return select(is_nan(x), x.code & -1 << 13, code) if mode == "rna" else code
+        # `rna` is done in integers, which cut a NaN, and with `satfinite` step it down as they do infinity.
+        return select(is_nan(x), (x.code & -1 << 13) - (is_finite << 13), code) if mode == "rna" else code
 
     form.apply(result, F32)
 

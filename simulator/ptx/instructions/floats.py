@@ -1,7 +1,7 @@
 """Float arithmetic that IEEE 754 defines."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from zeroulp.simulator.formats import F16
 from zeroulp.simulator.ptx.forms import FLOATS, Definition, Form, each
@@ -54,6 +54,11 @@ def operate(name: str, mode: str, ftz: bool, *operands: Value) -> Value:
     return select(is_tiny, with_sign(constant(0, type), result), result)
 
 
+def by_nan_priority(name: str, operands: Sequence[Value]) -> list[Value]:
+    """Measured for float64: the first operand's NaN comes last, except in a division."""
+    return [*operands] if name == "div" else [*operands[1:], operands[0]]
+
+
 def _of_halves(name: str, type: FloatType, *operands: Value) -> Value:
     """A float32 that rounds to the right result. With over twice the bits, only a fused one needs care."""
     if name != "fma":
@@ -77,9 +82,24 @@ def _arithmetic(name: str, form: Form) -> None:
             x = select(abs(x) < least, with_sign(constant(0, F32), x), x)
         if is_relu:
             x = select(is_nan(x), x, maximum(x, 0))
-        return type.holding(saturated(x) if saturates else x, *operands)
+        return type.holding(saturated(x) if saturates else x, *by_nan_priority(name, operands))
 
     form.apply(result, *[type.held] * len(_OPERATIONS[name][1]))
+
+
+def _scaled_product(form: Form) -> None:
+    """Not PTX: a product times a power of two, rounded once, which the assembler makes of two products."""
+    type, ftz, saturates = FloatType.named(form.choice(["f32"])), form.flag("ftz"), form.flag("sat")
+
+    def result(*held: Value) -> Value:
+        a, b, scale = (type.values(x, ftz=ftz).to(F64) for x in held)
+        exact = a * b * scale
+        x = exact.to(F32)
+        if ftz:
+            x = select(abs((2 * exact).to(F32)) < 2 * SMALLEST_NORMAL, with_sign(constant(0, F32), x), x)
+        return type.holding(saturated(x) if saturates else x)
+
+    form.apply(result, F32, F32, F32)
 
 
 def extreme(name: str, a: Value, b: Value) -> Value:
@@ -129,6 +149,7 @@ def _test(form: Form) -> None:
 
 TABLE = [
     *each(_OPERATIONS, _arithmetic, FLOATS),
+    Definition("mul.scaled", _scaled_product),
     *each(("min", "max"), _extreme, FLOATS),
     *each(("abs", "neg"), _sign, FLOATS),
     Definition(

@@ -53,7 +53,7 @@ def _of_doubles(form: Form, m: int, k: int, operands: list[Operand]) -> None:
         for step in range(k):
             x = a[step // 4 * halves + number // 2].shuffled([lane & -4 | step % 4 for lane in range(LANES)])
             y = b[step // 4].shuffled([(2 * (lane % 4) + number % 2) * 4 + step % 4 for lane in range(LANES)])
-            total = with_gpu_nan(operate("fma", mode, False, x, y, total), x, y, total)
+            total = with_gpu_nan(operate("fma", mode, False, x, y, total), y, total, x)
         target.write(total)
 
 

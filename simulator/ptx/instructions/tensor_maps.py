@@ -85,7 +85,10 @@ def box_chunks(transfer: Transfer, *, writes: bool) -> Iterator[tuple[Value, Val
     map, warp, lane = transfer.map, transfer.warp, first_lane(transfer.lanes)
     row_bytes, first = _steps_along(map, 0) * element_size(map), transfer.coordinates[0] * element_size(map)
     require_aligned(warp, lane, first, 16)
-    start, stop = maximum(first, 0), minimum(first + row_bytes, map.sizes[0].to(S64) * element_size(map))
+    end = map.sizes[0].to(S64) * element_size(map)
+    if writes:  # measured: a store goes past a ragged row, to the end of its 16 bytes
+        end = end + 15 & -16
+    start, stop = maximum(first, 0), minimum(first + row_bytes, end)
     for row in span(0, transfer.length // row_bytes):
         address, is_inside, rest = map.base + start, start < stop, row
         for axis in range(1, 5):
