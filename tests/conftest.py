@@ -10,11 +10,12 @@ from typer.testing import CliRunner
 
 from zeroulp.cli import app
 from zeroulp.conformance.families.matmul.inputs.fp8 import ordinary
-from zeroulp.conformance.observe.devices import LiveGpu
+from zeroulp.conformance.observe.devices import DeviceChoice, LiveGpu
 from zeroulp.conformance.observe.host import all_to_cupy
 from zeroulp.conformance.suites.runner import run_case
 from zeroulp.device import DeviceUnavailable
 from zeroulp.device.machine import find_gpu, require_hopper
+from zeroulp.simulator.errors import ToolUnavailable
 from zeroulp.simulator.oracles import get_oracle
 
 os.environ["CUDA_CACHE_DISABLE"] = "1"  # NVRTC gives no report of registers for what the driver has cached
@@ -78,3 +79,12 @@ def live(cupy):
 @pytest.fixture(scope="session")
 def upload(cupy):
     return all_to_cupy
+
+
+@pytest.fixture(scope="session")
+def simulation():
+    """Tests that take it are skipped where NVIDIA's compiler and assembler are not installed."""
+    try:
+        return DeviceChoice("simulated")
+    except ToolUnavailable as error:
+        pytest.skip(str(error))

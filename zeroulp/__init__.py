@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from zeroulp.api import InputError, MismatchError, assert_exact, capture, predict
     from zeroulp.conformance.observe.simulated.block import simulate
+    from zeroulp.conformance.observe.simulated.cuda_kernels import cuda_kernel
+    from zeroulp.conformance.observe.simulated.cuda_maps import TensorMap
     from zeroulp.conformance.observe.simulated.session import UncertainBitsWarning
     from zeroulp.probing import identify
     from zeroulp.reports.layouts.catalogue import layout
@@ -16,9 +18,11 @@ __all__ = [
     "InputError",
     "KernelError",
     "MismatchError",
+    "TensorMap",
     "UncertainBitsWarning",
     "assert_exact",
     "capture",
+    "cuda_kernel",
     "identify",
     "layout",
     "predict",
@@ -26,7 +30,9 @@ __all__ = [
 ]
 _HOMES = {
     "KernelError": "simulator.errors",
+    "TensorMap": "conformance.observe.simulated.cuda_maps",
     "UncertainBitsWarning": "conformance.observe.simulated.session",
+    "cuda_kernel": "conformance.observe.simulated.cuda_kernels",
     "identify": "probing",
     "layout": "reports.layouts.catalogue",
     "simulate": "conformance.observe.simulated.block",

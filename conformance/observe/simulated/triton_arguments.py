@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from triton.runtime.jit import TensorWrapper
 
+from zeroulp.conformance.observe.simulated.host_arrays import buffer_of
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.ptx.arguments import Argument, Buffer, TiledMap
 from zeroulp.simulator.ptx.instructions.tensor_maps import ELEMENT_TYPES
@@ -104,27 +105,6 @@ def _tensors_in(name: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield from _tensors_in(name, value.base)
     elif hasattr(value, "data_ptr"):
         yield name, value
-
-
-def buffer_of(name: str, tensor: Any) -> Buffer:
-    """From a tensor's lowest element to its highest."""
-    torch = sys.modules.get("torch")
-    if not (torch and isinstance(tensor, torch.Tensor)):
-        raise InputError(
-            f"{name} is a {type(tensor).__name__}, but a simulated Triton kernel takes PyTorch tensors"
-        )
-    if not tensor.is_cpu:
-        raise InputError(
-            f"{name} is on {tensor.device}, but a simulated kernel takes CPU tensors; "
-            f"make it inside the block, or pass {name}.cpu()"
-        )
-    size = tensor.element_size()
-    buffer = Buffer.strided(name, tensor.data_ptr(), size, tensor.shape, [x * size for x in tensor.stride()])
-    if buffer.end > buffer.start:
-        storage = tensor.untyped_storage()
-        if not buffer.address or buffer.end > storage.data_ptr() + storage.nbytes():
-            raise InputError(f"{name} has no memory for its elements; pass the plain tensor that holds them")
-    return buffer
 
 
 def _scalar(name: str, kind: str, value: Any) -> bytes:

@@ -26,9 +26,10 @@ from triton.runtime.errors import OutOfResources
 
 from zeroulp.conformance.observe.simulated import triton_tuning
 from zeroulp.conformance.observe.simulated.h100 import FOR_TRITON, H100
+from zeroulp.conformance.observe.simulated.host_arrays import buffer_of
 from zeroulp.conformance.observe.simulated.patches import SharedPatches, patched
 from zeroulp.conformance.observe.simulated.session import current_session
-from zeroulp.conformance.observe.simulated.triton_arguments import Arguments, buffer_of
+from zeroulp.conformance.observe.simulated.triton_arguments import Arguments
 from zeroulp.simulator.errors import InputError, ToolUnavailable
 from zeroulp.simulator.float_mode import in_default_mode
 from zeroulp.simulator.ptx.arguments import Argument, Buffer

@@ -1,0 +1,137 @@
+"""`zeroulp.cuda_kernel`: a kernel in CUDA C++ or PTX, which runs on the CPU."""
+
+import operator
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from zeroulp.conformance.observe.simulated.cuda_arguments import Arguments
+from zeroulp.conformance.observe.simulated.cuda_signature import demangled, parameters_of, plain_name
+from zeroulp.conformance.observe.simulated.cuda_source import TYPE_PROBE, NoSuchName, Source, compile_source
+from zeroulp.conformance.observe.simulated.cuda_text import parameter_names
+from zeroulp.conformance.observe.simulated.cupy_memory import allocations
+from zeroulp.conformance.observe.simulated.host_arrays import host_array
+from zeroulp.conformance.observe.simulated.session import current_session
+from zeroulp.simulator.errors import InputError
+from zeroulp.simulator.float_mode import in_default_mode
+from zeroulp.simulator.formats import Array
+from zeroulp.simulator.ptx.kernels import Module
+from zeroulp.simulator.ptx.parser import parse
+from zeroulp.simulator.ptx.syntax import Module as Syntax
+from zeroulp.simulator.ptx.toolchain import load_module
+
+Sizes = int | Sequence[int]
+
+
+class CudaKernel:
+    """Call it as CuPy's `RawKernel`, with NumPy arrays or CPU tensors."""
+
+    def __init__(self, module: Module, symbol: str, function: str, names: Sequence[str] = ()) -> None:
+        self.name, self._module, self._kernel = plain_name(symbol), module, module.kernel(symbol)
+        self.parameters = parameters_of(self._kernel.parameters, function, names)
+        self._kernel.program.linked.entry.name = self.name  # for errors and records
+
+    def __repr__(self) -> str:
+        return f"<simulated kernel {self.name}({', '.join(x.declaration for x in self.parameters)})>"
+
+    @in_default_mode
+    def __call__(
+        self,
+        grid: Sizes,
+        block: Sizes,
+        args: Sequence[Any],
+        *,
+        shared_mem: int = 0,
+        cluster: Sizes = (),
+        reachable: Sequence[Any] = (),
+    ) -> None:
+        """Run it to its end. The grid counts blocks, and `shared_mem` is the dynamic part, in bytes.
+
+        `reachable` are further arrays, to which a structure or a table among the arguments points.
+        """
+        __tracebackhide__ = True
+        arguments = Arguments(self.name, self.parameters, args)
+        if not isinstance(reachable, tuple | list):
+            raise InputError(f"reachable is a {type(reachable).__name__}, but must be a tuple of arrays")
+        further = [host_array(f"reachable[{i}]", x).buffer for i, x in enumerate(reachable)]
+        (shared_bytes,) = _sizes("shared_mem", [shared_mem])
+        current_session().launch(
+            self._kernel,
+            _sizes("grid", grid),
+            _sizes("block", block),
+            arguments.values,
+            shared_bytes=shared_bytes,
+            cluster=_sizes("cluster", cluster),
+            reachable=[*arguments.reachable, *further, *allocations()],
+        )
+
+    def variable(self, name: str, dtype: DTypeLike = np.uint8) -> Array:
+        """The memory of a `__constant__` or `__device__` variable, as a flat array to write or to read."""
+        known = {plain_name(x): room for x, room in self._module.memory.bytes.items() if "$" not in x}
+        if name not in known:
+            raise InputError(
+                f"there is no variable {name!r:.60}; there are: {', '.join(known) or 'none':.300}"
+            )
+        if known[name].size % np.dtype(dtype).itemsize:
+            raise InputError(f"{name} has {known[name].size} bytes, which is no array of {np.dtype(dtype)}")
+        return known[name].view(dtype)
+
+
+def _sizes(name: str, sizes: Any) -> tuple[int, ...]:
+    try:
+        return tuple(map(operator.index, sizes if np.iterable(sizes) else [sizes]))
+    except TypeError:
+        raise InputError(f"{name} is {sizes!r:.60}, but takes only integers") from None
+
+
+@in_default_mode
+def cuda_kernel(source: str | os.PathLike[str], name: str, options: Sequence[str] = ()) -> CudaKernel:
+    """Compile a kernel for an H100, to run it on the CPU with that GPU's bits.
+
+    `source` is CUDA C++ or PTX, as text or a path. `name` is as a launch in C++ would have it, such as
+    `"scale<float, 128>"`. `options` are nvcc's, and so are the defaults.
+    """
+    __tracebackhide__ = True
+    if not isinstance(name, str) or not name.strip() or not name.isprintable():
+        raise InputError(f"name is {name!r:.60}, but must be the kernel's name")
+    code = Source.of(source)
+    if code.is_ptx:
+        if options:
+            raise InputError("PTX is compiled already, and takes no options; leave them out")
+        return _found_in(load_module(code.text), name)
+    try:
+        compiled = compile_source(code, None if name.startswith("_Z") else name, options)
+    except NoSuchName as error:
+        known = _kernels(parse(compile_source(code, None, options).ptx))
+        raise InputError(f"{name:.80} names no one kernel: {error!s:.200}. {_choices(known)}") from None
+    module = load_module(compiled.ptx, compiled.cubin or None)
+    files = module.syntax.files  # NVRTC has given text the path of a file in the working folder
+    files |= {number: code.file for number, path in files.items() if path == os.path.abspath(code.file)}
+    if not compiled.symbols or compiled.symbols[0] not in _kernels(module.syntax):
+        return _found_in(module, name)
+    symbol, probe = compiled.symbols
+    return CudaKernel(module, symbol, demangled(probe).removesuffix(">()"), parameter_names(code.text, name))
+
+
+def _kernels(syntax: Syntax) -> list[str]:
+    return [x.name for x in syntax.functions.values() if x.is_entry and TYPE_PROBE not in x.name]
+
+
+def _found_in(module: Module, name: str) -> CudaKernel:
+    known, wanted = _kernels(module.syntax), name.replace(" ", "")
+    found = [symbol for symbol in known if wanted in (symbol, plain_name(symbol).replace(" ", ""))]
+    if len(found) != 1:
+        raise InputError(f"{name:.80} names no one kernel. {_choices(known)}")
+    return CudaKernel(module, found[0], demangled(found[0]))
+
+
+def _choices(symbols: Sequence[str]) -> str:
+    """Overloads are told apart by their mangled names."""
+    names = [plain_name(symbol) for symbol in symbols]
+    listed = ", ".join(x if names.count(x) == 1 else symbol for x, symbol in zip(names, symbols, strict=True))
+    return (
+        f'The source has: {listed or "none":.400}. A template needs its arguments, as in "scale<float, 128>".'
+    )
