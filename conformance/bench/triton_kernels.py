@@ -11,7 +11,7 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 import triton
@@ -20,11 +20,13 @@ import triton.language as tl
 from zeroulp.conformance.observe.simulated.block import simulate
 
 _jit: Callable[[Callable[..., None]], Any] = triton.jit
+_Value: TypeAlias = tl.tensor
+"""Triton takes no `Any` for an annotation."""
 _SIDE, _TOKENS, _HEAD, _TILE = 4096, 1024, 128, 64
 
 
 @_jit
-def _rmsnorm(x: Any, w: Any, y: Any, n: Any, eps: Any, block: tl.constexpr) -> None:
+def _rmsnorm(x: _Value, w: _Value, y: _Value, n: _Value, eps: _Value, block: tl.constexpr) -> None:
     row, cols = tl.program_id(0), tl.arange(0, block)
     values = tl.load(x + row * n + cols, mask=cols < n, other=0.0).to(tl.float32)
     weights = tl.load(w + cols, mask=cols < n, other=0.0).to(tl.float32)
@@ -34,7 +36,7 @@ def _rmsnorm(x: Any, w: Any, y: Any, n: Any, eps: Any, block: tl.constexpr) -> N
 
 
 @_jit
-def _softmax(x: Any, y: Any, n: Any, block: tl.constexpr) -> None:
+def _softmax(x: _Value, y: _Value, n: _Value, block: tl.constexpr) -> None:
     row, cols = tl.program_id(0), tl.arange(0, block)
     values = tl.load(x + row * n + cols, mask=cols < n, other=-float("inf")).to(tl.float32)
     powers = tl.exp(values - tl.max(values, 0))
@@ -42,14 +44,16 @@ def _softmax(x: Any, y: Any, n: Any, block: tl.constexpr) -> None:
 
 
 @_jit
-def _swiglu(gate: Any, up: Any, y: Any, n: Any, block: tl.constexpr) -> None:
+def _swiglu(gate: _Value, up: _Value, y: _Value, n: _Value, block: tl.constexpr) -> None:
     i = tl.program_id(0) * block + tl.arange(0, block)
     g, u = tl.load(gate + i, mask=i < n).to(tl.float32), tl.load(up + i, mask=i < n).to(tl.float32)
     tl.store(y + i, g * tl.sigmoid(g) * u, mask=i < n)
 
 
 @_jit
-def _attention(q: Any, k: Any, v: Any, out: Any, scale: Any, head: tl.constexpr, tile: tl.constexpr) -> None:
+def _attention(
+    q: _Value, k: _Value, v: _Value, out: _Value, scale: _Value, head: tl.constexpr, tile: tl.constexpr
+) -> None:
     m, d = tl.program_id(0) * tile + tl.arange(0, tile), tl.arange(0, head)
     queries = tl.load(q + m[:, None] * head + d[None, :])
     top, total = tl.full((tile,), -float("inf"), tl.float32), tl.zeros((tile,), tl.float32)
@@ -70,7 +74,7 @@ def _attention(q: Any, k: Any, v: Any, out: Any, scale: Any, head: tl.constexpr,
 
 
 @_jit
-def _matmul(a: Any, b: Any, c: Any, n: Any, tile: tl.constexpr) -> None:
+def _matmul(a: _Value, b: _Value, c: _Value, n: _Value, tile: tl.constexpr) -> None:
     rows, cols = tl.program_id(0) * tile + tl.arange(0, tile), tl.program_id(1) * tile + tl.arange(0, tile)
     sums, ks = tl.zeros((tile, tile), tl.float32), tl.arange(0, 64)
     for start in range(0, n, 64):
