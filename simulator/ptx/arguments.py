@@ -82,6 +82,17 @@ class TiledMap:
         return room.raw
 
 
+class Rounded(bytes):
+    """A float argument, with the number that it was rounded from."""
+
+    value: float
+
+    def __new__(cls, code: bytes, value: float) -> "Rounded":
+        made = super().__new__(cls, code)
+        made.value = value
+        return made
+
+
 Argument: TypeAlias = Buffer | TiledMap | bytes
 """Bytes are passed as they are."""
 
@@ -94,6 +105,7 @@ class Memory:
 
     def __init__(self, places: Places, arguments: Sequence[Argument], reachable: Sequence[Buffer]) -> None:
         """`reachable` are further buffers, to which pointers may lie in memory or in a structure."""
+        self.arguments = arguments
         self._parameters = aligned_zeros(places.parameter_bytes)
         start = PARAMETERS << TAG_SHIFT
         own = Region("its parameters", start, self._parameters.ctypes.data, places.parameter_bytes, False)

@@ -2,7 +2,8 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, field
 from functools import partial
 
 from zeroulp.simulator.architectures import find_architecture
@@ -10,6 +11,7 @@ from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.oracles import thread_count
 from zeroulp.simulator.ptx.arguments import Argument, Buffer, Memory
 from zeroulp.simulator.ptx.decisions import Disassembly, apply_decisions
+from zeroulp.simulator.ptx.instruments import Instrument, Rules
 from zeroulp.simulator.ptx.linking import link
 from zeroulp.simulator.ptx.machine import Geometry, Machine, Sizes
 from zeroulp.simulator.ptx.messages import Printer, error_of
@@ -30,6 +32,7 @@ class Kernel:
     """Why its bits may not be a GPU's, each as a sentence."""
     assembler: str = ""
     """Whose decisions it follows, such as `ptxas 13.0.88`."""
+    watched: dict[Rules, Program] = field(default_factory=dict, compare=False, repr=False)
 
     @property
     def name(self) -> str:
@@ -49,6 +52,7 @@ class Kernel:
         cluster: Sequence[int] = (),
         reachable: Sequence[Buffer] = (),
         seed: int = 0,
+        instrument: Instrument | None = None,
         on_progress: Callable[[float], None] = lambda fraction: None,
     ) -> None:
         """Run it to its end, or raise `KernelError`.
@@ -65,12 +69,19 @@ class Kernel:
             _three("grid", grid), _three("block", block), _three("cluster", cluster), shared_bytes
         )
         geometry.check(self.program)
-        machine = Machine(self.program, geometry, Memory(self.program.places, arguments, reachable), seed)
+        program = self._watched_by(instrument.rules) if instrument else self.program
+        machine = Machine(program, geometry, Memory(self.program.places, arguments, reachable), seed)
         printer = Printer(machine)
-        halt = run(machine, thread_count(), on_progress)
+        with instrument.watching(machine) if instrument else nullcontext():
+            halt = run(machine, thread_count(), on_progress)
         sys.stdout.write(printer.text)
         if halt:
             raise error_of(machine, halt)
+
+    def _watched_by(self, rules: Rules) -> Program:
+        if rules not in self.watched:
+            self.watched[rules] = assemble(self.program.linked, self.program.places, self.program.arch, rules)
+        return self.watched[rules]
 
 
 def _three(name: str, sizes: Sequence[int]) -> Sizes:

@@ -1,6 +1,7 @@
 """The host's memory for a launch and for each resident cluster."""
 
 import ctypes
+from collections.abc import Callable
 from dataclasses import dataclass
 from math import prod
 from typing import Any
@@ -72,9 +73,10 @@ class Machine:
 
     def __init__(self, program: Program, geometry: Geometry, memory: Memory, seed: int) -> None:
         self.program, self.geometry, self.memory, self._owned = program, geometry, memory, list[Any]()
-        self.launch = launch = Launch.on_host(self._new(Launch.size))
+        self.on_new_cluster: Callable[[int], None] = lambda cluster: None
+        self.launch = launch = Launch.on_host(self.allocate(Launch.size))
         launch.code, launch.segment_count = program.code.ctypes.data, len(memory.regions)
-        launch.segments = self._new(Segment.size * len(memory.regions))
+        launch.segments = self.allocate(Segment.size * len(memory.regions))
         for number, region in enumerate(memory.regions):
             segment = Segment.on_host(launch.segments + number * Segment.size)
             segment.start, segment.end = region.start, region.start + region.size
@@ -93,16 +95,17 @@ class Machine:
             seed % 2**63,
         )
 
-    def _new(self, size: int) -> int:
+    def allocate(self, size: int) -> int:
+        """The address of zeros that last as long as the launch."""
         self._owned.append(room := aligned_zeros(size))
         return int(room.ctypes.data)
 
     def new_cluster(self) -> int:
         """The address of room for one, which one cluster after another may use."""
         launch = self.launch
-        cluster = Cluster.on_host(address := self._new(Cluster.size))
-        cluster.launch, cluster.blocks = ctypes.addressof(launch), self._new(Block.size * launch.blocks)
-        cluster.warps = self._new(Warp.size * launch.warps * launch.blocks)
+        cluster = Cluster.on_host(address := self.allocate(Cluster.size))
+        cluster.launch, cluster.blocks = ctypes.addressof(launch), self.allocate(Block.size * launch.blocks)
+        cluster.warps = self.allocate(Warp.size * launch.warps * launch.blocks)
         for rank in range(launch.blocks):
             block = Block.on_host(cluster.blocks + rank * Block.size)
             block.cluster, block.rank, block.warps = (
@@ -110,7 +113,8 @@ class Machine:
                 rank,
                 cluster.warps + rank * launch.warps * Warp.size,
             )
-            block.shared = self._new(launch.shared_end + 128)  # a swizzle stays within its row of 128 bytes
+            # A swizzle stays within its row of 128 bytes.
+            block.shared = self.allocate(launch.shared_end + 128)
             for index in range(launch.warps):
                 warp = Warp.on_host(block.warps + index * Warp.size)
                 warp.launch, warp.cluster, warp.block, warp.index = (
@@ -119,7 +123,8 @@ class Machine:
                     ctypes.addressof(block),
                     index,
                 )
-                warp.registers = self._new(launch.register_bytes + LANES * launch.local_bytes)
+                warp.registers = self.allocate(launch.register_bytes + LANES * launch.local_bytes)
+        self.on_new_cluster(address)
         return address
 
     def warps(self, cluster: int) -> list[Any]:

@@ -105,6 +105,17 @@ class Operand:
         return self._word
 
     @property
+    def offset(self) -> Value:
+        """Of a register in its warp's."""
+        return self._word
+
+    @property
+    def leaves(self) -> list["Operand"]:
+        return (
+            [leaf for part in self._parts for leaf in part.leaves] if self._parts or self.is_group else [self]
+        )
+
+    @property
     def slot(self) -> Pointer:
         """A register's lanes."""
         if self.bits not in (1, 32, 64):

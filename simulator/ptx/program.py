@@ -7,6 +7,7 @@ import numpy as np
 
 from zeroulp.simulator.formats import Array
 from zeroulp.simulator.ptx.instructions.table import Handler, handler
+from zeroulp.simulator.ptx.instruments import Rules, watched_handler
 from zeroulp.simulator.ptx.jit.values import ALL_LANES
 from zeroulp.simulator.ptx.linking import Linked
 from zeroulp.simulator.ptx.operands import FormError, shape_of
@@ -28,6 +29,7 @@ from zeroulp.simulator.ptx.variables import Places
 class Program:
     linked: Linked
     places: Places
+    arch: str
     statements: list[Statement]
     """One for each row of `code`."""
     code: Array
@@ -38,9 +40,9 @@ class Program:
     """Its blocks may see each other's progress."""
 
 
-def assemble(linked: Linked, places: Places, arch: str) -> Program:
+def assemble(linked: Linked, places: Places, arch: str, rules: Rules | None = None) -> Program:
     """Refuses what it cannot run."""
-    labelled = with_touches(linked.statements)
+    labelled = with_touches(rules.rewritten(linked.statements) if rules else linked.statements)
     offsets, register_bytes = register_offsets(labelled)
     statements, labels = list[Statement](), dict[str, int]()
     for statement in labelled:
@@ -51,7 +53,9 @@ def assemble(linked: Linked, places: Places, arch: str) -> Program:
     handlers, rows, words = list[Handler](), [], list[int]()
     for statement in statements:
         try:
-            handlers.append(handler(statement.opcode, tuple(map(shape_of, statement.operands)), arch))
+            form = statement.opcode, tuple(map(shape_of, statement.operands)), arch
+            rule = rules.rule_for(statement) if rules else None
+            handlers.append(watched_handler(rule, *form) if rule else handler(*form))
             guard = statement.guard
             rows.append(
                 (
@@ -68,7 +72,7 @@ def assemble(linked: Linked, places: Places, arch: str) -> Program:
     addresses = {found: found.routine.compiled() for found in {*handlers}}
     code[:, 0], code[:, 1] = [addresses[found] for found in handlers], packed.ctypes.data + 8 * code[:, 1]
     return Program(
-        linked, places, statements, code, packed, register_bytes, any(x.is_ordered for x in addresses)
+        linked, places, arch, statements, code, packed, register_bytes, any(x.is_ordered for x in addresses)
     )
 
 

@@ -147,6 +147,8 @@ def start_cluster(cluster: Cluster, index: Value) -> None:
         fill_bytes(warp.registers + launch.register_bytes, _POISON, LANES * launch.local_bytes)
         store(warp.registers, constant(-1, U32))  # the guard of instructions that have none
         warp.pcs.lanes, warp.live = 0, mask_of(warp.index * LANES + lane_numbers() < launch.threads)
+    with when(launch.start_hook):
+        call_at(launch.start_hook, cluster)
 
 
 @Routine

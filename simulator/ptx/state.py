@@ -70,6 +70,10 @@ class Launch(Record):
     """Of a thread."""
     seed = Field()
     print_hook = Field()
+    extra = Field()
+    """The address of an instrument's own record. Blocks and warps have such a field too."""
+    start_hook = Field()
+    """An instrument's routine, which gets each cluster as it starts."""
     cluster_count = Field()
     next_cluster = Field()
     is_stopped = Field()
@@ -211,6 +215,7 @@ class Block(Record):
     id = Fields(3)
     shared = Field()
     """Where shared address 0 lies in this process."""
+    extra = Field()
     live_warps = Field()
     barriers = Inner(Barrier, BARRIERS)
 
@@ -228,6 +233,7 @@ class Warp(Record):
     index = Field()
     """In its block."""
     registers = Field()
+    extra = Field()
     # What follows is zero when a block starts.
     live = Field()
     active = Field()

@@ -13,6 +13,7 @@ from zeroulp.conformance.observe.simulated.progress import progress
 from zeroulp.simulator.errors import InputError, KernelError, KernelErrorKind
 from zeroulp.simulator.float_mode import in_default_mode
 from zeroulp.simulator.ptx.arguments import Argument, Buffer
+from zeroulp.simulator.ptx.instruments import Instrument
 from zeroulp.simulator.ptx.kernels import Kernel
 
 Autotune: TypeAlias = Literal["first", "all"] | Mapping[str, Any]
@@ -50,6 +51,7 @@ class Session:
     """Picks the order of warps and of blocks."""
     launches: list[Launch] = field(default_factory=list)
     keeps_launches: bool = field(default=True, repr=False)
+    instrument: Instrument | None = field(default=None, repr=False)
     _warned: set[tuple[str, tuple[str, ...]]] = field(default_factory=set, init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -83,6 +85,7 @@ class Session:
                     cluster=cluster,
                     reachable=reachable,
                     seed=int(self.seed),
+                    instrument=self.instrument,
                     on_progress=show,
                 )
         except BaseException as error:

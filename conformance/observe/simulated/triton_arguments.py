@@ -13,7 +13,7 @@ from triton.runtime.jit import TensorWrapper
 
 from zeroulp.conformance.observe.simulated.host_arrays import buffer_of
 from zeroulp.simulator.errors import InputError
-from zeroulp.simulator.ptx.arguments import Argument, Buffer, TiledMap
+from zeroulp.simulator.ptx.arguments import Argument, Buffer, Rounded, TiledMap
 from zeroulp.simulator.ptx.instructions.tensor_maps import ELEMENT_TYPES
 
 _INTEGER_BYTES = {f"{sign}{bits}": -(-bits // 8) for sign in "iu" for bits in (1, 8, 16, 32, 64)}
@@ -112,7 +112,7 @@ def _scalar(name: str, kind: str, value: Any) -> bytes:
     if size := _INTEGER_BYTES.get(kind):
         return int(operator.index(value) % 256**size).to_bytes(size, "little")
     if kind in ("fp32", "f32", "bf16"):
-        return bytes(ctypes.c_float(value))[2 if kind == "bf16" else 0 :]
+        return Rounded(bytes(ctypes.c_float(value))[2 if kind == "bf16" else 0 :], value)
     if kind in ("fp16", "fp64"):
         return struct.pack("<e" if kind == "fp16" else "<d", value)
     raise InputError(f"{name} has Triton's type {kind}, which a simulated kernel cannot take")

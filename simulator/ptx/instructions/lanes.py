@@ -17,6 +17,8 @@ from zeroulp.simulator.ptx.jit.values import (
 )
 from zeroulp.simulator.ptx.operands import Operand
 
+SHUFFLES = ("up", "down", "bfly", "idx")
+
 
 def _members(form: Form, operand: Operand) -> Value:
     """For each lane, those that it names and that execute, once they have all come."""
@@ -31,10 +33,8 @@ def _write_pair(targets: Operand, value: Value, flag: Value) -> None:
         target.write(x)
 
 
-def _shuffle(form: Form) -> None:
-    mode, type = form.choice(("up", "down", "bfly", "idx")), form.type(["b32"])
-    targets, a, b, c, members = form.operands(5)
-    _members(form, members)
+def shuffle_sources(mode: str, b: Operand, c: Operand) -> tuple[Value, Value]:
+    """The lane that each one reads, and whether that is the lane it asked for."""
     lane, step, segment = lane_numbers().view(S32), b.read(S32) & 31, c.read(S32) >> 8 & 31
     bound = lane & segment | c.read(S32) & 31 & ~segment
     source = {
@@ -44,7 +44,15 @@ def _shuffle(form: Form) -> None:
         "idx": lane & segment | step & ~segment,
     }[mode]
     is_valid = source >= bound if mode == "up" else source <= bound
-    _write_pair(targets, on_stack(a.read(type))[select(is_valid, source, lane)], is_valid)
+    return select(is_valid, source, lane), is_valid
+
+
+def _shuffle(form: Form) -> None:
+    mode, type = form.choice(SHUFFLES), form.type(["b32"])
+    targets, a, b, c, members = form.operands(5)
+    _members(form, members)
+    sources, is_valid = shuffle_sources(mode, b, c)
+    _write_pair(targets, on_stack(a.read(type))[sources], is_valid)
 
 
 def _vote(form: Form) -> None:

@@ -14,7 +14,7 @@ _Comparison = Callable[[Value, Value], Value]
 _ORDERED: dict[str, _Comparison] = {name: getattr(operator, name) for name in ("eq", "lt", "le", "gt", "ge")}
 _OF_INTEGERS = _ORDERED | {"ne": operator.ne}
 _UNSIGNED = {"lo": "lt", "ls": "le", "hi": "gt", "hs": "ge"}
-_OF_FLOATS: dict[str, _Comparison] = _ORDERED | {
+OF_FLOATS: dict[str, _Comparison] = _ORDERED | {
     "ne": lambda a, b: (a < b) | (a > b),
     "equ": lambda a, b: ~((a < b) | (a > b)),
     "neu": operator.ne,
@@ -34,7 +34,7 @@ def _compared(form: Form, name: str) -> tuple[Operand, list[Value], Callable[[Va
     a, b = first.read(TYPES[name]), second.read(TYPES[name])
     if name in FLOATS:
         type, ftz = FloatType.named(name), form.flag("ftz")
-        holds = _OF_FLOATS[form.choice(_OF_FLOATS)](type.values(a, ftz=ftz), type.values(b, ftz=ftz))
+        holds = OF_FLOATS[form.choice(OF_FLOATS)](type.values(a, ftz=ftz), type.values(b, ftz=ftz))
     elif unsigned := form.option(_UNSIGNED, None):
         holds = _ORDERED[_UNSIGNED[unsigned]](a.code, b.code)
     else:

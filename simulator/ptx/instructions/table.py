@@ -51,6 +51,7 @@ class Handler(NamedTuple):
     is_ordered: bool
 
 
+@cache
 def definition_of(opcode: str) -> Definition:
     """The one whose name has the most of the opcode's parts."""
     first, *modifiers = opcode.split(".")
@@ -69,11 +70,16 @@ def definition_of(opcode: str) -> Definition:
     return max(fitting, key=lambda definition: definition.name.count("."))
 
 
+def own_modifiers(opcode: str, definition: Definition) -> list[str]:
+    """Those that are no part of the definition's name."""
+    return [name for name in opcode.split(".")[1:] if name not in definition.name.split(".")[1:]]
+
+
 @cache
 def handler(opcode: str, shapes: tuple[syntax.Operand, ...], arch: str) -> Handler:
     """It is written at once, which refuses a form that is not modelled, and compiled with the others."""
     definition, forms = definition_of(opcode), []
-    modifiers = [name for name in opcode.split(".")[1:] if name not in definition.name.split(".")[1:]]
+    modifiers = own_modifiers(opcode, definition)
 
     def execute(warp: Warp, registers: Value, words: Value, mask: Value) -> None:
         forms.append(form := Form(modifiers, shapes, Frame(warp, registers, Pointer(words, S64), mask), arch))

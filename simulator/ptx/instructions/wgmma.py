@@ -33,10 +33,10 @@ from zeroulp.simulator.ptx.operands import FormError
 from zeroulp.simulator.ptx.state import PRODUCT_QUEUE, SHARED_START, SLOT_BYTES, Product, Step, Warp
 from zeroulp.simulator.ptx.tensor_step import COLUMNS, Multiplier, accumulate, put_a, put_b
 
-_ADDS, _NEGATES_A, _NEGATES_B, _TRANSPOSES_A, _TRANSPOSES_B = (1 << bit for bit in range(5))
+ADDS, NEGATES_A, NEGATES_B, TRANSPOSES_A, TRANSPOSES_B = (1 << bit for bit in range(5))
 
 
-def _address(descriptor: Value, is_transposed: bool, row: Value, k: Value) -> Value:
+def operand_address(descriptor: Value, is_transposed: bool, row: Value, k: Value) -> Value:
     """Of a byte of K, or of a 16-bit element in a transposed matrix. A row is one of M, or of N."""
     start, leading, stride = ((descriptor >> shift & 0x3FFF).to(U32) << 4 for shift in (0, 16, 32))
     mode = (descriptor >> 62 & 3).to(U32)
@@ -61,7 +61,7 @@ def _reader(is_transposed: bool) -> Routine:
         row, word = Pointer(rows, U32).lanes, Pointer(words, U32)
 
         def gathered(k: Value, type: Type) -> Value:
-            address = _address(descriptor, is_transposed, row, k)
+            address = operand_address(descriptor, is_transposed, row, k)
             room = (warp.launch.shared_end - SHARED_START).to(S32) - type.size
             with when(
                 wrong := mask_of((address < SHARED_START) | ((address - SHARED_START).view(S32) > room))
@@ -93,7 +93,7 @@ def _completion(multiplier: Multiplier, a_in_registers: bool) -> Routine:
     def complete(warp: Warp, product: Product) -> None:
         matrices, flags, a_unusual = warp.cluster.matrices, product.flags, Variable(0)
         of_a, of_b = (
-            flags & flag if multiplier.per_word("a") == 2 else None for flag in (_TRANSPOSES_A, _TRANSPOSES_B)
+            flags & flag if multiplier.per_word("a") == 2 else None for flag in (TRANSPOSES_A, TRANSPOSES_B)
         )
         for number in span(0, 4):
             if a_in_registers:
@@ -103,7 +103,7 @@ def _completion(multiplier: Multiplier, a_in_registers: bool) -> Routine:
                 words = _read(
                     warp, product.a_descriptor, of_a, rows, 4 * (number >> 1) + (lane_numbers() & 3)
                 )
-            a_unusual.now |= put_a(multiplier, matrices, number, words, flags & _NEGATES_A != 0)
+            a_unusual.now |= put_a(multiplier, matrices, number, words, flags & NEGATES_A != 0)
         count, per_group = multiplier.per_word("b"), 2 if multiplier.accumulator == "f16" else 4
         for first in span(0, product.columns, LANES):
             unusual, columns = (
@@ -114,7 +114,7 @@ def _completion(multiplier: Multiplier, a_in_registers: bool) -> Routine:
                 words = _read(warp, product.b_descriptor, of_b, columns, word)
                 for element in range(count):
                     values, powers = multiplier.decode(
-                        "b", words >> 32 // count * element, flags & _NEGATES_B != 0
+                        "b", words >> 32 // count * element, flags & NEGATES_B != 0
                     )
                     unusual.now |= multiplier.unusual(values)
                     put_b(matrices, word * count + element, values, powers)
@@ -122,13 +122,13 @@ def _completion(multiplier: Multiplier, a_in_registers: bool) -> Routine:
                 product.accumulators + first * per_group,
                 minimum(product.columns - first, LANES) >> 3,
             )
-            accumulate(multiplier)(matrices, warp.registers, offsets, groups, flags & _ADDS, unusual.now)
+            accumulate(multiplier)(matrices, warp.registers, offsets, groups, flags & ADDS, unusual.now)
 
     return Routine(complete)
 
 
 @Routine
-def _complete_up_to(warp: Warp, stop: Value) -> None:
+def complete_up_to(warp: Warp, stop: Value) -> None:
     queue, pc = warp.product_queue, warp.pc
     with Loop() as loop:
         loop.end_if(queue.head >= stop)
@@ -160,7 +160,7 @@ def _issue(form: Form) -> None:
         raise FormError("its accumulators must be registers of 32 bits")
     form.converge()
     queue, lane = warp.product_queue, first_lane(form.mask)
-    checked(_complete_up_to(warp, queue.tail + 1 - PRODUCT_QUEUE))
+    checked(complete_up_to(warp, queue.tail + 1 - PRODUCT_QUEUE))
     product = warp.products[queue.tail % PRODUCT_QUEUE]
     product.complete, product.pc, product.group = (
         _completion(multiplier, a.is_group).address,
@@ -174,10 +174,10 @@ def _issue(form: Form) -> None:
         Pointer(product.a_registers.address + SLOT_BYTES * number, U32).lanes = register.read(U32)
     if not a.is_group:
         product.a_descriptor = a.read_lane(S64, lane)
-    flags = adds.read(BOOL)[lane].to(S64) * _ADDS
-    for flag, option in zip((_NEGATES_A, _NEGATES_B), options, strict=False):
+    flags = adds.read(BOOL)[lane].to(S64) * ADDS
+    for flag, option in zip((NEGATES_A, NEGATES_B), options, strict=False):
         flags |= (option.constant < 0).to(S64) * flag
-    for flag, option in zip((_TRANSPOSES_B, _TRANSPOSES_A), reversed(options[2:]), strict=False):
+    for flag, option in zip((TRANSPOSES_B, TRANSPOSES_A), reversed(options[2:]), strict=False):
         flags |= (option.constant != 0).to(S64) * flag
     product.flags = flags
     queue.tail += 1
@@ -194,9 +194,7 @@ def _last_where(warp: Warp, holds: Callable[[Product], Value]) -> Value:
 def _touch(form: Form) -> None:
     sets = form.operands(1)[0].constant
     checked(
-        _complete_up_to(
-            form.warp, _last_where(form.warp, lambda product: product.accumulator_set & sets != 0)
-        )
+        complete_up_to(form.warp, _last_where(form.warp, lambda product: product.accumulator_set & sets != 0))
     )
 
 
@@ -217,7 +215,7 @@ def _wait(form: Form) -> None:
             form.poll(Step.RETRY)
     for index in span(first, minimum(first + 4, warp.launch.warps)):
         other = warp.block.warps[index]
-        checked(_complete_up_to(other, _last_where(other, lambda product: product.group < done)))
+        checked(complete_up_to(other, _last_where(other, lambda product: product.group < done)))
 
 
 def _fence(form: Form) -> None:

@@ -4,6 +4,7 @@ import ctypes
 from collections.abc import Callable
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
+import numpy as np
 from llvmlite import ir
 
 from zeroulp.simulator.ptx.jit.control import span, stack_room
@@ -136,11 +137,7 @@ class _Member:
 
 
 def _host_type(type: Type) -> Any:
-    return (
-        ctypes.c_float
-        if type.kind == "f"
-        else getattr(ctypes, f"c_{'u' if type.kind == 'u' else ''}int{type.bits}")
-    )
+    return np.ctypeslib.as_ctypes_type(np.dtype(f"{type.kind.replace('s', 'i')}{type.size}"))
 
 
 class Field(_Member):

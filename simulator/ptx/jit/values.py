@@ -231,6 +231,11 @@ def call_llvm(name: str, result: Any, *arguments: Any) -> Any:
     return builder.call(function, arguments)
 
 
+def call_c(name: str, *operands: Value) -> Value:
+    """A function of the C library on single doubles, such as `erf`."""
+    return Value(call_llvm(name, F64.in_llvm(), *(x.llvm for x in operands)), F64)
+
+
 def _suffix(x: Value) -> str:
     return f"{f'v{x.lanes}' if x.lanes > 1 else ''}{'f' if x.type.kind == 'f' else 'i'}{x.type.bits}"
 
