@@ -38,6 +38,8 @@ class Arguments:
     def _checked(self, parameter: Parameter, value: Any) -> Argument:
         if isinstance(value, TensorMap):
             return self._tensor_map(parameter, value)
+        if parameter.may_be_pointer and isinstance(value, Buffer):
+            return value
         if parameter.may_be_pointer and is_array(value):
             x = host_array(parameter.label, value)
             _require_element(parameter, x)

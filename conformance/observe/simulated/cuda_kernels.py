@@ -70,14 +70,17 @@ class CudaKernel:
 
     def variable(self, name: str, dtype: DTypeLike = np.uint8) -> Array:
         """The memory of a `__constant__` or `__device__` variable, as a flat array to write or to read."""
-        known = {plain_name(x): room for x, room in self._module.memory.bytes.items() if "$" not in x}
-        if name not in known:
-            raise InputError(
-                f"there is no variable {name!r:.60}; there are: {', '.join(known) or 'none':.300}"
-            )
-        if known[name].size % np.dtype(dtype).itemsize:
-            raise InputError(f"{name} has {known[name].size} bytes, which is no array of {np.dtype(dtype)}")
-        return known[name].view(dtype)
+        room = _variable(self._module, name)
+        if room.size % np.dtype(dtype).itemsize:
+            raise InputError(f"{name} has {room.size} bytes, which is no array of {np.dtype(dtype)}")
+        return room.view(dtype)
+
+
+def _variable(module: Module, name: str) -> Array:
+    known = {plain_name(x): room for x, room in module.memory.bytes.items() if "$" not in x}
+    if name not in known:
+        raise InputError(f"there is no variable {name!r:.60}; there are: {', '.join(known) or 'none':.300}")
+    return known[name]
 
 
 def _sizes(name: str, sizes: Any) -> tuple[int, ...]:
@@ -87,7 +90,49 @@ def _sizes(name: str, sizes: Any) -> tuple[int, ...]:
         raise InputError(f"{name} is {sizes!r:.60}, but takes only integers") from None
 
 
-@in_default_mode
+class CudaModule:
+    """One compilation, whose kernels share its variables. Templates are instantiated for `names`."""
+
+    @in_default_mode
+    def __init__(self, source: str | os.PathLike[str], names: Sequence[str], options: Sequence[str]) -> None:
+        __tracebackhide__ = True
+        self._code, self._symbols = Source.of(source), dict[str, tuple[str, str]]()
+        if not self._code.is_ptx:
+            self._module = self._compiled([name for name in names if not name.startswith("_Z")], options)
+        elif options:
+            raise InputError("PTX is compiled already, and takes no options; leave them out")
+        else:
+            self._module = load_module(self._code.text)
+
+    def _compiled(self, names: Sequence[str], options: Sequence[str]) -> Module:
+        code = self._code
+        try:
+            compiled = compile_source(code, names, options)
+        except NoSuchName as error:
+            known = _kernels(parse(compile_source(code, (), options).ptx))
+            raise InputError(
+                f"{' or '.join(names):.80} names no one kernel: {error!s:.200}. {_choices(known)}"
+            ) from None
+        pairs = zip(compiled.symbols[::2], compiled.symbols[1::2], strict=True)
+        self._symbols = dict(zip(names, pairs, strict=True))
+        module = load_module(compiled.ptx, compiled.cubin or None)
+        files = module.syntax.files  # NVRTC has given text the path of a file in the working folder
+        files |= {number: code.file for number, path in files.items() if path == os.path.abspath(code.file)}
+        return module
+
+    @in_default_mode
+    def kernel(self, name: str) -> CudaKernel:
+        __tracebackhide__ = True
+        symbol, probe = self._symbols.get(name, ("", ""))
+        if symbol not in _kernels(self._module.syntax):
+            return _found_in(self._module, name)
+        function = demangled(probe).removesuffix(">()")
+        return CudaKernel(self._module, symbol, function, parameter_names(self._code.text, name))
+
+    def variable(self, name: str) -> Array:
+        return _variable(self._module, name)
+
+
 def cuda_kernel(source: str | os.PathLike[str], name: str, options: Sequence[str] = ()) -> CudaKernel:
     """Compile a kernel for an H100, to run it on the CPU with that GPU's bits.
 
@@ -97,23 +142,7 @@ def cuda_kernel(source: str | os.PathLike[str], name: str, options: Sequence[str
     __tracebackhide__ = True
     if not isinstance(name, str) or not name.strip() or not name.isprintable():
         raise InputError(f"name is {name!r:.60}, but must be the kernel's name")
-    code = Source.of(source)
-    if code.is_ptx:
-        if options:
-            raise InputError("PTX is compiled already, and takes no options; leave them out")
-        return _found_in(load_module(code.text), name)
-    try:
-        compiled = compile_source(code, None if name.startswith("_Z") else name, options)
-    except NoSuchName as error:
-        known = _kernels(parse(compile_source(code, None, options).ptx))
-        raise InputError(f"{name:.80} names no one kernel: {error!s:.200}. {_choices(known)}") from None
-    module = load_module(compiled.ptx, compiled.cubin or None)
-    files = module.syntax.files  # NVRTC has given text the path of a file in the working folder
-    files |= {number: code.file for number, path in files.items() if path == os.path.abspath(code.file)}
-    if not compiled.symbols or compiled.symbols[0] not in _kernels(module.syntax):
-        return _found_in(module, name)
-    symbol, probe = compiled.symbols
-    return CudaKernel(module, symbol, demangled(probe).removesuffix(">()"), parameter_names(code.text, name))
+    return CudaModule(source, [name], options).kernel(name)
 
 
 def _kernels(syntax: Syntax) -> list[str]:

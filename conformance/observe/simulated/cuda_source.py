@@ -66,12 +66,12 @@ class Source:
         return bool(re.search(r"^\s*\.version\s+\d", self.text, re.MULTILINE))
 
 
-def compile_source(source: Source, name: str | None, options: Sequence[str]) -> Compiled:
-    """With a name, its `symbols` are the kernel's and that of the kernel's type."""
+def compile_source(source: Source, names: Sequence[str], options: Sequence[str]) -> Compiled:
+    """Its `symbols` are, for each name in turn, the kernel's and that of the kernel's type."""
     compiler()
     if "\0" in source.text:
         raise InputError(f"{source.file} is binary, but must be CUDA C++ or PTX text")
-    expressions = (name, f"{TYPE_PROBE}<decltype({name})>") if name else ()
+    expressions = [x for name in names for x in (name, f"{TYPE_PROBE}<decltype({name})>")]
     text, flags = source.text, [*_flags(options), "--pre-include=zeroulp_prelude.h"]
 
     def attempt(*more: str) -> Compiled:
@@ -80,7 +80,7 @@ def compile_source(source: Source, name: str | None, options: Sequence[str]) -> 
 
     while not (compiled := attempt()).ptx:
         lines = {int(x[2]) for x in _ERROR.finditer(compiled.log) if x[1] == source.file}
-        text, before = without_host_functions(text, name or "", lines), text
+        text, before = without_host_functions(text, " ".join(names), lines), text
         if text == before:
             break
     # What is left may be constexpr functions, or members, that are marked for neither side.

@@ -122,7 +122,7 @@ def test_an_access_past_an_array_names_it_and_the_line(scale):
 
 
 def test_ptx_by_its_plain_name():
-    ptx = compile_source(Source(SCALE), "scale<int, 32>", ()).ptx
+    ptx = compile_source(Source(SCALE), ["scale<int, 32>"], ()).ptx
     x, y = np.arange(32, dtype=np.int32), np.zeros(32, np.int32)
     zeroulp.cuda_kernel(ptx, "scale<int,32>")(1, 32, (x, y, -3, 32))
     assert y.tolist() == list(range(0, -96, -3))
