@@ -18,6 +18,7 @@ import pytest
 
 from zeroulp.pytest_plugin import gpus
 from zeroulp.pytest_plugin.findings import FIXTURES, Findings, attach, note, withdraw_report
+from zeroulp.pytest_plugin.stand_in import replace_cupy
 
 _IS_SUPPORTED = hasattr(pytest, "StashKey")  # from pytest 7 on
 
@@ -26,9 +27,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add = parser.getgroup("zeroulp").addoption
     add(
         "--zeroulp-device",
-        choices=("auto", "gpu", "recorded"),
+        choices=("auto", "gpu", "recorded", "simulated"),
         default="auto",
-        help="auto runs kernels live where it can, and replays recordings where not",
+        help="auto runs kernels live where it can, and else replays them; simulated runs them on the CPU",
     )
     add("--zeroulp-record", action="store_true", help="run zeroulp_check's kernels live, and record them")
     add("--zeroulp-recordings", type=Path, metavar="DIR", help="keep recordings here")
@@ -45,6 +46,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     if early_config.known_args_namespace.zeroulp_gpus == "spread":
         gpus.take_own_gpu()
+    if early_config.known_args_namespace.zeroulp_device == "simulated":
+        replace_cupy(early_config)
     if early_config.known_args_namespace.zeroulp_record:
         _start_tracing(early_config)
     if _IS_SUPPORTED and "PYTEST_XDIST_WORKER" not in os.environ:
@@ -63,12 +66,28 @@ def pytest_configure(config: pytest.Config) -> None:
         "markers",
         "zeroulp_cases(model, formats, scaling, multiple_of, where): the hard cases for zeroulp_case",
     )
-    if config.getoption("zeroulp_record") and config.getoption("zeroulp_device") == "recorded":
-        raise pytest.UsageError("--zeroulp-record needs a live run; leave out --zeroulp-device=recorded")
+    device = config.getoption("zeroulp_device")
+    if config.getoption("zeroulp_record") and device in ("recorded", "simulated"):
+        raise pytest.UsageError(f"--zeroulp-record needs a live run; leave out --zeroulp-device={device}")
+    if device == "simulated":
+        _require_simulation()
+        replace_cupy(config)  # for a conftest.py that names the plugin
     if config.getoption("zeroulp_record"):
         _start_tracing(config)  # for a conftest.py that names the plugin, and so loads it late
     if _IS_SUPPORTED and not hasattr(config, "workerinput"):
         config.pluginmanager.register(Findings(config))
+
+
+def _require_simulation() -> None:
+    """One message, instead of a failure for each test."""
+    with _default_mode():
+        from zeroulp.conformance.observe.simulated.compiling import compiler
+        from zeroulp.simulator.errors import ToolUnavailable
+
+    try:
+        compiler()
+    except ToolUnavailable as error:
+        raise pytest.UsageError(f"zeroulp: {error}") from None
 
 
 def _default_mode() -> Any:
@@ -132,7 +151,7 @@ def zeroulp_case(request: pytest.FixtureRequest) -> dict[str, Any]:
 
 @pytest.fixture
 def zeroulp_check(request: pytest.FixtureRequest) -> Callable[..., None]:
-    """zeroulp_check(kernel, model, **arguments) runs or replays a kernel, and fails unless it is exact."""
+    """zeroulp_check(kernel, model, **arguments) runs, replays or simulates a kernel, which must be exact."""
     _require_recent_pytest()
     with _default_mode():
         from zeroulp.pytest_plugin.checks import check

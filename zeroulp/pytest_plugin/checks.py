@@ -1,4 +1,4 @@
-"""`zeroulp_check`: a user's kernel, live or from its recording, against a model."""
+"""`zeroulp_check`: a user's kernel, live, simulated or from its recording, against a model."""
 
 import hashlib
 import inspect
@@ -20,7 +20,7 @@ from zeroulp.conformance.observe.user.kernels import UserKernel, host_inputs
 from zeroulp.conformance.observe.user.tracing import Code
 from zeroulp.conformance.results import Result, Source
 from zeroulp.pytest_plugin.findings import note
-from zeroulp.reports.text import provenance
+from zeroulp.reports.text import describe, provenance
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.models.model import Model
 
@@ -61,17 +61,20 @@ def check(
         got = tuple(outputs) if outputs[1:] else outputs[0]
         result, capture = check_call(got, model, oracle, arguments | inputs)
     except NoObservation as missing:
-        note(item, Result("", model.name, missing.status, source, message=missing.message))
-        raise _plain_failure(f"{missing.status}: {missing.message}") from None
+        result = Result(
+            "", model.name, missing.status, source, message=missing.message, causes=missing.causes
+        )
+        note(item, result)
+        raise _plain_failure(f"{missing.status}: " + "\n".join(describe(result))) from None
     except InputError as error:
         raise _plain_failure(error) from None
-    result = replace(result, device=source, origin=seen.origin)
+    result = replace(result, device=source, origin=seen.origin, notes=seen.notes + result.notes)
     if seen.defects:
         result = replace(result, status="differs", causes=[*seen.defects, *result.causes])
     if result.status == "exact":
         return note(item, result)
     note(item, result, replace(capture, origin={"source": item.nodeid, "gpu": seen.origin.get("gpu", "")}))
-    raise mismatch_error(result, provenance([result]))
+    raise mismatch_error(result, [*provenance([result]), *(f"note: {text}" for text in seen.notes)])
 
 
 def _test_code(item: pytest.Function) -> tuple[list[Code], list[Code]]:

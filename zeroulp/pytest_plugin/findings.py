@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 _NOTED = cast("pytest.StashKey[list[tuple[Result, Any]]]", object())
 FIXTURES = {"zeroulp_check", "zeroulp_case", "zeroulp_result"}
 _COMPARED = ("exact", "differs")
+_LABELS = {"recorded": "replayed", "simulated": "simulated"}
 
 
 def note(item: pytest.Item, result: Result, capture: Any = None) -> None:
@@ -90,9 +91,10 @@ class Findings:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_report_teststatus(self, report: pytest.TestReport) -> Any:
-        replayed = ("zeroulp_device", "recorded") in getattr(report, "user_properties", ())
-        if replayed and report.when == "call" and report.passed and not hasattr(report, "wasxfail"):
-            return "passed", ".", "PASSED (replayed)"
+        properties = getattr(report, "user_properties", ())
+        labels = [label for device, label in _LABELS.items() if ("zeroulp_device", device) in properties]
+        if labels and report.when == "call" and report.passed and not hasattr(report, "wasxfail"):
+            return "passed", ".", f"PASSED ({labels[0]})"
         return None
 
     def _open(self) -> Any:
@@ -137,6 +139,8 @@ class Findings:
             devices = [result.device for result in results if result.status in _COMPARED]
             live, replayed = devices.count("gpu"), devices.count("recorded")
             lines = [f"{live} cases ran live on a GPU, {replayed} were replayed from recordings"]
+            if simulated := devices.count("simulated"):
+                lines[0] += f", {simulated} were simulated on the CPU"
             if rest := len(results) - len(devices):
                 lines[0] += f", {rest} were stale or could not run"
             lines += provenance(results)

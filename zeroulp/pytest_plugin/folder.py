@@ -20,7 +20,9 @@ def packed(item: pytest.Item, result: Result, capture: Capture | None, failed: b
     result, content = replace(result, name=item.nodeid), b""
     if result.status != "exact":
         file = os.path.relpath(item.path, item.config.invocation_params.dir)
-        result = replace(result, command=shell_command("pytest", f"{file}::{item.nodeid.partition('::')[2]}"))
+        test = f"{file}::{item.nodeid.partition('::')[2]}"
+        flags = ["--zeroulp-device=simulated"] if result.device == "simulated" else []
+        result = replace(result, command=shell_command("pytest", test, *flags))
     if failed and capture and result.mismatches:
         try:
             if sum(x.nbytes for x in capture.tensors.values()) > MAX_COPY_BYTES:

@@ -1,7 +1,6 @@
 """Our own cases, run by their launchers on a simulated GPU."""
 
 import warnings
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import ClassVar
 
@@ -11,6 +10,7 @@ from zeroulp.conformance.observe.observations import NoObservation, Observation
 from zeroulp.conformance.observe.simulated.compiling import compiler
 from zeroulp.conformance.observe.simulated.gpu import H100, Edit, simulated_gpu, unedited
 from zeroulp.conformance.observe.simulated.session import Session, UncertainBitsWarning, opened
+from zeroulp.conformance.observe.simulated.watching import watch_simulations
 from zeroulp.conformance.results import Source
 from zeroulp.simulator.ptx.syntax import PtxError
 
@@ -24,22 +24,19 @@ class Simulation:
     source: ClassVar[Source] = "simulated"
 
     def observe(self, case: Case) -> Observation:
-        inputs, sessions = case.inputs(), {poison: Session(seed) for seed, poison in enumerate(POISONS)}
+        inputs = case.inputs()
 
         def launch(poison: int) -> tuple[Tensors, list[str]]:
-            with opened(sessions[poison]), simulated_gpu(self.edit):
+            with opened(Session(seed=POISONS.index(poison))), simulated_gpu(self.edit):
                 return launch_once(case, inputs, poison)
 
         try:
-            with warnings.catch_warnings(action="ignore", category=UncertainBitsWarning):  # they become notes
+            with (
+                watch_simulations() as watch,
+                warnings.catch_warnings(action="ignore", category=UncertainBitsWarning),
+            ):
                 outputs, defects = under_each_poison(launch)
         except PtxError as error:
             raise NoObservation("error", str(error)) from None
         origin = {"gpu": H100.name, "compiler": self.compiler}
-        return Observation(inputs, outputs, origin, defects, notes=doubts_of(sessions.values()))
-
-
-def doubts_of(sessions: Iterable[Session]) -> list[str]:
-    """Why the bits of their launches may not be a GPU's."""
-    launches = (launch for session in sessions for launch in session.launches)
-    return list(dict.fromkeys(f"{x.kernel:.80}: {doubt}" for x in launches for doubt in x.doubts))
+        return Observation(inputs, outputs, origin, defects, notes=watch.doubts)

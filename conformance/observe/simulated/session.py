@@ -10,6 +10,7 @@ from numbers import Integral
 from typing import Any, Literal, TypeAlias
 
 from zeroulp.conformance.observe.simulated.progress import progress
+from zeroulp.conformance.observe.simulated.watching import note_doubts, watched_launch
 from zeroulp.simulator.errors import InputError, KernelError, KernelErrorKind
 from zeroulp.simulator.float_mode import in_default_mode
 from zeroulp.simulator.ptx.arguments import Argument, Buffer
@@ -76,7 +77,7 @@ class Session:
         self._warn(kernel.name, kernel.doubts)
         started, failure, broken_rule = time.perf_counter(), None, None
         try:
-            with progress(kernel.name) as show:
+            with watched_launch(), progress(kernel.name) as show:
                 kernel.launch(
                     grid,
                     block,
@@ -114,6 +115,7 @@ class Session:
         self._warn(last.kernel, (doubt,))
 
     def _warn(self, kernel: str, doubts: tuple[str, ...]) -> None:
+        note_doubts(kernel, doubts)
         if doubts and (kernel, doubts) not in self._warned:
             message = f"{kernel:.80} may not give a GPU's bits. {' '.join(doubts)}"
             warnings.warn(message, UncertainBitsWarning, stacklevel=_callers_level())

@@ -1,4 +1,4 @@
-"""Where the outputs of a user's kernel come from: its launches, or the recording of them."""
+"""Where the outputs of a user's kernel come from: its launches, their recording, or a simulation."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -8,6 +8,7 @@ from typing import ClassVar
 
 from zeroulp.conformance.observe.observations import Device, NoObservation, Observation, unrepeatable
 from zeroulp.conformance.observe.recordings import Entry, Recording
+from zeroulp.conformance.observe.simulated.watching import watch_simulations
 from zeroulp.conformance.observe.user.cases import UserCase
 from zeroulp.conformance.observe.user.freshness import changed_files, changed_in_format_1, stored_files
 from zeroulp.conformance.observe.user.tracing import TRACER
@@ -16,7 +17,12 @@ from zeroulp.device.errors import DeviceUnavailable
 from zeroulp.device.machine import driver_version, find_gpu
 from zeroulp.simulator.errors import InputError
 
-_HOW_TO_RECORD = "on a GPU, run pytest with --zeroulp-record, and commit the file"
+_HOW_TO_RECORD = (
+    "on a GPU, run pytest with --zeroulp-record, and commit the file; or pass --zeroulp-device simulated"
+)
+_NOT_LIVE = (
+    "the kernel was simulated, which is neither a live run nor one to record; pass --zeroulp-device simulated"
+)
 
 
 def first_gpu() -> dict[str, str] | None:
@@ -29,7 +35,11 @@ def first_gpu() -> dict[str, str] | None:
 
 
 def choose_device(choice: str, arrays: str, path: Path, record: bool) -> Device[UserCase]:
-    """`choice` is gpu, recorded or auto. A live run needs a GPU, and the library that `arrays` names."""
+    """`choice` is gpu, recorded, simulated or auto. A live run needs a GPU, and the library of `arrays`."""
+    if choice == "simulated":
+        from zeroulp.conformance.observe.simulated.user_kernels import SimulatedKernel  # it is slow to load
+
+        return SimulatedKernel()
     recording, gpu = Recording(path, (1, 2), _HOW_TO_RECORD), None if choice == "recorded" else first_gpu()
     if gpu and find_spec(arrays):
         return _LiveKernel(gpu, recording if record else None)
@@ -59,7 +69,10 @@ class _LiveKernel:
         return seen
 
     def _launch_twice(self, case: UserCase) -> Observation:
-        outputs, again = (case.kernel.launch(case.model, case.inputs) for _ in range(2))
+        with watch_simulations() as watch:
+            outputs, again = (case.kernel.launch(case.model, case.inputs) for _ in range(2))
+        if watch.finished_launches:
+            raise NoObservation("not run", _NOT_LIVE)
         return Observation(case.inputs, outputs, self.origin, unrepeatable(outputs, again))
 
 
