@@ -8,6 +8,8 @@ from zeroulp.commands import Outcome
 from zeroulp.conformance.observe.devices import LiveGpu
 from zeroulp.conformance.observe.observations import NoObservation
 from zeroulp.conformance.observe.recordings import Recordings
+from zeroulp.conformance.observe.simulated.compiling import compiler
+from zeroulp.conformance.observe.simulated.cuda_headers import include_folders
 from zeroulp.conformance.suites import all_cases
 from zeroulp.conformance.suites.architecture_check import check_architecture
 from zeroulp.conformance.suites.runner import run_case
@@ -15,6 +17,7 @@ from zeroulp.device.compiler import compiler_version
 from zeroulp.device.errors import DeviceUnavailable
 from zeroulp.device.machine import driver_version, find_gpu, import_cupy
 from zeroulp.reports import terminal
+from zeroulp.simulator.errors import ToolUnavailable
 from zeroulp.simulator.oracles import get_oracle
 
 
@@ -26,7 +29,7 @@ class Finding:
 
 
 def doctor(*, quiet: bool) -> Outcome:
-    findings = _examine()
+    findings = [*_examine(), _simulate()]
     if not quiet:
         terminal.print_table([("ok" if found.ok else "no", found.name, found.text) for found in findings])
     return 0, {"checks": [asdict(found) for found in findings]}
@@ -54,6 +57,16 @@ def _examine() -> list[Finding]:
             Finding("live", False, f"lacks {lacking}, so zeroulp run replays recordings"),
         ]
     return [*findings, _arch(), _live()]
+
+
+def _simulate() -> Finding:
+    try:
+        name, _ = compiler(), include_folders()
+    except ToolUnavailable as error:
+        return Finding("simulate", False, str(error))
+    return Finding(
+        "simulate", True, f"{name}, ptxas and nvdisasm are installed, so kernels can run on the CPU"
+    )
 
 
 def _gpu() -> str:
