@@ -11,7 +11,9 @@ def describe(launches: Sequence[Launch]) -> Iterator[str]:
     """A row for each launch. Those that differ only in their time share one."""
     alike: dict[tuple[object, ...], list[Launch]] = {}
     for x in launches:
-        alike.setdefault((x.kernel, x.grid, x.block, str(x.configuration), x.doubts, x.error), []).append(x)
+        alike.setdefault(
+            (x.kernel, x.grid, x.block, str(x.configuration), x.doubts, x.remarks, x.error), []
+        ).append(x)
     header, *rows = aligned(
         [("", "kernel", "launches", "grid", "block", "seconds"), *map(_row, alike.values())]
     )
@@ -19,7 +21,12 @@ def describe(launches: Sequence[Launch]) -> Iterator[str]:
     for row, (launch, *_) in zip(rows, alike.values(), strict=True):
         yield row
         chosen = ", ".join(f"{name}={value}" for name, value in launch.configuration.items())
-        for line in (*([chosen] if chosen else []), *launch.doubts, *(launch.error or "").splitlines()):
+        for line in (
+            *([chosen] if chosen else []),
+            *launch.doubts,
+            *launch.remarks,
+            *(launch.error or "").splitlines(),
+        ):
             yield f"        {printable(line)}"
     compilers = sorted({f"{x.target} with {x.assembler}" for x in launches})
     kernels = count(len({x.kernel for x in launches}), "kernel")

@@ -179,13 +179,14 @@ def simulate(
             metavar="first|all|KERNEL=N", help="Which configurations run. KERNEL=N may be repeated."
         ),
     ] = None,
+    checks: Annotated[bool, typer.Option(help="Look for races and for unwritten memory.")] = True,
     as_json: Json = False,
 ) -> None:
     """Run a script's Triton and CUDA kernels on the CPU, with an H100's bits.
 
     PyTorch's own operations run as CPU code.
     """
-    _dispatch("simulate", as_json, script, arguments or [], seed, autotune or [])
+    _dispatch("simulate", as_json, script, arguments or [], seed, autotune or [], checks)
 
 
 @app.command()

@@ -165,6 +165,8 @@ def assess(
     fault = planted.fault
     entry = FaultResult(planted.name, planted.kernel, fault.about, fault.kind, "survived", source)
     if isinstance(seen, BrokenRule):
+        is_named = seen.causes[0].kind == fault.kind
+        entry = replace(entry, named="proved" if is_named else None)
         return replace(entry, status="caught", message=seen.message, causes=seen.causes)
     if isinstance(seen, NoObservation):
         return replace(entry, status=seen.status, message=seen.message)

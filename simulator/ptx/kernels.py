@@ -73,7 +73,7 @@ class Kernel:
         machine = Machine(program, geometry, Memory(self.program.places, arguments, reachable), seed)
         printer = Printer(machine)
         with instrument.watching(machine) if instrument else nullcontext():
-            halt = run(machine, thread_count(), on_progress)
+            halt = run(machine, 1 if machine.is_serial else thread_count(), on_progress)
         sys.stdout.write(printer.text)
         if halt:
             raise error_of(machine, halt)

@@ -74,6 +74,8 @@ class Machine:
     def __init__(self, program: Program, geometry: Geometry, memory: Memory, seed: int) -> None:
         self.program, self.geometry, self.memory, self._owned = program, geometry, memory, list[Any]()
         self.on_new_cluster: Callable[[int], None] = lambda cluster: None
+        self.is_serial = False
+        """Whether one of the host's threads must run all its clusters."""
         self.launch = launch = Launch.on_host(self.allocate(Launch.size))
         launch.code, launch.segment_count = program.code.ctypes.data, len(memory.regions)
         launch.segments = self.allocate(Segment.size * len(memory.regions))

@@ -50,7 +50,7 @@ class Outcome(IntEnum):
     """Every thread waits at a barrier, or for other lanes."""
 
 
-def _mixed(x: Value) -> Value:
+def mixed(x: Value) -> Value:
     x = x.to(U64) * _MIXER
     return (x ^ x >> 29).to(S64)
 
@@ -70,9 +70,9 @@ def _end_slice(warp: Warp) -> None:
     is_quiet = cluster.progress == warp.slice_progress
     warp.quiet_slices = select(is_quiet, warp.quiet_slices + 1, 0)
     with when(is_quiet & (warp.polled == 0)):
-        state = Variable(_mixed(reduced("add", warp.pcs.lanes * (lane_numbers() + 1))))
+        state = Variable(mixed(reduced("add", warp.pcs.lanes * (lane_numbers() + 1))))
         for offset in span(0, launch.register_bytes + LANES * launch.local_bytes, 8):
-            state.now = _mixed(state.now + load(warp.registers + offset, S64))
+            state.now = mixed(state.now + load(warp.registers + offset, S64))
         with when(state.now == warp.checkpoint):
             cluster.polls += PATIENCE // 16
         with when(state.now != warp.checkpoint):
@@ -129,7 +129,7 @@ def complete_transfer(transfer: Transfer) -> None:
 @Routine
 def start_cluster(cluster: Cluster, index: Value) -> None:
     launch = cluster.launch
-    cluster.index, cluster.random = index, _mixed(_mixed(launch.seed) + index + 1)
+    cluster.index, cluster.random = index, mixed(mixed(launch.seed) + index + 1)
     cluster.instructions = cluster.in_barrier = cluster.transfer_queue.head = cluster.transfer_queue.tail = 0
     for rank in span(0, launch.blocks):
         block, of_cluster, within = cluster.blocks[rank], index, rank
@@ -161,7 +161,7 @@ def advance(cluster: Cluster, has_turn: Value, patience: Value) -> None:
     with Loop():
         with when(launch.is_stopped):
             give(Outcome.PAUSED)
-        cluster.wants_turn, cluster.random = 0, _mixed(cluster.random + 1)
+        cluster.wants_turn, cluster.random = 0, mixed(cluster.random + 1)
         first, way = (
             (cluster.random >> 1 & S32.greatest) % count,
             select(cluster.random & 1 == 0, 1, count - 1),

@@ -1,9 +1,13 @@
 """Our own kernels, from their CUDA source and through their launchers, against what an H100 gave."""
 
+from dataclasses import asdict, replace
+
 import pytest
 
+from zeroulp.conformance.observe.observations import BrokenRule
 from zeroulp.conformance.observe.recordings import Recordings
-from zeroulp.conformance.planted.planting import all_planted, assess, observe_simulated
+from zeroulp.conformance.planted.edits import Fault
+from zeroulp.conformance.planted.planting import EditedKernel, all_planted, assess, observe_simulated
 from zeroulp.conformance.suites import all_cases
 from zeroulp.simulator.oracles import get_oracle
 
@@ -39,3 +43,16 @@ def test_a_planted_fault_is_caught_and_named():
     (planted,) = (one for one in all_planted() if one.name == "fp8_gemm/truncated")
     entry = assess(planted, observe_simulated(planted), "simulated", get_oracle())
     assert (entry.status, entry.named, entry.device) == ("caught", "proved", "simulated")
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new"),
+    [("block_mma.cuh", "    });\n    __syncthreads();", "});"), ("epilogue.cuh", "st.release", "st.relaxed")],
+    ids=["rearrangement", "missing-release"],
+)
+def test_a_race_is_found_with_no_warp_made_late(simulation, file, old, new):
+    case, fault = CASES["split_k/uneven_splits"], Fault("race", "race", "", file, {old: new})
+    device = replace(simulation.for_case(case), edit=lambda x: EditedKernel(**asdict(x), fault=fault))
+    with pytest.raises(BrokenRule, match="race") as raised:
+        device.observe(case)
+    assert raised.value.causes[0].text.count(f", at {file}") >= 2

@@ -17,14 +17,16 @@ from zeroulp.reports import launches as report
 from zeroulp.simulator.errors import InputError, KernelError, ToolUnavailable
 
 
-def simulate(script: Path, arguments: list[str], seed: int, autotune: list[str], *, quiet: bool) -> Outcome:
+def simulate(
+    script: Path, arguments: list[str], seed: int, autotune: list[str], checks: bool, *, quiet: bool
+) -> Outcome:
     if not os.path.isfile(script) or not os.access(script, os.R_OK):
         raise InputError(f"{script} is no file that can be read; give a Python script")
     code, error, launches = 0, None, list[Launch]()
     try:
         with (
             _printing_to_stderr() if quiet else nullcontext(),
-            block.simulate(seed=seed, autotune=_choice(autotune)) as run,
+            block.simulate(seed=seed, autotune=_choice(autotune), checks=checks) as run,
         ):
             launches = run.launches
             _run_script(script, arguments)

@@ -28,12 +28,13 @@ _HOOKED_IN_TRITON = (
 
 
 @contextmanager
-def simulate(*, seed: int = 0, autotune: Autotune = "first") -> Iterator[Session]:
+def simulate(*, seed: int = 0, autotune: Autotune = "first", checks: bool = True) -> Iterator[Session]:
     """Run the kernels that the block launches on the CPU, on CPU tensors, with an H100's bits.
 
     `seed` picks the order of warps and of blocks. An autotuned kernel takes its first configuration that
     fits an H100. `autotune="all"` runs the others too, and warns if their bits differ. Or it maps a kernel's
-    name to a configuration: its number, a dict of some of its values, or a `triton.Config`.
+    name to a configuration: its number, a dict of some of its values, or a `triton.Config`. Without
+    `checks`, races and unwritten memory are not looked for.
     """
     __tracebackhide__ = True
     if not isinstance(autotune, Mapping) and autotune not in ("first", "all"):
@@ -41,10 +42,10 @@ def simulate(*, seed: int = 0, autotune: Autotune = "first") -> Iterator[Session
             f'autotune is {autotune!r:.80}, but must be "first", "all" or a dict from kernels\' names to '
             "configurations"
         )
-    session = Session(seed)
+    session = Session(seed, checks=checks)
     require_tools()
     with default_mode():
-        hooks = [*_torch_hooks(), *_triton_hooks(autotune)]
+        hooks = [*_torch_hooks(session), *_triton_hooks(autotune)]
     with ExitStack() as stack:
         for hook in hooks:
             stack.enter_context(hook)
@@ -55,12 +56,22 @@ def _version(library: Any) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", library.__version__)[:2]))
 
 
-def _torch_hooks() -> list[AbstractContextManager[Any]]:
+def _torch_hooks(session: Session) -> list[AbstractContextManager[Any]]:
     if not find_spec("torch") or _version(import_module("torch")) < _OLDEST_TORCH:
         return []
-    from zeroulp.conformance.observe.simulated import torch_compile, torch_cuda, torch_placement
+    from zeroulp.conformance.observe.simulated import (
+        torch_compile,
+        torch_cuda,
+        torch_placement,
+        torch_unwritten,
+    )
 
-    return [torch_cuda.PATCHES, torch_placement.placement(), torch_compile.PATCHES]
+    return [
+        torch_unwritten.refusing_junk(session),
+        torch_cuda.PATCHES,
+        torch_placement.placement(),
+        torch_compile.PATCHES,
+    ]
 
 
 def _triton_hooks(autotune: Autotune) -> list[AbstractContextManager[Any]]:

@@ -6,14 +6,19 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from numbers import Integral
 from typing import Any, Literal, TypeAlias
 
+from zeroulp.conformance.observe.simulated.host_arrays import host_array
 from zeroulp.conformance.observe.simulated.progress import progress
 from zeroulp.conformance.observe.simulated.watching import note_doubts, watched_launch
 from zeroulp.simulator.errors import InputError, KernelError, KernelErrorKind
 from zeroulp.simulator.float_mode import in_default_mode
+from zeroulp.simulator.formats import Array
 from zeroulp.simulator.ptx.arguments import Argument, Buffer
+from zeroulp.simulator.ptx.checks.inquiry import Checks
+from zeroulp.simulator.ptx.checks.unwritten import UNWRITTEN
 from zeroulp.simulator.ptx.instruments import Instrument
 from zeroulp.simulator.ptx.kernels import Kernel
 
@@ -42,6 +47,8 @@ class Launch:
     """Why it did not finish."""
     broken_rule: KernelErrorKind | None
     """The `kind`, if that was a `KernelError`."""
+    remarks: tuple[str, ...] = ()
+    """What the checks found that did no harm."""
 
 
 @dataclass(eq=False)
@@ -53,11 +60,26 @@ class Session:
     launches: list[Launch] = field(default_factory=list)
     keeps_launches: bool = field(default=True, repr=False)
     instrument: Instrument | None = field(default=None, repr=False)
+    """It takes the place of the checks."""
+    checks: bool = True
+    """Whether races and unwritten memory are looked for."""
+    checker: Checks = field(default_factory=Checks, init=False, repr=False)
     _warned: set[tuple[str, tuple[str, ...]]] = field(default_factory=set, init=False, repr=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.seed, Integral):
             raise InputError(f"seed is {self.seed!r:.40}, but must be an integer")
+        if not isinstance(self.checks, bool):
+            raise InputError(f"checks is {self.checks!r:.40}, but must be True or False")
+
+    @property
+    def is_checked(self) -> bool:
+        return self.checks and self.instrument is None
+
+    def unwritten(self, array: Any) -> Array:
+        """For each element of a tensor from `torch.empty`, whether it is unwritten, or made from such."""
+        x = host_array("the array", array)
+        return UNWRITTEN.elements(x.buffer, x.item_size, x.shape, x.strides)
 
     @in_default_mode
     def launch(
@@ -76,9 +98,11 @@ class Session:
         __tracebackhide__ = True
         self._warn(kernel.name, kernel.doubts)
         started, failure, broken_rule = time.perf_counter(), None, None
+        remarks: list[str] = []
         try:
             with watched_launch(), progress(kernel.name) as show:
-                kernel.launch(
+                start = partial(
+                    kernel.launch,
                     grid,
                     block,
                     arguments,
@@ -86,9 +110,12 @@ class Session:
                     cluster=cluster,
                     reachable=reachable,
                     seed=int(self.seed),
-                    instrument=self.instrument,
                     on_progress=show,
                 )
+                if self.is_checked:
+                    self.checker.launch(kernel.name, lambda run: start(instrument=run), remarks)
+                else:
+                    start(instrument=self.instrument)
         except BaseException as error:
             failure = str(error) or type(error).__name__
             broken_rule = error.kind if isinstance(error, KernelError) else None
@@ -106,6 +133,7 @@ class Session:
                     doubts=kernel.doubts,
                     error=failure,
                     broken_rule=broken_rule,
+                    remarks=tuple(remarks),
                 )
                 self.launches.append(record)
 

@@ -6,6 +6,7 @@ A move between host and device still copies, or a kernel that works in place wou
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 from weakref import WeakSet
 
@@ -13,6 +14,7 @@ import torch
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack, _pop_mode, _push_mode
 from torch.utils import _device as default_device
 
+from zeroulp.conformance.observe.simulated import torch_unwritten
 from zeroulp.conformance.observe.simulated.patches import SharedPatches, patched
 from zeroulp.conformance.observe.simulated.torch_cuda import DEVICE, names_a_gpu
 
@@ -74,7 +76,14 @@ _INSTEAD: dict[Any, Callable[..., Any]] = {
 class _Placement(TorchFunctionMode):  # type: ignore[misc]
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         __tracebackhide__ = True
-        options = dict(kwargs or {})
+        result = self._call(func, types, args, options := dict(kwargs or {}))
+        if PATCHES.are_applied:
+            again = None if _is_custom(func) else partial(self._call, func, types)
+            torch_unwritten.watch(func, args, options, result, again)
+        return result
+
+    def _call(self, func: Any, types: Any, args: Any, options: dict[str, Any]) -> Any:
+        __tracebackhide__ = True
         if not PATCHES.are_applied or func is torch._C._nn._parse_to:
             return func(*args, **options)
         if instead := _INSTEAD.get(func):

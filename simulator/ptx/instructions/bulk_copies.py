@@ -75,7 +75,7 @@ def _reduce_box(operation: str) -> Routine:
     return Routine(reduce_box)
 
 
-class _Bulk:
+class Bulk:
     """The operands that follow a bulk copy's own, and the transfers that it starts."""
 
     def __init__(self, form: Form, own: int) -> None:
@@ -114,7 +114,7 @@ class _Bulk:
 
 def _run(opcode: str, form: Form) -> None:
     """A reduction is done at once, since in global memory it needs its cluster's turn."""
-    bulk = _Bulk(form, 3)
+    bulk = Bulk(form, 3)
     (target, source, length), update = bulk.own, _update(form) if "reduce" in opcode else None
     if update and bulk.target_space == "global":
         form.take_turn()
@@ -137,7 +137,7 @@ def _run(opcode: str, form: Form) -> None:
 
 
 def _box(opcode: str, form: Form) -> None:
-    bulk, axes = _Bulk(form, 2), int(form.choice([f"{axes}d" for axes in range(1, 6)])[0])
+    bulk, axes = Bulk(form, 2), int(form.choice([f"{axes}d" for axes in range(1, 6)])[0])
     form.ignore("tile")
     loads, reduces = bulk.target_space == "shared", "reduce" in opcode
     shared, tensor = bulk.own if loads else reversed(bulk.own)

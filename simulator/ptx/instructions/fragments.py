@@ -9,7 +9,7 @@ from zeroulp.simulator.ptx.operands import Operand
 _COUNTS = {"x1": 1, "x2": 2, "x4": 4}
 
 
-def _transposed(register: Value) -> Value:
+def transposed(register: Value) -> Value:
     return register.view(U16).shuffled([i % 8 * 8 + i // 8 for i in range(2 * LANES)]).view(U32)
 
 
@@ -36,14 +36,14 @@ def _load(form: Form) -> None:
         store(room + 16 * row, load(rows[row], U32, 4))
     for number, target in enumerate(targets.items(count)):
         x = load(room + 128 * number, U32, LANES)
-        target.write(_transposed(x) if transposes else x)
+        target.write(transposed(x) if transposes else x)
 
 
 def _store(form: Form) -> None:
     transposes, count, (address, sources) = _start(form), _COUNTS[form.choice(_COUNTS)], form.operands(2)
     rows = _rows(form, address, count, writes=True)
     for number, source in enumerate(sources.items(count)):
-        x = on_stack(_transposed(source.read(U32)) if transposes else source.read(U32))
+        x = on_stack(transposed(source.read(U32)) if transposes else source.read(U32))
         for row in span(0, 8):
             store(rows[8 * number + row], load(x.address + 16 * row, U32, 4))
     form.warp.cluster.progress += 1
@@ -51,7 +51,7 @@ def _store(form: Form) -> None:
 
 def _move(form: Form) -> None:
     _start(form)
-    form.apply(_transposed, U32)
+    form.apply(transposed, U32)
 
 
 TABLE = [Definition("ldmatrix", _load), Definition("stmatrix", _store), Definition("movmatrix", _move)]

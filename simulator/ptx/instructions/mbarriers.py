@@ -76,7 +76,7 @@ def located(form: Form, operand: Operand) -> Pointer:
     return on_stack(form.locate(form.space(), operand.address(), 8, writes=True).lanes)
 
 
-def _by_barrier(form: Form, hosts: Pointer, keys: Value | None = None) -> Iterator[tuple[Mbarrier, Value]]:
+def by_barrier(form: Form, hosts: Pointer, keys: Value | None = None) -> Iterator[tuple[Mbarrier, Value]]:
     """Each barrier once for each key, with the lanes that name the two."""
     left = Variable(form.mask)
     with Loop() as loop:
@@ -142,7 +142,7 @@ def _wait(opcode: str, form: Form) -> None:
     target, address, phase, *_ = form.operands(3, 4)
     parities = (phase.read(U32) & 1).to(U64) if by_parity else phase.read(U64) >> 63
     ended = Variable(0)
-    for barrier, lanes in _by_barrier(form, located(form, address), parities):
+    for barrier, lanes in by_barrier(form, located(form, address), parities):
         ended.now |= lanes * checked(_await_phase(form.warp, barrier, parities[first_lane(lanes)]))
     target.write(flags_of(ended.now))
     with when(ended.now != form.mask):
@@ -164,7 +164,7 @@ def _arrive_after_copies(transfer: Transfer) -> None:
 def _arrive_later(form: Form) -> None:
     """When the copies that each thread has started so far are done."""
     adds_arrivals, warp = not form.flag("noinc"), form.warp
-    for barrier, lanes in _by_barrier(form, located(form, form.operands(1)[0])):
+    for barrier, lanes in by_barrier(form, located(form, form.operands(1)[0])):
         if adds_arrivals:
             signal(warp, barrier, -intrinsic("ctpop", lanes), 0, 0)
         transfer = Transfer(checked(new_transfer(warp, _arrive_after_copies.address, lanes, barrier)))

@@ -70,7 +70,7 @@ class Loop:
             BUILDER.get().branch(self._end)
 
 
-def span(start: Number, stop: Number, step: int = 1) -> Iterator[Value]:
+def span(start: Number, stop: Number, step: Number = 1) -> Iterator[Value]:
     """As `range`, for a `for` statement that becomes a loop."""
     counter = Variable(as_value(start).to(S64))
     with Loop() as loop:

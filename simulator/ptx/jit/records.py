@@ -41,6 +41,12 @@ def fetch_and_add(address: Value, step: int) -> Value:
     return Value(BUILDER.get().atomic_rmw("add", pointer, constant(step).llvm, "seq_cst"), S64)
 
 
+def exchange(address: Value, x: int) -> Value:
+    """Gives what was there. It is atomic too."""
+    pointer = _pointer(address, S64.in_llvm())
+    return Value(BUILDER.get().atomic_rmw("xchg", pointer, constant(x).llvm, "seq_cst"), S64)
+
+
 def fill_bytes(address: Value, byte: int, size: Number) -> None:
     arguments = constant(byte, U8).llvm, as_value(size).to(S64).llvm, constant(0, BOOL).llvm
     call_llvm("llvm.memset.p0.i64", ir.VoidType(), _pointer(address, U8.in_llvm()), *arguments)

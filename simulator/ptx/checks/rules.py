@@ -1,0 +1,104 @@
+"""The rule of each instruction for the checks, and the statements that they add to a kernel."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+from zeroulp.simulator.ptx.checks import asynchronous, barriers, loads
+from zeroulp.simulator.ptx.instructions.table import definition_of
+from zeroulp.simulator.ptx.instruments import WATCH, Rule, Rules
+from zeroulp.simulator.ptx.syntax import LABEL, Operand, Statement
+
+_PASSED, _CLUSTER_PASSED = f"{WATCH}passed", f"{WATCH}cluster_passed"
+_PEEK, _FLAG = "weak", "unified"
+"""Modifiers that change no result. Here they mark the plain accesses that serve as strong ones."""
+_CHECKING_ATOMICS = {"cas", "min", "max"}
+
+_BY_NAME: dict[str, Rule] = {
+    _PASSED: barriers.block_barrier_passed,
+    _CLUSTER_PASSED: barriers.cluster_barrier_passed,
+    "atom": partial(loads.atomic_rule, True),
+    "red": partial(loads.atomic_rule, False),
+    "ldmatrix": partial(loads.fragment_rule, True),
+    "stmatrix": partial(loads.fragment_rule, False),
+    "exit": barriers.exit_rule,
+    "brx.idx": barriers.branch_rule,
+    "bar.warp.sync": barriers.warp_barrier,
+    **dict.fromkeys(("mbarrier.arrive", "mbarrier.arrive_drop"), partial(barriers.mbarrier_arrival, 1)),
+    "mbarrier.complete_tx": partial(barriers.mbarrier_arrival, 0),
+    **dict.fromkeys(("mbarrier.test_wait", "mbarrier.try_wait"), barriers.mbarrier_wait),
+    "cp.async.mbarrier.arrive": barriers.arrival_after_copies,
+    "cp.async": asynchronous.copy_rule,
+    **dict.fromkeys(("cp.async.wait_group", "cp.async.wait_all"), asynchronous.copy_wait),
+    "cp.async.bulk": partial(asynchronous.run_rule, False),
+    "cp.reduce.async.bulk": partial(asynchronous.run_rule, True),
+    "cp.async.bulk.tensor": partial(asynchronous.box_rule, False),
+    "cp.reduce.async.bulk.tensor": partial(asynchronous.box_rule, True),
+    "cp.async.bulk.wait_group": asynchronous.bulk_wait,
+    "st.async": partial(asynchronous.remote_store, False),
+    "red.async": partial(asynchronous.remote_store, True),
+    "wgmma.mma_async": asynchronous.product_rule,
+    "wgmma.touch": asynchronous.product_touch,
+    "wgmma.wait_group": asynchronous.product_wait,
+}
+_LOADS = {peeks: partial(loads.load_rule, peeks) for peeks in (False, True)}
+_STORES = {is_flag: partial(loads.store_rule, is_flag) for is_flag in (False, True)}
+
+
+def _name(statement: Statement) -> str:
+    is_own = statement.opcode == LABEL or statement.opcode.startswith(WATCH)
+    return statement.opcode if is_own else definition_of(statement.opcode).name
+
+
+def _is_gpu_fence(statement: Statement) -> bool:
+    return _name(statement) in ("fence", "membar") and not {*statement.parts} & {"proxy", "cta", "cluster"}
+
+
+def _rule_for(statement: Statement) -> Rule | None:
+    name, parts = _name(statement), statement.parts
+    if name in ("ld", "ldu"):
+        return None if any(x.startswith(("param", "const")) for x in parts) else _LOADS[_PEEK in parts]
+    if name == "st":
+        return _STORES[_FLAG in parts]
+    if name in ("bar", "barrier"):
+        return barriers.block_reduction if "red" in parts else barriers.block_barrier
+    if name == "barrier.cluster":
+        return barriers.cluster_arrival if "arrive" in parts else None
+    if name == "bra":
+        return barriers.branch_rule if statement.guard else None
+    return loads.fence_rule if _is_gpu_fence(statement) else _BY_NAME.get(name)
+
+
+def _marked(statement: Statement, mark: str, applies: bool) -> Statement:
+    parts = [part for part in statement.parts if part not in (_PEEK, _FLAG)]
+    return statement._replace(opcode=".".join([*parts, mark] if applies else parts))
+
+
+def as_written(statement: Statement) -> Statement:
+    return _marked(statement, "", False)
+
+
+def _rewritten(statements: Sequence[Statement]) -> Iterator[Statement]:
+    checked_at: dict[Operand, int] = {
+        x.operands[x.parts[0] == "atom"]: index
+        for index, x in enumerate(statements)
+        if _name(x) in ("atom", "red") and {*x.parts} & _CHECKING_ATOMICS
+    }
+    follows_fence = False
+    for index, statement in enumerate(statements):
+        name, parts = _name(statement), statement.parts
+        if name in ("ld", "ldu"):
+            statement = _marked(statement, _PEEK, checked_at.get(statement.operands[1], 0) > index)
+        elif name == "st":
+            is_word = parts[-1] in ("b32", "u32", "s32") and not {*parts} & {"v2", "v4", "shared", "local"}
+            statement = _marked(statement, _FLAG, follows_fence and is_word)
+        follows_fence = _is_gpu_fence(statement) or (
+            follows_fence and name not in ("ld", "st", "atom", "red")
+        )
+        yield statement
+        if name in ("bar", "barrier") and "sync" in parts:
+            yield statement._replace(opcode=_PASSED, operands=statement.operands[:1])
+        elif name == "barrier.cluster" and "wait" in parts:
+            yield statement._replace(opcode=_CLUSTER_PASSED)
+
+
+RULES = Rules(lambda statements: [*_rewritten(statements)], _rule_for)
