@@ -1,5 +1,6 @@
 """Our own kernels, from their CUDA source and through their launchers, against what an H100 gave."""
 
+import re
 from dataclasses import asdict, replace
 
 import pytest
@@ -55,4 +56,4 @@ def test_a_race_is_found_with_no_warp_made_late(simulation, file, old, new):
     device = replace(simulation.for_case(case), edit=lambda x: EditedKernel(**asdict(x), fault=fault))
     with pytest.raises(BrokenRule, match="race") as raised:
         device.observe(case)
-    assert raised.value.causes[0].text.count(f", at {file}") >= 2
+    assert len(re.findall(rf", at \S*{file}:\d+", raised.value.causes[0].text)) >= 2
