@@ -7,6 +7,7 @@ from zeroulp.simulator.ptx.checks.state import (
     CONTESTED,
     EQUAL,
     FLAGS,
+    PLACES,
     STRONG,
     Plane,
     Varied,
@@ -15,10 +16,20 @@ from zeroulp.simulator.ptx.checks.state import (
     of_launch,
 )
 from zeroulp.simulator.ptx.checks.suspects import contest, examine_read, examine_write, read_unwritten, trace
-from zeroulp.simulator.ptx.jit.control import Variable, each_lane, span, when
+from zeroulp.simulator.ptx.jit.control import Variable, each_lane, first_lane, give, span, when
 from zeroulp.simulator.ptx.jit.records import Pointer, copy_bytes, load, store
 from zeroulp.simulator.ptx.jit.routines import Routine
-from zeroulp.simulator.ptx.jit.values import S64, U8, U16, Value, select
+from zeroulp.simulator.ptx.jit.values import (
+    LANES,
+    S64,
+    U8,
+    U16,
+    Value,
+    intrinsic,
+    lane_numbers,
+    mask_of,
+    select,
+)
 from zeroulp.simulator.ptx.state import Warp
 
 
@@ -102,13 +113,35 @@ def _overwrite(
 
 
 @Routine
+def _winners(warp: Warp, mask: Value, size: Value) -> None:
+    """Gives the last lane for each place, and above them those of which an earlier one has other bytes."""
+    access, shift = of_cluster(warp).access, first_lane(size)
+    hosts, values, left, disputed = access.hosts, access.values.address, Variable(mask), Variable(0)
+    with when(mask & mask_of(hosts.lanes != hosts[0] + lane_numbers() * size) == 0):
+        give(mask)
+    for lane in each_lane(mask):
+        access.last_lanes[hosts[lane] >> shift & PLACES - 1] = lane
+    for lane in each_lane(mask):
+        with when(access.last_lanes[hosts[lane] >> shift & PLACES - 1] != lane):
+            last = 63 - intrinsic("ctlz", mask & mask_of(hosts.lanes == hosts[lane]))
+            left.now &= ~((last != lane).to(S64) << lane)
+            own, winning = (load(values + x * size, U8, LANES) for x in (lane, last))
+            disputed.now |= (mask_of(own != winning) & (1 << size) - 1 != 0).to(S64) << last
+    give(disputed.now << LANES | left.now)
+
+
+@Routine
 def note_writes(warp: Warp, mask: Value, size: Value, stamp: Value, is_update: Value) -> None:
     """Of the access's `values` to its `hosts`. An update's values are unknown.
 
     The bytes are stored here and now, so that the next write can be compared with them.
     """
     launch, access, known = of_launch(warp), of_cluster(warp).access, Knowledge(warp)
-    hosts, values, has_changed, overlaps = access.hosts, access.values.address, Variable(0), Variable(0)
+    hosts, values, has_changed = access.hosts, access.values.address, Variable(0)
+    winners = _winners(warp, mask, size)
+    disputed = Variable(select(stamp & STRONG == 0, winners >> LANES, 0))
+    with when((disputed.now != 0) & (launch.has_butterflies != 0)):
+        launch.sites[warp.pc].lanes_differ, disputed.now = 1, 0
     for plane, in_plane in by_plane(warp, hosts, mask):
         marks, has_cells = plane.marks, plane.cells != 0
         with when(launch.is_probing):
@@ -118,45 +151,30 @@ def note_writes(warp: Warp, mask: Value, size: Value, stamp: Value, is_update: V
         with when(has_cells & (plane.is_tracked == 0)):
             plane.is_tracked = 1
             with when(plane.was_skipped):
-                launch.must_restart = warp.launch.is_stopped = 1
+                warp.launch.is_stopped = 1
         readers = _Readers(warp, plane, known)
-        for cells, lanes in by_page(plane, hosts, in_plane * has_cells, size):
+        for cells, lanes in by_page(plane, hosts, (in_plane & winners) * has_cells, size):
             step = 1 << cells.shift
             for lane in each_lane(lanes):
-                first = hosts[lane]
-                is_forced = _clear_marks(marks, first, size) | (is_update != 0)
+                first, is_disputed = hosts[lane], disputed.now >> lane & 1
+                is_forced = _clear_marks(marks, first, size) | (is_update | is_disputed != 0)
                 for host in span(first, first + size, step):
                     value, written = values + lane * size + host - first, cells.writer(host)[0]
-                    changes = is_forced | (written & CONTESTED != 0) | _differs(host, value, step)
-                    with when(changes):
+                    differs = _differs(host, value, step)
+                    with when(changes := is_forced | (written & CONTESTED != 0) | differs):
                         with when(cells.page.is_saved == 0):
                             save_page(plane, host)
-                        flags = _overwrite(warp, plane, cells, known, host, lane, stamp)
-                        cells.writer(host)[0] = stamp | flags | written & CONTESTED * is_update
-                        overlaps.now |= written ^ stamp <= FLAGS
-                        with when(is_update == 0):
-                            has_changed.now |= _differs(host, value, step)
+                        flags = Variable(_overwrite(warp, plane, cells, known, host, lane, stamp))
+                        with when(is_disputed):
+                            flags.now = contest(warp, plane, host, lane, stamp)
+                        cells.writer(host)[0] = stamp | flags.now | written & CONTESTED * is_update
+                        with when(differs & (is_update == 0)):
+                            has_changed.now = 1
                             _copy(host, value, step)
                     with when(~changes):
                         cells.writer(host)[0] = written | select(known.covers(written), 0, EQUAL)
                         readers.add(cells, host, stamp | EQUAL)
-                        overlaps.now |= 2
     warp.cluster.progress += has_changed.now
-    with when((overlaps.now & 1 | (overlaps.now >> 1 & has_changed.now) != 0) & (stamp & STRONG == 0)):
-        _compare_lanes(warp, mask, size, stamp)
-
-
-@Routine
-def _compare_lanes(warp: Warp, mask: Value, size: Value, stamp: Value) -> None:
-    """Lanes that store different bytes to one place, in one instruction, race too."""
-    access = of_cluster(warp).access
-    for plane, in_plane in by_plane(warp, access.hosts, mask):
-        for cells, lanes in by_page(plane, access.hosts, in_plane * plane.is_tracked, size):
-            for lane in each_lane(lanes):
-                for host in span(first := access.hosts[lane], first + size, step := 1 << cells.shift):
-                    value, cell = access.values.address + lane * size + host - first, cells.writer(host)
-                    with when((cell[0] ^ stamp <= FLAGS) & _differs(host, value, step)):
-                        cell[0] = cell[0] | contest(warp, plane, host, lane, stamp)
 
 
 @Routine

@@ -84,6 +84,11 @@ class _Inquiry:
                 f"The read at {self._words.line(pc)} follows another block's write with no acquire. "
                 "PTX asks for one, though such code works on an H100."
             )
+        for pc in np.flatnonzero(first.sites["lanes_differ"])[:1].tolist():
+            self._remarks.append(
+                f"Lanes store different values to one place, at {self._words.line(pc)}. "
+                "That is harmless if they are roundings of one sum."
+            )
         if first.error:
             raise first.error
 
@@ -185,8 +190,8 @@ class _Inquiry:
         return next((pair for pair in found if pair[1].hazard), (effect.runs[0], None))
 
     def _actor(self, sought: Sought, probe: Probe) -> int:
-        run = self._probe(replace(probe, sought=(sought,)))
-        return int(run.checks.watches[0].actor)
+        run = self._probe(replace(probe, sought=sought))
+        return int(run.checks.watch.actor)
 
     def _race(self, finding: Any, probe: Probe) -> list[str]:
         wrote = finding.hazard != Hazard.READ_THEN_WRITE

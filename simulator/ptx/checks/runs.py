@@ -63,7 +63,7 @@ class Probe:
     fill: int = 0
     sites: tuple[int, ...] | None = None
     """The instructions that get them, if not all."""
-    sought: tuple[Sought, ...] = ()
+    sought: Sought | None = None
 
 
 @dataclass
@@ -115,6 +115,7 @@ class Run:
         opcodes = {x.opcode for x in statements}
         has_mbarriers = any("mbarrier" in opcode for opcode in opcodes)
         checks.takes_tickets = any(x.startswith("atom") and {*x.split(".")} & {"add", "inc"} for x in opcodes)
+        checks.has_butterflies = any(x.startswith("shfl") and "bfly" in x for x in opcodes)
         checks.warps = launch.blocks * launch.warps
         layout.size_clocks(checks, Agent.MBARRIER * checks.warps + MBARRIERS * has_mbarriers)
         clusters = min(launch.cluster_count, CLUSTER_MASK + 1) * machine.program.is_ordered
@@ -163,8 +164,9 @@ class Run:
         checks.is_probing, checks.varied, checks.fill = 1, probe.varied, probe.fill
         checks.branch_limit, self.machine.launch.print_hook = probe.branch_limit, _SILENCE.compiled()
         self.sites["is_varied"][slice(None) if probe.sites is None else [*probe.sites]] = 1
-        for watch, sought in zip(checks.watches, probe.sought, strict=False):
-            watch.stamp, watch.plane, watch.offset, watch.writes, watch.excluded = sought
+        if probe.sought:
+            watch = checks.watch
+            watch.stamp, watch.plane, watch.offset, watch.writes, watch.excluded = probe.sought
 
     @property
     def most_branches(self) -> int:

@@ -22,7 +22,7 @@ CLUSTER_MASK = (1 << 63 - CLUSTER_SHIFT) - 1
 
 CHANNELS, MBARRIERS = 8, 64
 """Flags or mbarriers that share one of so many clocks order too much, which raises no alarm."""
-HISTORY, SUSPECTS, WATCHES = 64, 1 << 20, 2
+HISTORY, SUSPECTS, PLACES = 64, 1 << 20, 1024
 PC_BITS, LANE_BITS, WARP_BITS = 21, 5, 9
 """An `actor` has these fields, from the bottom, and then its cluster."""
 
@@ -133,6 +133,7 @@ class Site(Record):
 
     is_varied = Field()
     lacks_acquire = Field()
+    lanes_differ = Field()
     finding = Inner(Finding)
     """Its first read that was suspect."""
 
@@ -163,13 +164,14 @@ class LaunchChecks(Record):
     agents = Field()
     clock_bytes = Field()
     takes_tickets = Field()
+    has_butterflies = Field()
+    """Lanes that sum by shuffles may round differently, and yet all store the sum to one place."""
     is_probing = Field()
     varied = Field()
     fill = Field()
     branch_limit = Field()
-    watches = Inner(Watch, WATCHES)
+    watch = Inner(Watch)
     # What it found.
-    must_restart = Field()
     has_race = Field()
     has_unwritten = Field()
     has_contest = Field()
@@ -190,6 +192,8 @@ class Access(Record):
     sources = Fields(LANES)
     source_sizes = Fields(LANES)
     parts = Fields(LANES)
+    last_lanes = Fields(PLACES, U8)
+    """By the low bits of an address."""
     lane = Field()
     """The one that answers for all, or -1."""
     skips_l1 = Field()

@@ -10,7 +10,6 @@ from zeroulp.simulator.ptx.checks.state import (
     FLAGS,
     STRONG,
     SUSPECTS,
-    WATCHES,
     Finding,
     Hazard,
     Plane,
@@ -169,13 +168,10 @@ def trace(
     warp: Warp, plane: Plane, addresses: Value, lanes: Value, size: Value, stamp: Value, writes: Value
 ) -> None:
     """What a further run notes of every access."""
+    watch = of_launch(warp).watch
     for lane in each_lane(lanes):
         offset = Pointer(addresses, S64)[lane] - plane.start
         add_to_digest(warp, (offset << 16) + plane.number << 5 | lane, plane.is_tensor)
-        for number in span(0, WATCHES):
-            watch = of_launch(warp).watches[number]
-            is_there = (
-                (watch.plane == plane.number) & (watch.offset >= offset) & (watch.offset < offset + size)
-            )
-            with when((watch.stamp == stamp & ~FLAGS) & (watch.writes == writes) & is_there):
-                watch.actor = select(_actor(warp, lane) == watch.excluded, watch.actor, _actor(warp, lane))
+        is_there = (watch.plane == plane.number) & (watch.offset >= offset) & (watch.offset < offset + size)
+        with when((watch.stamp == stamp & ~FLAGS) & (watch.writes == writes) & is_there):
+            watch.actor = select(_actor(warp, lane) == watch.excluded, watch.actor, _actor(warp, lane))

@@ -243,6 +243,7 @@ ld.global.u32 %r0, [%a0]; ld.global.u32 %r1, [%a0+512]; add.u32 %r0, %r0, %r1; s
             ld.u32 %r0, [%a0]; add.u32 %r0, %r0, 1; st.u32 [%a0], %r0; membar.gl; st.u32 [%a0+4], 0;""",
             "",
         ),
+        ("and.b32 %r0, %t, 31; shfl.sync.bfly.b32 %r0, %r0, 1, 31, -1; st.u32 [%a0], %r0;", "Lanes store"),
         (LAST_BLOCK, "no acquire"),
         (
             "mad.wide.u32 %d0, %b, 4, %a0; ld.u32 %r0, [%d0]; add.u32 %r0, %r0, 1; @%p5 st.u32 [%d0], %r0;",
