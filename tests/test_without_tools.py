@@ -30,10 +30,11 @@ def message(request, monkeypatch):
     "call",
     [
         lambda: zeroulp.simulate().__enter__(),
+        lambda: zeroulp.verify(print, print),
         lambda: zeroulp.cuda_kernel("__global__ void a() {}", "a"),
         lambda: zeroulp.cuda_kernel(".version 8.0", "a"),
     ],
-    ids=["simulate", "CUDA", "PTX"],
+    ids=["simulate", "verify", "CUDA", "PTX"],
 )
 def test_in_python(message, call):
     with pytest.raises(ToolUnavailable) as caught:

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from zeroulp.probing import identify
     from zeroulp.reports.layouts.catalogue import layout
     from zeroulp.simulator.errors import KernelError
+    from zeroulp.verifying import Undecided, verify
 
 __version__ = "0.1.0"
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
     "MismatchError",
     "TensorMap",
     "UncertainBitsWarning",
+    "Undecided",
     "assert_exact",
     "capture",
     "cuda_kernel",
@@ -27,15 +29,18 @@ __all__ = [
     "layout",
     "predict",
     "simulate",
+    "verify",
 ]
 _HOMES = {
     "KernelError": "simulator.errors",
     "TensorMap": "conformance.observe.simulated.cuda_maps",
     "UncertainBitsWarning": "conformance.observe.simulated.session",
     "cuda_kernel": "conformance.observe.simulated.cuda_kernels",
+    "Undecided": "verifying",
     "identify": "probing",
     "layout": "reports.layouts.catalogue",
     "simulate": "conformance.observe.simulated.block",
+    "verify": "verifying",
 }
 
 

@@ -114,7 +114,7 @@ def regions(subject: Subject, tile: tuple[int, int] | None) -> Iterator[Region]:
             yield Region(Window(rows, cols), words, hit, (height, width))
 
 
-def _telling(lines: Array, count: int, mismatches: int) -> Array:
+def telling(lines: Array, count: int, mismatches: int) -> Array:
     """The rows or columns that hold mismatches, without the gaps that mere chance would leave."""
     expected, span = count * (1 - (1 - 1 / count) ** mismatches), np.arange(lines[0], lines[-1] + 1)
     if mismatches < _ENOUGH:
@@ -126,8 +126,8 @@ def _telling(lines: Array, count: int, mismatches: int) -> Array:
 
 def extent(subject: Subject) -> str:
     count = int(np.count_nonzero(subject.wrong))
-    rows = _telling(subject.box.rows, subject.height, count) if subject.by_columns else subject.box.rows
-    box = Window(rows, _telling(subject.box.cols, subject.width, count))
+    rows = telling(subject.box.rows, subject.height, count) if subject.by_columns else subject.box.rows
+    box = Window(rows, telling(subject.box.cols, subject.width, count))
     if len(box.rows) < subject.height or (len(box.cols) < subject.width and subject.by_columns):
         return f"only {subject.region_words(box)}"
     if count == subject.wrong.size:

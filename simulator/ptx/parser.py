@@ -32,6 +32,7 @@ _BITS = {"pred": 1, "bf16": 16, "f16x2": 32, "bf16x2": 32, "b128": 128, "f16": 1
 _BITS |= {f"{kind}{bits}": bits for kind in "bus" for bits in (8, 16, 32, 64)}
 _SPACES = ("reg", "param", "global", "const", "shared", "local")
 _LINKAGE = (".visible", ".extern", ".weak", ".common")
+_CALLER, _MOST_COMMENT = re.compile(r"@\[ ([^@\n]+?):(\d{1,9}):\d"), 4096
 _NUMBERED = re.compile(r"(.*\D)(0|[1-9]\d{0,8})")
 
 
@@ -54,6 +55,7 @@ class _Parser:
         self._tokens, self._scopes = tokens, list[_Scope]()
         self._scope_count, self._sources = 0, dict[tuple[int, ...], Source]()
         self._source: Source | None = None
+        self._base_names: dict[str, int] = {}
 
     def module(self) -> Module:
         tokens, module = self._tokens, Module()
@@ -68,6 +70,8 @@ class _Parser:
                 module.variables += [x for x in self._declaration() if isinstance(x, Variable)]
             else:
                 self._directive(module)
+        paths = {path.rpartition("/")[2]: path for path in reversed(module.files.values())}
+        module.files |= {number: paths.get(name, name) for name, number in self._base_names.items()}
         return module
 
     def _directive(self, module: Module) -> None:
@@ -221,13 +225,21 @@ class _Parser:
                     body[i] = body[i]._replace(operands=(Symbol(name + scope.suffix),))
 
     def _location(self) -> None:
-        tokens, inlined_at = self._tokens, None
+        tokens = self._tokens
+        inlined_at = self._callers_in(tokens.comments.get(tokens.line, ""))
         place = tokens.integer(), tokens.integer(), tokens.integer()
         if tokens.accept(",") and tokens.accept("function_name"):
             tokens.skip_past("inlined_at")
             caller = tokens.integer(), tokens.integer(), tokens.integer()
             inlined_at = self._sources.get(caller, Source(*caller[:2]))
         self._source = self._sources[place] = Source(*place[:2], inlined_at)
+
+    def _callers_in(self, comment: str) -> Source | None:
+        """Triton names them only in a comment, by their files' base names. Those get negative numbers."""
+        source = None
+        for name, line in reversed(_CALLER.findall(comment[:_MOST_COMMENT])):
+            source = Source(self._base_names.setdefault(name, -1 - len(self._base_names)), int(line), source)
+        return source
 
     def _statement(self, function: Function, body: list[Statement]) -> None:
         tokens, line = self._tokens, self._tokens.line

@@ -29,6 +29,8 @@ class Immediate:
     """An integer, or the bits of a float."""
     float_bits: int = 0
     """32 or 64 for a float."""
+    unrounded: float | None = field(default=None, compare=False)
+    """Of one that the assembler worked out."""
 
 
 @dataclass(frozen=True, slots=True)

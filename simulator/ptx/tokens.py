@@ -31,9 +31,13 @@ class Tokens:
             raise PtxError(f"the PTX has {len(text):,} characters, and at most {MAX_CHARACTERS:,} are read")
         self._tokens: list[str] = []
         self._lines: list[int] = []
+        self.comments: dict[int, str] = {}
+        """By line, those that name inlined calls."""
         line = 1
         for token in _TOKEN.findall(text.lstrip("\ufeff").rstrip("\0 \t\r\f\v")):
             if token == "\n" or token[:2] in ("//", "/*"):
+                if "@[" in token:
+                    self.comments[line] = token
                 line += token.count("\n")
             else:
                 self._tokens.append(token)

@@ -42,7 +42,7 @@ def simulate(*, seed: int = 0, autotune: Autotune = "first", checks: bool = True
             f'autotune is {autotune!r:.80}, but must be "first", "all" or a dict from kernels\' names to '
             "configurations"
         )
-    session = Session(seed, checks=checks)
+    session = Session(seed, autotune, checks=checks)
     require_tools()
     with default_mode():
         hooks = [*_torch_hooks(session), *_triton_hooks(autotune)]

@@ -57,6 +57,7 @@ class Session:
 
     seed: int = 0
     """Picks the order of warps and of blocks."""
+    autotune: Autotune = "first"
     launches: list[Launch] = field(default_factory=list)
     keeps_launches: bool = field(default=True, repr=False)
     instrument: Instrument | None = field(default=None, repr=False)

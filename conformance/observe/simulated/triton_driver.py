@@ -94,8 +94,16 @@ class _Driver(CudaDriver):  # type: ignore[misc]
 
 @lru_cache(_KEPT_KERNELS)
 @in_default_mode
-def _load(ptx: str, cubin: bytes, name: str) -> Kernel:
-    return load_module(ptx, cubin).kernel(name)
+def _load(ptx: str, cubin: bytes, name: str, file: str | None) -> Kernel:
+    """Triton's cache may give the PTX of an equal kernel in another file, so the first file is set anew."""
+    module = load_module(ptx, cubin)
+    files = module.syntax.files
+    files |= {number: file for number, path in files.items() if file and path == files.get(1)}
+    return module.kernel(name)
+
+
+def _file_of(compiled: Any) -> str | None:
+    return compiled.src.fn.fn.__code__.co_filename if hasattr(compiled.src, "fn") else None
 
 
 def _scratch(metadata: Any, blocks: int) -> tuple[Argument, object]:
@@ -139,7 +147,7 @@ class _Launcher:
             raise InputError(
                 f"{compiled.name:.80} is instrumented, which is not simulated; turn the profiler off"
             )
-        kernel = _load(compiled.asm["ptx"], compiled.asm["cubin"], compiled.name)
+        kernel = _load(compiled.asm["ptx"], compiled.asm["cubin"], compiled.name, _file_of(compiled))
         arguments = Arguments(compiled.src.signature, values, metadata.tensordesc_meta or ())
         scratch, _owner = _scratch(metadata, prod(grid))
         parameters = [*arguments.parameters, scratch, _NULL]

@@ -9,7 +9,7 @@ import numpy as np
 from zeroulp.simulator.ptx.assembler.evidence import SIGNS, Arithmetic, Evidence, float32, immediate
 from zeroulp.simulator.ptx.forms import TYPES
 from zeroulp.simulator.ptx.rounding import SMALLEST_NORMAL
-from zeroulp.simulator.ptx.syntax import Register
+from zeroulp.simulator.ptx.syntax import Immediate, Register
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "rcp": np.reciprocal,
@@ -44,6 +44,12 @@ def _evaluated(function: Callable[..., Any], codes: list[int], *, ftz: bool) -> 
     return code & SIGNS["f32"] if ftz and abs(float32(code)) < SMALLEST_NORMAL else code
 
 
+def _folded(function: Callable[..., Any], code: int, *, ftz: bool) -> Immediate:
+    with np.errstate(all="ignore"):
+        unrounded = float(function(np.float64(float32(code))))
+    return Immediate(_evaluated(function, [code], ftz=ftz), 32, unrounded)
+
+
 def _known_result(evidence: Evidence, index: int) -> int | None:
     statement, own = evidence.statements[index], evidence.arithmetic.get(index)
     name, *modifiers = statement.parts
@@ -75,8 +81,8 @@ def _multiply_by_reciprocal(evidence: Evidence, index: int, own: Arithmetic, cod
             evidence.like(index, f"mul{own.ftz}.f32", scaled, numerator, immediate(scale))
         )
         numerator = scaled
-    reciprocal = _evaluated(np.reciprocal, [immediate(divisor * scale).code], ftz=True)
-    evidence.lower(index, f"mul{own.ftz}.f32", numerator, immediate(float32(reciprocal)))
+    reciprocal = _folded(np.reciprocal, immediate(divisor * scale).code, ftz=True)
+    evidence.lower(index, f"mul{own.ftz}.f32", numerator, reciprocal)
 
 
 def _table_key(evidence: Evidence, index: int) -> Hashable:
@@ -99,7 +105,6 @@ def fold_constants(evidence: Evidence) -> None:
             elif own.name == "div":
                 _multiply_by_reciprocal(evidence, index, own, code)
             else:
-                result = _evaluated(_FUNCTIONS[own.name], [code], ftz=bool(own.ftz))
-                evidence.lower(index, "mov.f32", immediate(float32(result)))
+                evidence.lower(index, "mov.f32", _folded(_FUNCTIONS[own.name], code, ftz=bool(own.ftz)))
         if len(evidence.flow.results[index]) == 1 and (code := _known_result(evidence, index)) is not None:
             evidence.constants[index] = code

@@ -1,0 +1,180 @@
+"""Calling a kernel and its reference, each time on new copies of the inputs."""
+
+import random
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from zeroulp.conformance.observe.simulated.block import simulate
+from zeroulp.conformance.observe.simulated.session import (
+    Launch,
+    Session,
+    UncertainBitsWarning,
+    current_session,
+)
+from zeroulp.conformance.verifying import numpy_kernel, numpy_reference
+from zeroulp.conformance.verifying.habits import Habits
+from zeroulp.conformance.verifying.values import arrays_in, copied, in_float64, named, output_arrays
+from zeroulp.simulator.errors import InputError
+from zeroulp.simulator.formats import Array, bits
+from zeroulp.simulator.ptx.instruments import Instrument
+from zeroulp.simulator.ptx.places import Place
+from zeroulp.simulator.ptx.shadows.code import Code
+from zeroulp.simulator.ptx.shadows.findings import Findings, Setting
+from zeroulp.simulator.ptx.shadows.instrument import Shadows
+from zeroulp.simulator.ptx.shadows.planes import is_float
+
+PLAIN_POISON, SHADOW_POISON = 0xFF, 0xFE
+"""What new tensors hold, in a run without shadows and in one with them. The first is a NaN in any format."""
+_MOST_REPEATS = 8
+
+
+@dataclass
+class Expected:
+    outputs: dict[str, Array]
+    """With the inputs that the reference changed."""
+    changed_inputs: list[str]
+    habits: Habits
+
+
+@dataclass
+class Run:
+    outputs: dict[str, Array]
+    launches: list[Launch]
+    changed_inputs: list[str] = field(default_factory=list)
+    """Those that are no output."""
+    shadows: dict[str, Array] = field(default_factory=dict)
+    findings: Findings = field(default_factory=Findings)
+    read: set[int] = field(default_factory=set)
+    """The addresses of the storages that it used."""
+
+
+def _input_label(name: str) -> str:
+    return f"the input {name}"
+
+
+def _overlaps(x: Array, others: dict[str, Array]) -> bool:
+    """Whether one of them covers it."""
+    start, end = byte_bounds(x)
+    return any(
+        x.size <= y.size and byte_bounds(y)[0] <= start and end <= byte_bounds(y)[1] for y in others.values()
+    )
+
+
+class Trial:
+    """A kernel with its inputs. It takes the settings of a `simulate()` round it."""
+
+    def __init__(self, kernel: Callable[..., Any], inputs: dict[str, Any]) -> None:
+        self._kernel, self.inputs = kernel, copied(inputs)
+        outer = current_session()
+        self._seed, self._autotune, self._checks = outer.seed, outer.autotune, outer.checks
+        self._learnt: dict[int, Code] = {}
+        self._has_torch = "torch" in sys.modules
+        self._has_numpy = any(isinstance(x, np.ndarray) for _, x in named(self.inputs)) or not self._has_torch
+        self._compared_inputs: list[str] = []
+
+    @contextmanager
+    def _simulating(self, is_first: bool = False) -> Iterator[Session]:
+        """Every run draws the same random numbers, and the caller's generators are left as they were."""
+        with ExitStack() as stack:
+            stack.callback(random.setstate, random.getstate())
+            stack.callback(np.random.set_state, np.random.get_state())
+            if self._has_torch:
+                stack.enter_context(sys.modules["torch"].random.fork_rng([]))
+            autotune, checks = self._autotune, self._checks and is_first
+            if not is_first:
+                autotune = "first" if autotune == "all" else autotune
+                stack.enter_context(warnings.catch_warnings(action="ignore", category=UncertainBitsWarning))
+            yield stack.enter_context(simulate(seed=self._seed, autotune=autotune, checks=checks))
+
+    def expected(self, reference: Callable[..., Any]) -> Expected:
+        __tracebackhide__ = True
+        inputs, habits = in_float64(self.inputs), Habits()
+        with self._simulating() as session, ExitStack() as stack:
+            if self._has_torch:
+                from zeroulp.conformance.verifying import torch_reference
+
+                stack.enter_context(torch_reference.widening(habits))
+            if self._has_numpy:
+                stack.enter_context(numpy_reference.reading(habits))
+            given = reference(**inputs)
+        if session.launches:
+            raise InputError(
+                f"the reference launches {session.launches[0].kernel:.80}, but must be plain "
+                "PyTorch or NumPy; give the kernel first, and then the reference"
+            )
+        outputs, before, after = output_arrays("reference", given), arrays_in(self.inputs), arrays_in(inputs)
+        for name, x in outputs.items():
+            if is_float(x) and x.itemsize < 8:
+                habits.rounds = habits.rounds or Place(f"its output {name:.60}, which is {x.dtype}")
+        with np.errstate(invalid="ignore"):
+            self._compared_inputs = [
+                name
+                for name, x in after.items()
+                if not np.array_equal(bits(x), bits(before[name].astype(x.dtype)))
+                and not np.array_equal(x, before[name].astype(x.dtype), equal_nan=is_float(x))
+                and not _overlaps(x, outputs)
+            ]
+        outputs |= {_input_label(name): after[name] for name in self._compared_inputs}
+        return Expected(outputs, self._compared_inputs, habits)
+
+    def _call(self, inputs: dict[str, Any], instrument: Instrument | None, poison: int, mode: Any) -> Run:
+        __tracebackhide__ = True
+        with self._simulating(is_first=instrument is None) as session, ExitStack() as stack:
+            if instrument:
+                session.instrument = instrument
+            if mode:
+                stack.enter_context(mode)
+            if self._has_numpy:
+                stack.enter_context(numpy_kernel.poisoning(poison))
+            given = self._kernel(**inputs)
+        after = arrays_in(inputs)
+        outputs = output_arrays("kernel", given) | {_input_label(x): after[x] for x in self._compared_inputs}
+        return Run(outputs, session.launches)
+
+    def plain(self, instrument: Instrument | None = None) -> Run:
+        """By default with the checks for races and for memory that was never written."""
+        __tracebackhide__ = True
+        mode, inputs = None, copied(self.inputs)
+        if self._has_torch:
+            from zeroulp.conformance.verifying.torch_kernel import Poisoning
+
+            mode = Poisoning(PLAIN_POISON)
+        run, before = self._call(inputs, instrument, PLAIN_POISON, mode), arrays_in(self.inputs)
+        run.changed_inputs = [
+            name
+            for name, x in arrays_in(inputs).items()
+            if not np.array_equal(bits(x), bits(before[name])) and not _overlaps(x, run.outputs)
+        ]
+        return run
+
+    def shadowed(self, setting: Setting) -> Run:
+        __tracebackhide__ = True
+        for _ in range(_MOST_REPEATS):
+            if not (run := self._shadowed_once(setting)).findings.has_misfits:
+                break
+        return run
+
+    def _shadowed_once(self, setting: Setting) -> Run:
+        __tracebackhide__ = True
+        shadows, inputs, mode, read = Shadows(setting, self._learnt), copied(self.inputs), None, set[int]()
+        if self._has_torch:
+            from zeroulp.conformance.verifying.torch_kernel import Following
+
+            mode = Following(SHADOW_POISON, shadows, read)
+        host = numpy_kernel.HostWrites(shadows, arrays_in(inputs).values()) if self._has_numpy else None
+        run = self._call(inputs, host or shadows, SHADOW_POISON, mode)
+        run.findings, run.read = shadows.findings, read | shadows.planes.starts()
+        for name, x in run.outputs.items():
+            if host and is_float(x):
+                host.check(byte_bounds(x), Place(f"NumPy's work on {name:.60} after the last launch"))
+            run.shadows[name], is_lost = shadows.planes.shadows_of(x)
+            if is_lost:
+                run.findings.losses[Place(f"the store of {name:.60}")] = None
+        return run
