@@ -131,3 +131,12 @@ def test_only_a_long_launch_shows_progress(monkeypatch, capsys, is_terminal, sho
         with progress("k") as show:
             show(0.25), show(0.5), show(0.75)
     assert capsys.readouterr().err == shown
+
+
+def test_a_race_fails_the_script_unless_the_checks_are_off(cli, tmp_path):
+    source = "__global__ void k(int* x) { *x = blockIdx.x + 1; }"
+    text = f"import numpy, zeroulp\nzeroulp.cuda_kernel({source!r}, 'k')((2,), (1,), (numpy.zeros(1, 'i4'),))"
+    (path := tmp_path / "script.py").write_text(text)
+    done = cli("simulate", "--json", path)
+    assert (done.code, done.json["launches"][0]["broken_rule"]) == (1, "race")
+    assert cli("simulate", "--no-checks", path).code == 0

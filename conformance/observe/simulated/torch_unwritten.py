@@ -34,12 +34,18 @@ _TO_PYTHON = {
     *(getattr(torch.Tensor, f"__{name}__") for name in ("array", "bool", "int", "float", "index")),
 }
 _FILLS = 0x00, 0x7B
+_MOST_BYTES = 1 << 30
+"""A larger tensor, such as a cache, may be meant to stay mostly untouched."""
 Call = Callable[[Any, dict[str, Any]], Any]
 
 
-def _has_memory(x: object) -> bool:
-    is_plain = type(x) in (torch.Tensor, torch.nn.Parameter)
-    return is_plain and x.is_cpu and torch._C._has_storage(x) and bool(x.data_ptr())  # type: ignore[attr-defined]
+def _has_memory(x: Any) -> bool:
+    try:
+        return bool(
+            type(x) in (torch.Tensor, torch.nn.Parameter) and x.is_cpu and x.untyped_storage().data_ptr()
+        )
+    except RuntimeError:  # a sparse tensor, or a tracer's
+        return False
 
 
 def _memory_of(x: Any) -> tuple[int, int, Callable[[], bool]]:
@@ -103,7 +109,7 @@ def watch(func: Any, args: Any, options: dict[str, Any], result: Any, again: Cal
     if not current_session().is_checked:
         return
     if func in _EMPTY:
-        if _has_memory(result) and options.get("out") is None:
+        if _has_memory(result) and options.get("out") is None and result.nbytes <= _MOST_BYTES:
             UNWRITTEN.add(*_memory_of(result), result.itemsize * result.is_floating_point())
     elif UNWRITTEN.with_junk() and (func in _TO_PYTHON or (again and _has_memory(result))):
         tensors = [x for x in tree_leaves((args, options)) if _has_memory(x)]

@@ -1,8 +1,17 @@
 """Noting the reads and the writes of a warp. A store of the bytes that are there counts as a read."""
 
-from zeroulp.simulator.ptx.checks.clocks import Knowledge
-from zeroulp.simulator.ptx.checks.planes import Cells, by_page, by_plane, marks_at, open_slot, save_page
+from zeroulp.simulator.ptx.checks.clocks import Knowledge, is_asynchronous
+from zeroulp.simulator.ptx.checks.planes import (
+    Cells,
+    by_page,
+    by_plane,
+    marks_at,
+    open_slot,
+    page_of,
+    save_page,
+)
 from zeroulp.simulator.ptx.checks.state import (
+    AGENT_SHIFT,
     CHUNK,
     CONTESTED,
     EQUAL,
@@ -20,14 +29,17 @@ from zeroulp.simulator.ptx.jit.control import Variable, each_lane, first_lane, g
 from zeroulp.simulator.ptx.jit.records import Pointer, copy_bytes, load, store
 from zeroulp.simulator.ptx.jit.routines import Routine
 from zeroulp.simulator.ptx.jit.values import (
+    ALL_LANES,
     LANES,
     S64,
     U8,
     U16,
     Value,
+    flags_of,
     intrinsic,
     lane_numbers,
     mask_of,
+    reduced,
     select,
 )
 from zeroulp.simulator.ptx.state import Warp
@@ -117,8 +129,6 @@ def _winners(warp: Warp, mask: Value, size: Value) -> None:
     """Gives the last lane for each place, and above them those of which an earlier one has other bytes."""
     access, shift = of_cluster(warp).access, first_lane(size)
     hosts, values, left, disputed = access.hosts, access.values.address, Variable(mask), Variable(0)
-    with when(mask & mask_of(hosts.lanes != hosts[0] + lane_numbers() * size) == 0):
-        give(mask)
     for lane in each_lane(mask):
         access.last_lanes[hosts[lane] >> shift & PLACES - 1] = lane
     for lane in each_lane(mask):
@@ -131,6 +141,40 @@ def _winners(warp: Warp, mask: Value, size: Value) -> None:
 
 
 @Routine
+def _write_row(warp: Warp, plane: Plane, size: Value, stamp: Value) -> None:
+    """Quickly, if each lane has one cell of a row that no other warp has used. Gives whether it was so."""
+    access, own = of_cluster(warp).access, WarpChecks(warp.extra)
+    first, values = access.hosts[0], access.values.address
+    cells = Cells(plane, page := page_of(plane, first))
+    writers, readers = cells.writer(first), cells.reader(0, first)
+
+    def has_others(stamps: Pointer) -> Value:
+        differences = select(stamps.lanes == 0, 0, stamps.lanes ^ stamp)
+        return reduced("or", differences) & (-1 << AGENT_SHIFT | CONTESTED) != 0
+
+    is_plain = (own.group == own.lanes) & ~is_asynchronous(warp, stamp) & (first & LANES - 1 == 0)
+    with when(~is_plain | (page.slots > 1) | (size != 1 << cells.shift) | has_others(writers)):
+        give(0)
+    with when(page.slots), when(has_others(readers)):
+        give(0)
+    changes = Variable(0)
+    for lane in span(0, LANES):
+        host = first + lane * size
+        was_unwritten = _clear_marks(plane.marks, host, size)
+        changes.now |= (was_unwritten | _differs(host, values + lane * size, size)).to(S64) << lane
+    with when(changes.now):
+        save_page(plane, first)
+        copy_bytes(first, values, LANES * size)
+        writers.lanes = select(flags_of(changes.now), stamp, writers.lanes)
+        warp.cluster.progress += 1
+    with when((changes.now != ALL_LANES) & (page.slots == 0)):
+        open_slot(plane, first, 0)
+    with when(page.slots):
+        readers.lanes = select(flags_of(changes.now), 0, stamp | EQUAL)
+    give(1)
+
+
+@Routine
 def note_writes(warp: Warp, mask: Value, size: Value, stamp: Value, is_update: Value) -> None:
     """Of the access's `values` to its `hosts`. An update's values are unknown.
 
@@ -138,8 +182,10 @@ def note_writes(warp: Warp, mask: Value, size: Value, stamp: Value, is_update: V
     """
     launch, access, known = of_launch(warp), of_cluster(warp).access, Knowledge(warp)
     hosts, values, has_changed = access.hosts, access.values.address, Variable(0)
-    winners = _winners(warp, mask, size)
-    disputed = Variable(select(stamp & STRONG == 0, winners >> LANES, 0))
+    is_row, winners = mask_of(hosts.lanes != hosts[0] + lane_numbers() * size) & mask == 0, Variable(mask)
+    with when(~is_row):
+        winners.now = _winners(warp, mask, size)
+    disputed = Variable(select(stamp & STRONG == 0, winners.now >> LANES, 0))
     with when((disputed.now != 0) & (launch.has_butterflies != 0)):
         launch.sites[warp.pc].lanes_differ, disputed.now = 1, 0
     for plane, in_plane in by_plane(warp, hosts, mask):
@@ -153,9 +199,11 @@ def note_writes(warp: Warp, mask: Value, size: Value, stamp: Value, is_update: V
             with when(plane.was_skipped):
                 warp.launch.is_stopped = 1
         readers = _Readers(warp, plane, known)
-        for cells, lanes in by_page(plane, hosts, (in_plane & winners) * has_cells, size):
-            step = 1 << cells.shift
-            for lane in each_lane(lanes):
+        for cells, lanes in by_page(plane, hosts, (in_plane & winners.now) * has_cells, size):
+            step, left = 1 << cells.shift, Variable(lanes)
+            with when(is_row & (lanes == ALL_LANES) & (is_update == 0) & (plane.number >= 0)):
+                left.now = select(_write_row(warp, plane, size, stamp) == 0, lanes, 0)
+            for lane in each_lane(left.now):
                 first, is_disputed = hosts[lane], disputed.now >> lane & 1
                 is_forced = _clear_marks(marks, first, size) | (is_update | is_disputed != 0)
                 for host in span(first, first + size, step):

@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,7 +39,7 @@ LOCAL = -32
 """The number of a local plane. Those of shared memory count down from -1, by rank."""
 TENSOR_SLOTS, _SHARED_SLOTS = 1 + 4, 1 + 16
 _NO_RESERVE = 0x4000 if sys.platform == "linux" else 0
-_ROOM_STEP = 1 << 24
+_ROOM_STEP, _DENSE = 1 << 24, 1 << 22
 
 
 class Room:
@@ -63,6 +64,14 @@ class Room:
             self._end = self._next + length
         self._next += size
         return self._next - size
+
+    def expect_dense(self, start: int, size: int) -> None:
+        """Of what was taken last. Huge pages save the time of many faults."""
+        if size >= _DENSE and hasattr(mmap, "MADV_HUGEPAGE"):
+            mapping = self._mappings[-1]
+            offset = start - (self._end - len(mapping))
+            with suppress(OSError):  # the system may have none
+                mapping.madvise(mmap.MADV_HUGEPAGE, offset & -mmap.PAGESIZE, size)
 
 
 @dataclass
@@ -102,7 +111,9 @@ def give_cells(plane: Any, room: Room, slots: int) -> None:
     plane.base, plane.slot_count = plane.start & -PAGE, slots
     plane.room = plane.end - plane.base + PAGE - 1 & -PAGE
     plane.pages = room.take(Page.size * plane.room // PAGE)
-    plane.cells = room.take((CELL_ROOM * plane.room + ARRAY_GAP) * (1 + slots))
+    plane.cells = room.take((stride := CELL_ROOM * plane.room + ARRAY_GAP) * (1 + slots))
+    for array in (0, 1):  # their largest cells
+        room.expect_dense(plane.cells + array * stride + plane.room // 2, plane.room // 2)
 
 
 def give_marks(plane: Any, address: int) -> None:

@@ -9,8 +9,6 @@ from zeroulp.simulator.ptx.instruments import WATCH, Rule, Rules
 from zeroulp.simulator.ptx.syntax import LABEL, Operand, Statement
 
 _PASSED, _CLUSTER_PASSED = f"{WATCH}passed", f"{WATCH}cluster_passed"
-_PEEK, _FLAG = "weak", "unified"
-"""Modifiers that change no result. Here they mark the plain accesses that serve as strong ones."""
 _CHECKING_ATOMICS = {"cas", "min", "max"}
 
 _BY_NAME: dict[str, Rule] = {
@@ -21,7 +19,7 @@ _BY_NAME: dict[str, Rule] = {
     "ldmatrix": partial(loads.fragment_rule, True),
     "stmatrix": partial(loads.fragment_rule, False),
     "exit": barriers.exit_rule,
-    "brx.idx": barriers.branch_rule,
+    **dict.fromkeys(("bra", "brx.idx"), barriers.branch_rule),
     "bar.warp.sync": barriers.warp_barrier,
     **dict.fromkeys(("mbarrier.arrive", "mbarrier.arrive_drop"), partial(barriers.mbarrier_arrival, 1)),
     "mbarrier.complete_tx": partial(barriers.mbarrier_arrival, 0),
@@ -44,6 +42,10 @@ _LOADS = {peeks: partial(loads.load_rule, peeks) for peeks in (False, True)}
 _STORES = {is_flag: partial(loads.store_rule, is_flag) for is_flag in (False, True)}
 
 
+class _AsStrong(Statement):
+    """A plain load or store that serves as an atomic one."""
+
+
 def _name(statement: Statement) -> str:
     is_own = statement.opcode == LABEL or statement.opcode.startswith(WATCH)
     return statement.opcode if is_own else definition_of(statement.opcode).name
@@ -56,25 +58,18 @@ def _is_gpu_fence(statement: Statement) -> bool:
 def _rule_for(statement: Statement) -> Rule | None:
     name, parts = _name(statement), statement.parts
     if name in ("ld", "ldu"):
-        return None if any(x.startswith(("param", "const")) for x in parts) else _LOADS[_PEEK in parts]
+        return (
+            None
+            if any(x.startswith(("param", "const")) for x in parts)
+            else _LOADS[isinstance(statement, _AsStrong)]
+        )
     if name == "st":
-        return _STORES[_FLAG in parts]
+        return _STORES[isinstance(statement, _AsStrong)]
     if name in ("bar", "barrier"):
         return barriers.block_reduction if "red" in parts else barriers.block_barrier
     if name == "barrier.cluster":
         return barriers.cluster_arrival if "arrive" in parts else None
-    if name == "bra":
-        return barriers.branch_rule if statement.guard else None
     return loads.fence_rule if _is_gpu_fence(statement) else _BY_NAME.get(name)
-
-
-def _marked(statement: Statement, mark: str, applies: bool) -> Statement:
-    parts = [part for part in statement.parts if part not in (_PEEK, _FLAG)]
-    return statement._replace(opcode=".".join([*parts, mark] if applies else parts))
-
-
-def as_written(statement: Statement) -> Statement:
-    return _marked(statement, "", False)
 
 
 def _rewritten(statements: Sequence[Statement]) -> Iterator[Statement]:
@@ -86,11 +81,10 @@ def _rewritten(statements: Sequence[Statement]) -> Iterator[Statement]:
     follows_fence = False
     for index, statement in enumerate(statements):
         name, parts = _name(statement), statement.parts
-        if name in ("ld", "ldu"):
-            statement = _marked(statement, _PEEK, checked_at.get(statement.operands[1], 0) > index)
-        elif name == "st":
-            is_word = parts[-1] in ("b32", "u32", "s32") and not {*parts} & {"v2", "v4", "shared", "local"}
-            statement = _marked(statement, _FLAG, follows_fence and is_word)
+        is_word = parts[-1] in ("b32", "u32", "s32") and not {*parts} & {"v2", "v4", "shared", "local"}
+        peeks = name == "ld" and checked_at.get(statement.operands[1], 0) > index
+        if peeks or (name == "st" and follows_fence and is_word):
+            statement = _AsStrong(*statement)
         follows_fence = _is_gpu_fence(statement) or (
             follows_fence and name not in ("ld", "st", "atom", "red")
         )

@@ -155,7 +155,8 @@ class Run:
                 layout.give_marks(plane, marks.ctypes.data)
             if any(regions[x].is_writable for x in extent.segments):
                 layout.give_cells(plane, room, layout.TENSOR_SLOTS)
-                plane.saved, plane.horizons = room.take(plane.room), room.take(2 * plane.room)
+                plane.horizons, plane.saved = room.take(2 * plane.room), room.take(plane.room)
+                room.expect_dense(plane.saved, plane.room)
                 plane.is_tracked = regions[number].name in self._in_place
             self.tensors[number] = Tensor(regions[number].name, plane, allocation, marks)
 

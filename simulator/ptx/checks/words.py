@@ -3,7 +3,6 @@
 from typing import Any
 
 from zeroulp.simulator.ptx.checks.layout import LOCAL
-from zeroulp.simulator.ptx.checks.rules import as_written
 from zeroulp.simulator.ptx.checks.runs import Run
 from zeroulp.simulator.ptx.checks.state import LANE_BITS, PC_BITS, WARP_BITS, Hazard
 from zeroulp.simulator.ptx.state import SHARED_START
@@ -39,7 +38,7 @@ class Words:
 
     def line(self, pc: int) -> str:
         program = self._machine.program
-        return program.linked.module.place(as_written(program.statements[pc]))
+        return program.linked.module.place(program.statements[pc])
 
     def _block(self, cluster: int, rank: int) -> tuple[int, ...]:
         geometry = self._machine.geometry

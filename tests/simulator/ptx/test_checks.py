@@ -275,7 +275,10 @@ def test_what_does_no_harm_is_at_most_a_remark(check, run_lines, body, remark):
         (f"{GET} setp.gt.s32 %p0, %r0, 5; @%p0 bra E; st.u32 [%d6], 1; E:", r"reaches a branch, at .*\(bra"),
         (f"{GET} and.b32 %r0, %r0, 12; mad.wide.u32 %d0, %r0, 4, %a1; ld.u32 %r0, [%d0];", "an address"),
         (f"{GET} mad.wide.u32 %d0, %r0, 4, %a1; ld.u32 %r0, [%d0];", "decides whether this happens: .* of x"),
-        (f"{GET} L: sub.u32 %r0, %r0, 1; setp.gt.s32 %p0, %r0, 0; @%p0 bra L;", "decides when a loop ends"),
+        (
+            f"{GET} L: sub.u32 %r0, %r0, 1; setp.le.s32 %p0, %r0, 0; @%p0 ret; bra L;",
+            "decides when a loop ends",
+        ),
         (f"{PRODUCT} {PRODUCT_WAIT} {SHOW}", r"nothing has written, at .*wgmma"),
         (f"ld.shared.u32 %r1, [s];\n.loc 1 9 0\n{GET}\n.loc 1 11 0\n{SHOW}", r"written, at kernel.cu:9 "),
     ],
