@@ -19,6 +19,7 @@ from zeroulp.simulator.errors import ToolUnavailable
 from zeroulp.simulator.oracles import get_oracle
 
 os.environ["CUDA_CACHE_DISABLE"] = "1"  # NVRTC gives no report of registers for what the driver has cached
+os.environ["ZEROULP_REPORT"] = "off"  # many tests expect `verify` to fail, and need no page of that
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=60
