@@ -25,7 +25,15 @@ from zeroulp.simulator.ptx.checks.state import (
     of_launch,
 )
 from zeroulp.simulator.ptx.checks.suspects import contest, examine_read, examine_write, read_unwritten, trace
-from zeroulp.simulator.ptx.jit.control import Variable, each_lane, first_lane, give, span, when
+from zeroulp.simulator.ptx.jit.control import (
+    Variable,
+    each_lane,
+    each_storing_lane,
+    first_lane,
+    give,
+    span,
+    when,
+)
 from zeroulp.simulator.ptx.jit.records import Pointer, copy_bytes, load, store
 from zeroulp.simulator.ptx.jit.routines import Routine
 from zeroulp.simulator.ptx.jit.values import (
@@ -36,7 +44,6 @@ from zeroulp.simulator.ptx.jit.values import (
     U16,
     Value,
     flags_of,
-    intrinsic,
     lane_numbers,
     mask_of,
     reduced,
@@ -126,17 +133,17 @@ def _overwrite(
 
 @Routine
 def _winners(warp: Warp, mask: Value, size: Value) -> None:
-    """Gives the last lane for each place, and above them those of which an earlier one has other bytes."""
+    """Gives the first lane for each place, and above them those of which a later one has other bytes."""
     access, shift = of_cluster(warp).access, first_lane(size)
     hosts, values, left, disputed = access.hosts, access.values.address, Variable(mask), Variable(0)
+    for lane in each_storing_lane(mask):
+        access.first_lanes[hosts[lane] >> shift & PLACES - 1] = lane
     for lane in each_lane(mask):
-        access.last_lanes[hosts[lane] >> shift & PLACES - 1] = lane
-    for lane in each_lane(mask):
-        with when(access.last_lanes[hosts[lane] >> shift & PLACES - 1] != lane):
-            last = 63 - intrinsic("ctlz", mask & mask_of(hosts.lanes == hosts[lane]))
-            left.now &= ~((last != lane).to(S64) << lane)
-            own, winning = (load(values + x * size, U8, LANES) for x in (lane, last))
-            disputed.now |= (mask_of(own != winning) & (1 << size) - 1 != 0).to(S64) << last
+        with when(access.first_lanes[hosts[lane] >> shift & PLACES - 1] != lane):
+            first = first_lane(mask & mask_of(hosts.lanes == hosts[lane]))
+            left.now &= ~((first != lane).to(S64) << lane)
+            own, winning = (load(values + x * size, U8, LANES) for x in (lane, first))
+            disputed.now |= (mask_of(own != winning) & (1 << size) - 1 != 0).to(S64) << first
     give(disputed.now << LANES | left.now)
 
 

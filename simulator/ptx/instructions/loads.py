@@ -3,7 +3,15 @@
 from collections.abc import Callable
 
 from zeroulp.simulator.ptx.forms import BITS, FLOATS, INTEGERS, SCOPES, Definition, Form, each
-from zeroulp.simulator.ptx.jit.control import Variable, each_lane, first_lane, give, stack_room, when
+from zeroulp.simulator.ptx.jit.control import (
+    Variable,
+    each_lane,
+    each_storing_lane,
+    first_lane,
+    give,
+    stack_room,
+    when,
+)
 from zeroulp.simulator.ptx.jit.records import Pointer, load, store
 from zeroulp.simulator.ptx.jit.values import (
     ALL_LANES,
@@ -101,7 +109,7 @@ def _store(form: Form) -> None:
     in_a_row = _lie_in_a_row(form, hosts, count * type.size)
     with when(in_a_row):
         store_noting_change(hosts[0], load(rows.address, type, count * LANES), changes)
-    for lane in each_lane(select(in_a_row, 0, form.mask)):
+    for lane in each_storing_lane(select(in_a_row, 0, form.mask)):
         store_noting_change(hosts[lane], load(rows.address + lane * count * type.size, type, count), changes)
     if space != "local":
         form.warp.cluster.progress += changes.now != 0

@@ -7,7 +7,16 @@ from zeroulp.simulator.ptx.forms import TYPES, Form
 from zeroulp.simulator.ptx.instructions.loads import vector_length
 from zeroulp.simulator.ptx.instructions.tensor_maps import box_chunks
 from zeroulp.simulator.ptx.instruments import Execute
-from zeroulp.simulator.ptx.jit.control import Loop, Variable, each_lane, first_lane, give, span, when
+from zeroulp.simulator.ptx.jit.control import (
+    Loop,
+    Variable,
+    each_lane,
+    each_storing_lane,
+    first_lane,
+    give,
+    span,
+    when,
+)
 from zeroulp.simulator.ptx.jit.records import Pointer, copy_bytes, fill_bytes, on_stack
 from zeroulp.simulator.ptx.jit.routines import Routine
 from zeroulp.simulator.ptx.jit.values import F64, S64, U32, Value, constant, lane_numbers, mask_of, select
@@ -88,7 +97,7 @@ def store_notes(warp: Warp, byte: Value, size: Value, addresses: Value, offset: 
                 checks[hosts[lane] + place] = 0
             with when((noted != 0) & (plane.is_used == 0)):
                 plane.is_used = 1
-            for lane in each_lane(noted):
+            for lane in each_storing_lane(noted):
                 shadows[hosts[lane] + place], checks[hosts[lane] + place] = (
                     notes.shadows[lane],
                     notes.checks[lane],
