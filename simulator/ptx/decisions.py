@@ -4,10 +4,11 @@ from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
+from zeroulp.simulator.ptx.assembler.departures import doubt_departures
 from zeroulp.simulator.ptx.assembler.evidence import Evidence
 from zeroulp.simulator.ptx.assembler.factors import Factors
 from zeroulp.simulator.ptx.assembler.folding import fold_constants
-from zeroulp.simulator.ptx.assembler.fusions import fuse_additions, fuse_scalings
+from zeroulp.simulator.ptx.assembler.fusions import doubt_moved_flushes, fuse_additions, fuse_scalings
 from zeroulp.simulator.ptx.assembler.passing import with_arguments_in_registers
 from zeroulp.simulator.ptx.assembler.payloads import keep_payloads, order_operands
 from zeroulp.simulator.ptx.linking import Linked
@@ -32,11 +33,13 @@ def apply_decisions(linked: Linked, disassemble: Callable[[], Disassembly]) -> l
         return text
 
     evidence = Evidence([*with_arguments_in_registers(linked)], listing)
+    doubt_departures(evidence)
     if evidence.arithmetic:
         factors = Factors(evidence)
         fold_constants(evidence)
         fuse_scalings(evidence, factors)
         fuse_additions(evidence, factors)
+        doubt_moved_flushes(evidence)
         keep_payloads(evidence)
         order_operands(evidence, factors)
         linked.statements = _rewritten(evidence)

@@ -22,6 +22,9 @@ from zeroulp.simulator.ptx.syntax import PtxError, Variable
 from zeroulp.simulator.ptx.variables import ModuleMemory, Places
 
 _MEASURED = "hopper"
+_DOUBTFUL_NAN = (
+    "The sign or payload of a NaN is in doubt: the machine code does not show which NaN an instruction gives."
+)
 
 
 @dataclass(frozen=True)
@@ -54,8 +57,8 @@ class Kernel:
         seed: int = 0,
         instrument: Instrument | None = None,
         on_progress: Callable[[float], None] = lambda fraction: None,
-    ) -> None:
-        """Run it to its end, or raise `KernelError`.
+    ) -> tuple[str, ...]:
+        """Run it to its end, or raise `KernelError`. Gives the doubts that only these values raise.
 
         The grid counts blocks. `reachable` are buffers to which the host put pointers in memory or in a
         structure. The seed picks the order of warps and of blocks.
@@ -77,6 +80,7 @@ class Kernel:
         sys.stdout.write(printer.text)
         if halt:
             raise error_of(machine, halt)
+        return (_DOUBTFUL_NAN,) if machine.launch.has_doubtful_nan else ()
 
     def _watched_by(self, rules: Rules) -> Program:
         if rules not in self.watched:

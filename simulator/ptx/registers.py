@@ -8,7 +8,7 @@ from zeroulp.simulator.ptx.syntax import LABEL, Address, Immediate, Register, St
 
 _WGMMA = "wgmma.mma_async"
 _ENDS_A_RUN = (LABEL, "bra", "brx")
-_KEEPS_ITS_FIRST = ("bar", "barrier", "nanosleep", "wgmma", "brx", "pmevent", "setmaxnreg", "watch")
+_KEEPS_ITS_FIRST = ("bar", "barrier", "nanosleep", "wgmma", "brx", "pmevent", "setmaxnreg", "watch", "doubt")
 
 
 def written(statement: Statement) -> list[Register]:

@@ -77,6 +77,7 @@ class Launch(Record):
     cluster_count = Field()
     next_cluster = Field()
     is_stopped = Field()
+    has_doubtful_nan = Field()
 
 
 class Fault(Record):

@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial
 from numbers import Integral
 from typing import Any, Literal, TypeAlias
 
@@ -100,23 +99,28 @@ class Session:
         self._warn(kernel.name, kernel.doubts)
         started, failure, broken_rule = time.perf_counter(), None, None
         remarks: list[str] = []
+        doubts_of_values: set[str] = set()
         try:
             with watched_launch(), progress(kernel.name) as show:
-                start = partial(
-                    kernel.launch,
-                    grid,
-                    block,
-                    arguments,
-                    shared_bytes=shared_bytes,
-                    cluster=cluster,
-                    reachable=reachable,
-                    seed=int(self.seed),
-                    on_progress=show,
-                )
+
+                def start(instrument: Instrument | None) -> None:
+                    doubts = kernel.launch(
+                        grid,
+                        block,
+                        arguments,
+                        shared_bytes=shared_bytes,
+                        cluster=cluster,
+                        reachable=reachable,
+                        seed=int(self.seed),
+                        instrument=instrument,
+                        on_progress=show,
+                    )
+                    doubts_of_values.update(doubts)
+
                 if self.is_checked:
-                    self.checker.launch(kernel.name, lambda run: start(instrument=run), remarks)
+                    self.checker.launch(kernel.name, start, remarks)
                 else:
-                    start(instrument=self.instrument)
+                    start(self.instrument)
         except BaseException as error:
             failure = str(error) or type(error).__name__
             broken_rule = error.kind if isinstance(error, KernelError) else None
@@ -131,12 +135,13 @@ class Session:
                     assembler=kernel.assembler,
                     configuration=dict(configuration or {}),
                     seconds=time.perf_counter() - started,
-                    doubts=kernel.doubts,
+                    doubts=(*kernel.doubts, *sorted(doubts_of_values)),
                     error=failure,
                     broken_rule=broken_rule,
                     remarks=tuple(remarks),
                 )
                 self.launches.append(record)
+        self._warn(kernel.name, tuple(sorted(doubts_of_values)))
 
     def doubt_last_launch(self, doubt: str) -> None:
         last = self.launches[-1]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from zeroulp.simulator.ptx.assembler.dataflow import Dataflow, is_copy
-from zeroulp.simulator.ptx.assembler.listing import Instruction, Listing
+from zeroulp.simulator.ptx.assembler.listing import Instruction, Listing, is_constant
 from zeroulp.simulator.ptx.forms import FLOATS, TYPES
 from zeroulp.simulator.ptx.syntax import Immediate, Operand, Register, Statement
 
@@ -84,11 +84,15 @@ class Evidence:
                 self.arithmetic[index] = found
         self.constants: dict[int, int] = {}
         """The code of each result that is known."""
+        self.late_constants: set[int] = set()
+        """Those that come through a call. The assembler may find them only after it has fused."""
         self.before: dict[int, list[Statement]] = defaultdict(list)
         self.instead: dict[int, Statement] = {}
         self.after: dict[int, list[Statement]] = defaultdict(list)
         self.joined: dict[int, list[int]] = {}
         """For a statement, the products that became part of it."""
+        self.true_lines: dict[int, int] = {}
+        """By their numbers, for machine instructions that give the result of another line than their own."""
         self.doubts: dict[int, str] = {}
 
     @cached_property
@@ -161,7 +165,14 @@ class Evidence:
 
     def comes_from(self, instruction: Instruction, operand: str, origin: Origin) -> bool:
         """Whether a machine instruction's operand may be computed on the lines of this origin."""
-        lines = {x.line for x in self.listing.writers(instruction, operand)}
-        return any(
-            not lines.isdisjoint(self.flow.equal_lines(x)) for x in (*origin.makers, *origin.passed_by)
-        )
+        writers, statements = self.listing.writers(instruction, operand), (*origin.makers, *origin.passed_by)
+        if any(x.bits == 16 for index in origin.makers for x in self.flow.results[index]):
+            writers = [x for x in writers if not x.is_of_pairs]  # two statements in one, on neither's line
+        lines = {self.true_lines.get(x.number, x.line) for x in writers}
+        return any(not lines.isdisjoint(self.flow.equal_lines(x)) for x in statements)
+
+    def holds(self, instruction: Instruction, operand: str, value: Operand, index: int) -> bool:
+        """Whether a machine instruction's operand may be this operand of a statement."""
+        if self.constant(value, index, self.arithmetic[index].type) is None:
+            return self.comes_from(instruction, operand, self.origin(value, index))
+        return is_constant(operand) or any(x.is_constant for x in self.listing.writers(instruction, operand))

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from zeroulp.simulator.ptx.assembler.evidence import SIGNS, Arithmetic, Evidence, float32, immediate
+from zeroulp.simulator.ptx.assembler.passing import is_argument
 from zeroulp.simulator.ptx.forms import TYPES
 from zeroulp.simulator.ptx.rounding import SMALLEST_NORMAL
 from zeroulp.simulator.ptx.syntax import Immediate, Register
@@ -108,3 +109,6 @@ def fold_constants(evidence: Evidence) -> None:
                 evidence.lower(index, "mov.f32", _folded(_FUNCTIONS[own.name], code, ftz=bool(own.ftz)))
         if len(evidence.flow.results[index]) == 1 and (code := _known_result(evidence, index)) is not None:
             evidence.constants[index] = code
+            for x in statement.operands[1:]:
+                if is_argument(x) or not evidence.late_constants.isdisjoint(evidence.flow.writers(x, index)):
+                    evidence.late_constants.add(index)

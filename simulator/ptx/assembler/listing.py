@@ -40,6 +40,15 @@ class Instruction(NamedTuple):
         return self.is_move and is_constant(self.sources[-1])
 
     @property
+    def is_of_pairs(self) -> bool:
+        """It packs two halves, or works on both."""
+        if self.name == "PRMT":
+            return self.sources[1] == "0x5410"
+        return self.name in ("HADD2", "HMUL2", "HFMA2") and not all(
+            x.endswith(("H0_H0", "H1_H1")) or is_constant(x) for x in self.sources
+        )
+
+    @property
     def is_move(self) -> bool:
         named = self.name in _MOVES or ".".join([self.name, *self.modifiers[:1]]) in _MOVES
         return named and all(x == "RZ" for x in self.sources[:-1])
@@ -108,6 +117,13 @@ class Listing:
                 )
                 self._instructions.append(found)
                 self.on_line[line].append(found)
+
+    @cached_property
+    def signed_selections(self) -> list[tuple[Instruction, str]]:
+        """Each selection with an operand whose sign it changes."""
+        selections = (x for x in self._instructions if x.name == "FSEL")
+        signed = ((x, operand) for x in selections for operand in x.sources[:2] if operand[0] in "-|")
+        return [(x, operand) for x, operand in signed if not is_constant(operand)]
 
     @cached_property
     def _reaching(self) -> Reaching:

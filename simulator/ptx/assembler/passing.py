@@ -7,6 +7,13 @@ from zeroulp.simulator.ptx.forms import TYPES
 from zeroulp.simulator.ptx.linking import Linked
 from zeroulp.simulator.ptx.syntax import Address, Immediate, Operand, Register, Statement, Symbol, leaves
 
+_PREFIX = "argument:"
+
+
+def is_argument(operand: Operand) -> bool:
+    """Whether it is one of the registers made here."""
+    return isinstance(operand, Register) and operand.name.startswith(_PREFIX)
+
 
 def _accesses(statement: Statement) -> list[tuple[str, int, int, Operand]]:
     """The variable, offset, bits and operand of each value, if it plainly loads or stores some."""
@@ -51,6 +58,6 @@ def with_arguments_in_registers(linked: Linked) -> Iterator[Statement]:
             continue
         type = statement.parts[-1]
         for name, offset, bits, x in accesses:
-            slot = Register(f"{name}+{offset}", bits)
+            slot = Register(f"{_PREFIX}{name}+{offset}", bits)
             operands = (x, slot) if statement.parts[0] == "ld" else (slot, x)
             yield statement._replace(opcode=f"mov.{type}", operands=operands)

@@ -26,14 +26,14 @@ def fma(a: Value, b: Value, c: Value) -> Value:
     return intrinsic("fma", a, b, c)
 
 
-_OPERATIONS: dict[str, tuple[Callable[..., Value], tuple[int, ...]]] = {
+_OPERATIONS: dict[str, tuple[Callable[..., Value], tuple[float, ...]]] = {
     "add": (operator.add, (1, 1)),
     "sub": (operator.sub, (1, 1)),
     "mul": (operator.mul, (2, 1)),
     "fma": (fma, (2, 1, 2)),
     "mad": (fma, (2, 1, 2)),
     "div": (operator.truediv, (2, 1)),
-    "rcp": (lambda a: 1 / a, (1,)),
+    "rcp": (lambda a: 1 / a, (0.5,)),
     "sqrt": (lambda a: intrinsic("sqrt", a), (1,)),
 }
 """With factors for the operands that double the result, where rounding can bring a tiny one into range."""
@@ -46,7 +46,7 @@ def operate(name: str, mode: str, ftz: bool, *operands: Value) -> Value:
     if not ftz or type != F32:
         return result
     is_tiny = abs(result) < SMALLEST_NORMAL
-    if 2 in factors:
+    if {*factors} != {1}:
         doubled = rounded(
             mode, operation, type, *(x * factor for x, factor in zip(operands, factors, strict=True))
         )

@@ -13,6 +13,7 @@ from zeroulp.simulator.ptx.instructions import (
     bulk_copies,
     conversions,
     copies,
+    doubts,
     floats,
     flow,
     fragments,
@@ -40,7 +41,7 @@ DEFINITIONS: list[Definition] = [
         + conversions.TABLE
         + selection.TABLE
     ),
-    *(flow.TABLE + lanes.TABLE + barriers.TABLE + mbarriers.TABLE),
+    *(flow.TABLE + lanes.TABLE + barriers.TABLE + mbarriers.TABLE + doubts.TABLE),
     *(loads.TABLE + atomics.TABLE + copies.TABLE + bulk_copies.TABLE + tensor_maps.TABLE),
     *(fragments.TABLE + mma.TABLE + wgmma.TABLE),
 ]
