@@ -23,6 +23,7 @@ def replayed(tmp_path_factory):
     for library in ("cupy", "torch", "triton"):
         (folder / f"{library}.py").write_text("raise ImportError")
     flags = "--runxfail", "--zeroulp-device=recorded", f"--zeroulp-report={folder}", "-pno:cacheprovider"
+    flags += ("--ignore=examples/triton_attention",)  # it has no recordings, and runs in CI beside PyTorch
     done = subprocess.run(
         [sys.executable, "-m", "pytest", "examples", *flags, f"--junitxml={folder / 'pytest.xml'}"],
         cwd=ROOT,

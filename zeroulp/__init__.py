@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from zeroulp.api import InputError, MismatchError, assert_exact, capture, predict
+    from zeroulp.conformance.exciting import Inputs
     from zeroulp.conformance.observe.simulated.block import simulate
     from zeroulp.conformance.observe.simulated.cuda_kernels import cuda_kernel
     from zeroulp.conformance.observe.simulated.cuda_maps import TensorMap
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "InputError",
+    "Inputs",
     "KernelError",
     "MismatchError",
     "TensorMap",
@@ -32,6 +34,7 @@ __all__ = [
     "verify",
 ]
 _HOMES = {
+    "Inputs": "conformance.exciting",
     "KernelError": "simulator.errors",
     "TensorMap": "conformance.observe.simulated.cuda_maps",
     "UncertainBitsWarning": "conformance.observe.simulated.session",

@@ -18,10 +18,14 @@ _ONE_THREAD = dict.fromkeys(("ZEROULP_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM
 
 
 def _timed(name: str, runs: int, **environment: str) -> Any:
+    return _printed_by("triton_kernels", name, str(runs), **_ONE_THREAD | environment)
+
+
+def _printed_by(module: str, *arguments: str, **environment: str) -> Any:
     if not (find_spec("torch") and find_spec("triton")):
         raise DeviceUnavailable("PyTorch and Triton are not installed")
-    command = [sys.executable, "-m", f"{__package__}.triton_kernels", name, str(runs)]
-    settings = {**os.environ, **_ONE_THREAD, "TRITON_INTERPRET": "0", **environment}
+    command = [sys.executable, "-m", f"{__package__}.{module}", *arguments]
+    settings = {**os.environ, "TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": "", **environment}
     done = subprocess.run(command, env=settings, capture_output=True, text=True)
     if done.returncode:
         raise DeviceUnavailable(done.stderr.strip().rpartition("\n")[2])
@@ -54,9 +58,23 @@ def _start() -> Measurement:
     )
 
 
+def _verify(name: str) -> Measurement:
+    """The first process leaves the kernel in Triton's cache."""
+    two_cores = dict.fromkeys(_ONE_THREAD, "2")
+    memory, times = (_printed_by("verified_kernels", name, x, **two_cores) for x in ("memory", "times"))
+    note = (
+        f"a process's first, with the error by line, takes {times['first']:.1f} s; "
+        f"memory is {memory['times_the_tensors']:.0f}× the tensors"
+    )
+    hardware = f"two cores of {cpu_name()}"
+    return Measurement("s", times["verify"], times["simulate"], "simulate()", hardware=hardware, note=note)
+
+
 def benchmarks() -> Benchmarks:
     for name in ("rmsnorm", "softmax", "swiglu", "attention", "matmul"):
         yield f"executor/{name}", partial(_beside_interpreter, name)
     for name in ("rmsnorm", "softmax", "swiglu"):
         yield f"executor/two_cores_{name}", partial(_two_cores, name)
     yield "executor/start", _start
+    for name in ("rmsnorm", "attention"):
+        yield f"verify/{name}", partial(_verify, name)

@@ -26,7 +26,7 @@ _SIDE, _TOKENS, _HEAD, _TILE = 4096, 1024, 128, 64
 
 
 @_jit
-def _rmsnorm(x: _Value, w: _Value, y: _Value, n: _Value, eps: _Value, block: tl.constexpr) -> None:
+def rmsnorm(x: _Value, w: _Value, y: _Value, n: _Value, eps: _Value, block: tl.constexpr) -> None:
     row, cols = tl.program_id(0), tl.arange(0, block)
     values = tl.load(x + row * n + cols, mask=cols < n, other=0.0).to(tl.float32)
     weights = tl.load(w + cols, mask=cols < n, other=0.0).to(tl.float32)
@@ -51,7 +51,7 @@ def _swiglu(gate: _Value, up: _Value, y: _Value, n: _Value, block: tl.constexpr)
 
 
 @_jit
-def _attention(
+def attention(
     q: _Value, k: _Value, v: _Value, out: _Value, scale: _Value, head: tl.constexpr, tile: tl.constexpr
 ) -> None:
     m, d = tl.program_id(0) * tile + tl.arange(0, tile), tl.arange(0, head)
@@ -91,7 +91,7 @@ def _call(name: str) -> Callable[[], object]:
     """One launch, on f16 tensors that are already there."""
     if name == "attention":
         x = _halves(4, _TOKENS, _HEAD)
-        return lambda: _attention[(_TOKENS // _TILE,)](*x, 1.442695 * _HEAD**-0.5, _HEAD, _TILE, num_stages=2)
+        return lambda: attention[(_TOKENS // _TILE,)](*x, 1.442695 * _HEAD**-0.5, _HEAD, _TILE, num_stages=2)
     if name == "matmul":
         x = _halves(3, _TOKENS, _TOKENS)
         return lambda: _matmul[_TOKENS // 128, _TOKENS // 128](*x, _TOKENS, 128)
@@ -101,7 +101,7 @@ def _call(name: str) -> Callable[[], object]:
         return lambda: _softmax[(side,)](*x[:2], _SIDE, _SIDE)
     if name == "swiglu":
         return lambda: _swiglu[(side * _SIDE // 1024,)](*x, side * _SIDE, 1024)
-    return lambda: _rmsnorm[(side,)](*x, _SIDE, 1e-6, _SIDE, num_warps=8)
+    return lambda: rmsnorm[(side,)](*x, _SIDE, 1e-6, _SIDE, num_warps=8)
 
 
 def _mend_interpreter() -> None:

@@ -9,6 +9,7 @@ from zeroulp.conformance.diagnosis.words import first_few
 from zeroulp.conformance.verifying import doubts
 from zeroulp.conformance.verifying.blame import by_line
 from zeroulp.conformance.verifying.comparison import Comparison
+from zeroulp.conformance.verifying.gpu_twin import Twin
 from zeroulp.conformance.verifying.place import place_of
 from zeroulp.conformance.verifying.runs import Expected, Run, Trial
 from zeroulp.conformance.verifying.verdict import Difference, Output, Status, Verdict
@@ -31,9 +32,14 @@ def judge(trial: Trial, expected: Expected) -> tuple[Verdict, list[Comparison]]:
             for name, want in expected.outputs.items()
         ]
         status, reasons = _decide(trial, run, expected, outputs)
+        if status == "right" and trial.twin and trial.twin.differences:
+            advice = "look for a race that the checks miss, or else report this fault of the simulator"
+            status, reasons = "undecided", (f"{trial.twin.differences[0]}; {advice}",)
         summaries = {x.name: _summary(x) for x in outputs}
     blame = partial(by_line, trial, outputs, list(run.findings.roundings))
-    return Verdict(status, summaries, reasons, tuple(_remarks(plain)), tuple(plain.launches), blame), outputs
+    return Verdict(
+        status, summaries, reasons, tuple(_remarks(plain, trial.twin)), tuple(plain.launches), blame
+    ), outputs
 
 
 def _require_alike(run: Run, expected: Expected) -> None:
@@ -110,7 +116,10 @@ def _summary(x: Comparison) -> Output:
     )
 
 
-def _remarks(plain: Run) -> Iterator[str]:
+def _remarks(plain: Run, twin: Twin | None) -> Iterator[str]:
+    if twin and twin.equal_launches:
+        count = f"{twin.equal_launches} of {len(plain.launches)}"
+        yield f"{count} launches also ran on the {twin.gpu.name}, and gave the simulated bits"
     if plain.changed_inputs:
         names = first_few(plain.changed_inputs, _MOST_NAMES)
         yield f"the kernel overwrote its input {names:.300}, which the reference leaves alone"

@@ -19,6 +19,7 @@ from zeroulp.conformance.observe.simulated.session import (
     current_session,
 )
 from zeroulp.conformance.verifying import numpy_kernel, numpy_reference
+from zeroulp.conformance.verifying.gpu_twin import Twin
 from zeroulp.conformance.verifying.habits import Habits
 from zeroulp.conformance.verifying.values import arrays_in, copied, in_float64, named, output_arrays
 from zeroulp.simulator.errors import InputError
@@ -74,6 +75,7 @@ class Trial:
         self._kernel, self.inputs = kernel, copied(inputs)
         outer = current_session()
         self._seed, self._autotune, self._checks = outer.seed, outer.autotune, outer.checks
+        self.twin = Twin.find()
         self._learnt: dict[int, Code] = {}
         self._has_torch = "torch" in sys.modules
         self._has_numpy = any(isinstance(x, np.ndarray) for _, x in named(self.inputs)) or not self._has_torch
@@ -129,6 +131,8 @@ class Trial:
         with self._simulating(is_first=instrument is None) as session, ExitStack() as stack:
             if instrument:
                 session.instrument = instrument
+            else:
+                session.twin = self.twin
             if mode:
                 stack.enter_context(mode)
             if self._has_numpy:

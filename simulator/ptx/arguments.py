@@ -26,6 +26,8 @@ class Buffer:
     end: int
     """A kernel may use the bytes from `start` up to here."""
     is_writable: bool = True
+    is_opaque: bool = False
+    """It holds tensor maps, whose bytes on a GPU are others."""
 
     @classmethod
     def strided(

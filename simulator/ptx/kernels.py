@@ -35,6 +35,9 @@ class Kernel:
     """Why its bits may not be a GPU's, each as a sentence."""
     assembler: str = ""
     """Whose decisions it follows, such as `ptxas 13.0.88`."""
+    cubin: bytes = field(default=b"", repr=False)
+    symbol: str = ""
+    """Its name in the cubin."""
     watched: dict[Rules, Program] = field(default_factory=dict, compare=False, repr=False)
 
     @property
@@ -103,7 +106,7 @@ class Module:
 
     def __init__(self, text: str, listing: Callable[[str], Disassembly] | None) -> None:
         self.syntax, self._listing = parse(text), listing
-        self.assembler = ""
+        self.assembler, self.cubin = "", b""
         target = self.syntax.target
         self._arch = find_architecture(target) or ""
         if self._arch not in ("ampere", "ada", _MEASURED):
@@ -124,5 +127,7 @@ class Module:
                 target,
                 tuple(doubts),
                 self.assembler,
+                self.cubin,
+                name,
             )
         return self._kernels[name]

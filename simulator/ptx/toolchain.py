@@ -31,7 +31,7 @@ def load_module(ptx: str, cubin: bytes | None = None) -> Module:
     module = Module(ptx, lambda kernel: code.disassembly(kernel))
     target = module.syntax.target
     code = _MachineCode(ptx, target, assemble(ptx, target) if cubin is None else Cubin.read(cubin))
-    module.assembler = code.cubin.assembler
+    module.assembler, module.cubin = code.cubin.assembler, code.cubin.image
     return module
 
 

@@ -3,11 +3,11 @@
 import inspect
 import time
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from numbers import Integral
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from zeroulp.conformance.observe.simulated.host_arrays import host_array
 from zeroulp.conformance.observe.simulated.progress import progress
@@ -50,6 +50,18 @@ class Launch:
     """What the checks found that did no harm."""
 
 
+class Call(NamedTuple):
+    """What a launch is given."""
+
+    kernel: Kernel
+    grid: Sequence[int]
+    block: Sequence[int]
+    arguments: Sequence[Argument]
+    shared_bytes: int
+    cluster: Sequence[int]
+    reachable: Sequence[Buffer]
+
+
 @dataclass(eq=False)
 class Session:
     """What `with zeroulp.simulate() as run:` gives."""
@@ -63,6 +75,8 @@ class Session:
     """It takes the place of the checks."""
     checks: bool = True
     """Whether races and unwritten memory are looked for."""
+    twin: Callable[[Call, list[str]], AbstractContextManager[None]] | None = field(default=None, repr=False)
+    """It is entered round each launch, to repeat it elsewhere, and gets the launch's remarks."""
     checker: Checks = field(default_factory=Checks, init=False, repr=False)
     _warned: set[tuple[str, tuple[str, ...]]] = field(default_factory=set, init=False, repr=False)
 
@@ -100,8 +114,10 @@ class Session:
         started, failure, broken_rule = time.perf_counter(), None, None
         remarks: list[str] = []
         doubts_of_values: set[str] = set()
+        call = Call(kernel, grid, block, arguments, shared_bytes, cluster, reachable)
+        twin = self.twin(call, remarks) if self.twin else nullcontext()
         try:
-            with watched_launch(), progress(kernel.name) as show:
+            with watched_launch(), twin, progress(kernel.name) as show:
 
                 def start(instrument: Instrument | None) -> None:
                     doubts = kernel.launch(

@@ -114,7 +114,7 @@ def _scratch(metadata: Any, blocks: int) -> tuple[Argument, object]:
     given = _allocation._allocator.get()(size, metadata.global_scratch_align, 0)
     given = buffer_of("the result of the allocator", given)
     room = aligned_zeros(min(size, given.end - given.start))
-    return Buffer.of_array("the allocator's scratch memory", room), room
+    return replace(Buffer.of_array("the allocator's scratch memory", room), is_opaque=True), room
 
 
 class _Launcher:

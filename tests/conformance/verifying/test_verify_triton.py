@@ -371,3 +371,19 @@ def test_shadows_follow_through_tma_and_atomics():
 def test_a_call_that_cannot_be_judged_is_refused(kernel, reference, words):
     with pytest.raises(zeroulp.InputError, match=words):
         zeroulp.verify(kernel, reference, x=normal())
+
+
+def test_live_launches_give_the_simulated_bits(cupy):
+    x = normal().cuda()
+    assert (
+        "2 of 2 launches also ran"
+        in zeroulp.verify(lambda x: rows(gelu)(rows(third)(x)), lambda x: F.gelu(x / 3), x=x).summary()
+    )
+
+    def launch(a, b):
+        maps = (TensorDescriptor.from_tensor(x, [64, 64]) for x in (a, b))
+        split_product[(1,)](*maps, c := torch.zeros(64, 64, device="cuda"), 64)
+        return c
+
+    inputs = {"a": normal(64, 64), "b": normal(64, 64, seed=1)}
+    assert "1 of 1 launches also ran" in zeroulp.verify(launch, lambda a, b: a @ b, **inputs).summary()
