@@ -136,7 +136,7 @@ def is_ordered(warp: Warp, stamp: Value, wrote: Value, reads: Value) -> None:
         give(0)
     with when(~needs_fence | (reads == 0) | reaches(own.clock.acquired)):
         give(1)
-    # All that an acquire does on a GPU is to empty the L1 cache, and to keep later loads behind it.
+    # Without an acquire the risk is an old line in L1. The block with the last ticket seldom has one.
     is_safe = own.cluster.access.skips_l1 | launch.takes_tickets
     launch.sites[warp.pc].lacks_acquire = is_safe
     give(is_safe)

@@ -54,7 +54,7 @@ class _Inquiry:
                 run.undo()
                 continue
             except (KernelError, PtxError) as error:
-                if not hasattr(run, "machine"):
+                if not run.has_started:
                     raise
                 run.error = error
             return run
@@ -76,21 +76,29 @@ class _Inquiry:
         finally:
             first.redo()
             first.keep_marks()
-        for number, flags in junk[0].changed.items() if junk else ():
-            if junk and (allocation := first.tensors[number].allocation):
-                UNWRITTEN.add_junk(allocation, flags, junk[1], self._owner)
+        if junk:
+            self._follow(*junk)
+        self._remark_on_sites()
+        if first.error:
+            raise first.error
+
+    def _follow(self, effect: Effect, story: str) -> None:
+        for number, flags in effect.changed.items():
+            if allocation := self._first.tensors[number].allocation:
+                UNWRITTEN.add_junk(allocation, flags, story, self._owner)
+
+    def _remark_on_sites(self) -> None:
+        first = self._first
         for pc in np.flatnonzero(first.sites["lacks_acquire"])[:1].tolist():
             self._remarks.append(
                 f"The read at {self._words.line(pc)} follows another block's write with no acquire. "
-                "PTX asks for one, though such code works on an H100."
+                "PTX asks for one, though such code is common."
             )
         for pc in np.flatnonzero(first.sites["lanes_differ"])[:1].tolist():
             self._remarks.append(
                 f"Lanes store different values to one place, at {self._words.line(pc)}. "
                 "That is harmless if they are roundings of one sum."
             )
-        if first.error:
-            raise first.error
 
     def _judge_races(self, plain: Probe) -> None:
         __tracebackhide__ = True
@@ -107,12 +115,10 @@ class _Inquiry:
                 )
             return
         run, finding = self._culprit(effect := self._narrowed(effect, probe, self._is_error))
-        if finding:
-            lines = [
-                *self._race(finding, run.probe or plain),
-                f"What was read {self._reach(effect, finding)}",
-            ]
-            raise KernelError("race", "\n".join(lines))
+        if not finding:  # the results differ by the order of blocks alone
+            raise KernelError("race", "\n".join(self._race(first.any_race(), plain)))
+        lines = [*self._race(finding, run.probe or plain), f"What was read {self._reach(effect, finding)}"]
+        raise KernelError("race", "\n".join(lines))
 
     def _judge_unwritten(self, plain: Probe) -> tuple[Effect, str] | None:
         """Gives what it changed in new tensors, which may be scratch, and how."""

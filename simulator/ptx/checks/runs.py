@@ -104,6 +104,10 @@ class Run:
         self.error: Exception | None = None
         self._clusters: list[Any] = []
 
+    @property
+    def has_started(self) -> bool:
+        return bool(self._clusters)
+
     @contextmanager
     def watching(self, machine: Machine) -> Iterator[None]:
         self.machine, launch, checks, statements = (
@@ -201,6 +205,10 @@ class Run:
             if self._last_write(finding.plane, finding.offset) & CONTESTED:
                 return type(finding).from_buffer_copy(finding)
         return None
+
+    def any_race(self) -> Any:
+        table = _records(Finding, self.checks.suspects, SUSPECTS)
+        return Finding.on_host(self.checks.suspects + Finding.size * int(table["hazard"].nonzero()[0][0]))
 
     def undo(self) -> None:
         for tensor in self.tensors.values():
