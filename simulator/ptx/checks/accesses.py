@@ -25,15 +25,7 @@ from zeroulp.simulator.ptx.checks.state import (
     of_launch,
 )
 from zeroulp.simulator.ptx.checks.suspects import contest, examine_read, examine_write, read_unwritten, trace
-from zeroulp.simulator.ptx.jit.control import (
-    Variable,
-    each_lane,
-    each_storing_lane,
-    first_lane,
-    give,
-    span,
-    when,
-)
+from zeroulp.simulator.ptx.jit.control import Variable, each_lane, first_lane, give, span, when
 from zeroulp.simulator.ptx.jit.records import Pointer, copy_bytes, load, store
 from zeroulp.simulator.ptx.jit.routines import Routine
 from zeroulp.simulator.ptx.jit.values import (
@@ -50,6 +42,7 @@ from zeroulp.simulator.ptx.jit.values import (
     select,
 )
 from zeroulp.simulator.ptx.state import Warp
+from zeroulp.simulator.ptx.store_order import each_storing_lane, staying_lane
 
 
 class _Readers:
@@ -133,17 +126,17 @@ def _overwrite(
 
 @Routine
 def _winners(warp: Warp, mask: Value, size: Value) -> None:
-    """Gives the first lane for each place, and above them those of which a later one has other bytes."""
+    """Gives the staying lane of each place, and above them those of which a loser has other bytes."""
     access, shift = of_cluster(warp).access, first_lane(size)
     hosts, values, left, disputed = access.hosts, access.values.address, Variable(mask), Variable(0)
-    for lane in each_storing_lane(mask):
-        access.first_lanes[hosts[lane] >> shift & PLACES - 1] = lane
+    for lane in each_storing_lane(mask, size):
+        access.staying_lanes[hosts[lane] >> shift & PLACES - 1] = lane
     for lane in each_lane(mask):
-        with when(access.first_lanes[hosts[lane] >> shift & PLACES - 1] != lane):
-            first = first_lane(mask & mask_of(hosts.lanes == hosts[lane]))
-            left.now &= ~((first != lane).to(S64) << lane)
-            own, winning = (load(values + x * size, U8, LANES) for x in (lane, first))
-            disputed.now |= (mask_of(own != winning) & (1 << size) - 1 != 0).to(S64) << first
+        with when(access.staying_lanes[hosts[lane] >> shift & PLACES - 1] != lane):
+            winner = staying_lane(mask & mask_of(hosts.lanes == hosts[lane]), size)
+            left.now &= ~((winner != lane).to(S64) << lane)
+            own, winning = (load(values + x * size, U8, LANES) for x in (lane, winner))
+            disputed.now |= (mask_of(own != winning) & (1 << size) - 1 != 0).to(S64) << winner
     give(disputed.now << LANES | left.now)
 
 

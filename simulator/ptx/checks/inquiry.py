@@ -97,7 +97,7 @@ class _Inquiry:
         for pc in np.flatnonzero(first.sites["lanes_differ"])[:1].tolist():
             self._remarks.append(
                 f"Lanes store different values to one place, at {self._words.line(pc)}. "
-                "That is harmless if they are roundings of one sum."
+                "That is harmless if they are roundings of one sum, though PTX does not say which stays."
             )
 
     def _judge_races(self, plain: Probe) -> None:

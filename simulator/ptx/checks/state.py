@@ -192,7 +192,7 @@ class Access(Record):
     sources = Fields(LANES)
     source_sizes = Fields(LANES)
     parts = Fields(LANES)
-    first_lanes = Fields(PLACES, U8)
+    staying_lanes = Fields(PLACES, U8)
     """By the low bits of an address."""
     lane = Field()
     """The one that answers for all, or -1."""

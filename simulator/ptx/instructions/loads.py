@@ -3,15 +3,7 @@
 from collections.abc import Callable
 
 from zeroulp.simulator.ptx.forms import BITS, FLOATS, INTEGERS, SCOPES, Definition, Form, each
-from zeroulp.simulator.ptx.jit.control import (
-    Variable,
-    each_lane,
-    each_storing_lane,
-    first_lane,
-    give,
-    stack_room,
-    when,
-)
+from zeroulp.simulator.ptx.jit.control import Variable, each_lane, first_lane, give, stack_room, when
 from zeroulp.simulator.ptx.jit.records import Pointer, load, store
 from zeroulp.simulator.ptx.jit.values import (
     ALL_LANES,
@@ -29,6 +21,7 @@ from zeroulp.simulator.ptx.jit.values import (
 )
 from zeroulp.simulator.ptx.memory import OFFSET_MASK, Space, tag_of
 from zeroulp.simulator.ptx.state import LOCAL_WINDOW, RANK_SHIFT, SHARED_WINDOW, TAG_SHIFT
+from zeroulp.simulator.ptx.store_order import each_storing_lane
 from zeroulp.simulator.ptx.variables import PARAMETERS
 
 _STORED = ("b8", "u8", "s8", *BITS, *INTEGERS, *FLOATS)
@@ -109,7 +102,7 @@ def _store(form: Form) -> None:
     in_a_row = _lie_in_a_row(form, hosts, count * type.size)
     with when(in_a_row):
         store_noting_change(hosts[0], load(rows.address, type, count * LANES), changes)
-    for lane in each_storing_lane(select(in_a_row, 0, form.mask)):
+    for lane in each_storing_lane(select(in_a_row, 0, form.mask), count * type.size):
         store_noting_change(hosts[lane], load(rows.address + lane * count * type.size, type, count), changes)
     if space != "local":
         form.warp.cluster.progress += changes.now != 0

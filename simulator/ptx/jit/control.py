@@ -92,14 +92,3 @@ def each_lane(mask: Value) -> Iterator[Value]:
         loop.end_if(lanes == 0)
         left.now = lanes & lanes - 1
         yield first_lane(lanes)
-
-
-def each_storing_lane(mask: Value) -> Iterator[Value]:
-    """From the highest down, so that the lowest stays where several store to one place."""
-    left = Variable(mask)
-    with Loop() as loop:
-        lanes = left.now
-        loop.end_if(lanes == 0)
-        lane = lanes.type.bits - 1 - intrinsic("ctlz", lanes)
-        left.now = lanes ^ 1 << lane
-        yield lane

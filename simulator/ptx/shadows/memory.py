@@ -7,16 +7,7 @@ from zeroulp.simulator.ptx.forms import TYPES, Form
 from zeroulp.simulator.ptx.instructions.loads import vector_length
 from zeroulp.simulator.ptx.instructions.tensor_maps import box_chunks
 from zeroulp.simulator.ptx.instruments import Execute
-from zeroulp.simulator.ptx.jit.control import (
-    Loop,
-    Variable,
-    each_lane,
-    each_storing_lane,
-    first_lane,
-    give,
-    span,
-    when,
-)
+from zeroulp.simulator.ptx.jit.control import Loop, Variable, each_lane, first_lane, give, span, when
 from zeroulp.simulator.ptx.jit.records import Pointer, copy_bytes, fill_bytes, on_stack
 from zeroulp.simulator.ptx.jit.routines import Routine
 from zeroulp.simulator.ptx.jit.values import F64, S64, U32, Value, constant, lane_numbers, mask_of, select
@@ -31,6 +22,7 @@ from zeroulp.simulator.ptx.shadows.notes import (
 )
 from zeroulp.simulator.ptx.shadows.state import LaunchShadows, Plane, WarpShadows
 from zeroulp.simulator.ptx.state import COPY_QUEUE, TRANSFER_QUEUE, Transfer, Warp
+from zeroulp.simulator.ptx.store_order import staying_lane
 
 
 @Routine
@@ -97,7 +89,7 @@ def store_notes(warp: Warp, byte: Value, size: Value, addresses: Value, offset: 
                 checks[hosts[lane] + place] = 0
             with when((noted != 0) & (plane.is_used == 0)):
                 plane.is_used = 1
-            for lane in each_storing_lane(noted):
+            for lane in each_lane(noted):
                 shadows[hosts[lane] + place], checks[hosts[lane] + place] = (
                     notes.shadows[lane],
                     notes.checks[lane],
@@ -142,12 +134,22 @@ def load_rule(form: Form, execute: Execute) -> None:
             load_notes(form.warp, byte_of(target), size, hosts.address, number * size, form.mask)
 
 
+@Routine
+def _staying_lanes(addresses: Value, mask: Value, size: Value) -> None:
+    """Without those whose values another lane of the same store overwrites."""
+    hosts, found = Pointer(addresses, S64), Variable(0)
+    for lane in each_lane(mask):
+        found.now |= 1 << staying_lane(mask & mask_of(hosts.lanes == hosts[lane]), size)
+    give(found.now)
+
+
 def store_rule(form: Form, execute: Execute) -> None:
     size, count, (address, sources, *_) = form.type(TYPES).size, vector_length(form), form.operands()
     hosts = host_addresses(form, address, size * count)
     execute()
+    staying = _staying_lanes(hosts.address, form.mask, size * count)
     for number, source in enumerate(sources.items()):
-        store_from(form, source, 0, size, hosts, number * size, form.mask)
+        store_from(form, source, 0, size, hosts, number * size, staying)
 
 
 def fragment_rule(loads: bool, form: Form, execute: Execute) -> None:

@@ -260,12 +260,15 @@ def test_what_does_no_harm_is_at_most_a_remark(check, run_lines, body, remark):
     assert out.tolist() == run_lines(START + body, *arrays, grid=4, block=64, shared=2048).tolist()
 
 
-def test_of_lanes_that_store_to_one_word_the_lower_half_stays_as_on_an_h200(check, run_lines):
+@pytest.mark.parametrize(
+    ("store", "value"), [("st.shared.u32 [s], %r1;", 7), ("st.shared.v4.u32 [s], {%r1, %r1, %r1, %r1};", 8)]
+)
+def test_the_half_of_a_warp_that_wins_a_store_to_one_place_is_hoppers(check, run_lines, store, value):
     body = f"""@!%p6 ret; shr.u32 %r1, %t, 4; add.u32 %r1, %r1, 7; shfl.sync.bfly.b32 %r1, %r1, 1, 31, -1;
-    st.shared.u32 [s], %r1; bar.warp.sync -1; ld.shared.u32 %r0, [s]; {SHOW}"""
+    {store} bar.warp.sync -1; ld.shared.u32 %r0, [s]; {SHOW}"""
     arrays = np.zeros(1024, np.int32), np.zeros(256, np.int32)
     unchecked = run_lines(START + body, *arrays, grid=1, block=64, shared=2048)
-    assert check(body, grid=1)[0][:32].tolist() == unchecked[:32].tolist() == [7] * 32
+    assert check(body, grid=1)[0][:32].tolist() == unchecked[:32].tolist() == [value] * 32
 
 
 @pytest.mark.parametrize(
