@@ -83,13 +83,17 @@ def of_any_difference(run: Run, habits: Habits, outputs: Sequence[Comparison]) -
     if habits.reads_bits:
         yield f"the reference reads the bits of a float64 at {habits.reads_bits}; use arithmetic"
     if habits.asks_limits:
-        yield f"the reference gets the limits of float64 at {habits.asks_limits}; name the kernel's type"
+        yield f"the reference gets the limits of float64 at {habits.asks_limits}; give the number instead"
     if habits.is_random:
         yield f"the reference draws random numbers at {habits.is_random}; pass them as an input"
     residual = max(x.relative(x.gap) for x in outputs)
-    for address, (place, epsilon) in habits.outside_tensors.items():
-        if address not in run.read and residual < _TABLE_PLACES * epsilon:
-            yield f"{place} uses a rounded tensor that the kernel does not; pass it to both as an input"
+    for tensors, other, others_addresses in (
+        (habits.outside_tensors, "kernel", run.read),
+        (run.outside_tensors, "reference", habits.outside_tensors.keys()),
+    ):
+        for address, (place, epsilon) in tensors.items():
+            if address not in others_addresses and residual < _TABLE_PLACES * epsilon:
+                yield f"{place} uses a rounded tensor that the {other} does not; pass it to both as an input"
 
 
 class Allowance(NamedTuple):
@@ -114,7 +118,11 @@ def allowances(trial: Trial, run: Run, habits: Habits, outputs: Sequence[Compari
         )
     for constant, place in found.polynomials.items():
         reason = f"the polynomial at {place} is no function that we know; pass its values as an input"
-        yield Allowance(reason, {**changes(Setting(bent=constant))})
+        moved = changes(Setting(bent=constant))
+        yield Allowance(
+            reason,
+            {x.name: np.where(moved[x.name] > 0, largest(moved[x.name], x.ordinary), 0) for x in outputs},
+        )
     if found.functions:
         moved = changes(Setting(bends_replaced=True))
         yield Allowance(

@@ -17,7 +17,7 @@ class Habits:
     """It rounds to a float type of 8 bits, and goes on with the result."""
     reads_bits: Place | None = None
     asks_limits: Place | None = None
-    """For float64's, which is what it finds as the type of its inputs."""
+    """For float64's, which is the type of its inputs, or leaves an epsilon to that type."""
     is_random: Place | None = None
     outside_tensors: dict[int, tuple[Place, float]] = field(default_factory=dict)
     """Narrow floats that were no inputs, by address: a line that uses each, and its type's epsilon."""

@@ -78,7 +78,7 @@ def _decide(
     if not any(x.beyond.any() for x in outputs):
         reasons = tuple(doubts.of_agreement(outputs, expected.habits))
         return "undecided" if reasons else "right", reasons
-    if reasons := tuple(doubts.of_any_difference(run, expected.habits, outputs)):
+    if reasons := tuple(dict.fromkeys(doubts.of_any_difference(run, expected.habits, outputs))):
         return "undecided", reasons
     reach = {x.name: x.bound for x in outputs}
     for allowance in doubts.allowances(trial, run, expected.habits, outputs):

@@ -21,7 +21,14 @@ from zeroulp.conformance.observe.simulated.session import (
 from zeroulp.conformance.verifying import numpy_kernel, numpy_reference
 from zeroulp.conformance.verifying.gpu_twin import Twin
 from zeroulp.conformance.verifying.habits import Habits
-from zeroulp.conformance.verifying.values import arrays_in, copied, in_float64, named, output_arrays
+from zeroulp.conformance.verifying.values import (
+    arrays_in,
+    copied,
+    in_float64,
+    named,
+    output_arrays,
+    tensors_of,
+)
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, bits
 from zeroulp.simulator.ptx.instruments import Instrument
@@ -54,6 +61,8 @@ class Run:
     findings: Findings = field(default_factory=Findings)
     read: set[int] = field(default_factory=set)
     """The addresses of the storages that it used."""
+    outside_tensors: dict[int, tuple[Place, float]] = field(default_factory=dict)
+    """As in `Habits`."""
 
 
 def _input_label(name: str) -> str:
@@ -105,7 +114,11 @@ class Trial:
                 stack.enter_context(torch_reference.widening(habits))
             if self._has_numpy:
                 stack.enter_context(numpy_reference.reading(habits))
-            given = reference(**inputs)
+            try:
+                given = reference(**inputs)
+            except Exception as error:
+                error.add_note("The reference raised this. It gets its floats as float64, and they stay so.")
+                raise
         if session.launches:
             raise InputError(
                 f"the reference launches {session.launches[0].kernel:.80}, but must be plain "
@@ -167,14 +180,19 @@ class Trial:
 
     def _shadowed_once(self, setting: Setting) -> Run:
         __tracebackhide__ = True
-        shadows, inputs, mode, read = Shadows(setting, self._learnt), copied(self.inputs), None, set[int]()
+        shadows, inputs, mode = Shadows(setting, self._learnt), copied(self.inputs), None
         if self._has_torch:
             from zeroulp.conformance.verifying.torch_kernel import Following
 
-            mode = Following(SHADOW_POISON, shadows, read)
+            mode = Following(SHADOW_POISON, shadows, tensors_of(inputs))
         host = numpy_kernel.HostWrites(shadows, arrays_in(inputs).values()) if self._has_numpy else None
-        run = self._call(inputs, host or shadows, SHADOW_POISON, mode)
-        run.findings, run.read = shadows.findings, read | shadows.planes.starts()
+        run = self._call(inputs, host or shadows, SHADOW_POISON, mode and mode.following())
+        run.findings, run.read = shadows.findings, shadows.planes.starts()
+        if mode:
+            run.read, run.outside_tensors = run.read | mode.read, mode.outside_tensors
+            run.findings.losses |= {
+                place: None for x, place in mode.given_to_numpy if not _overlaps(x, run.outputs)
+            }
         for name, x in run.outputs.items():
             if host and is_float(x):
                 host.check(byte_bounds(x), Place(f"NumPy's work on {name:.60} after the last launch"))

@@ -2,15 +2,27 @@
 
 import ctypes
 import weakref
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
 from zeroulp.conformance.observe.host import to_numpy
+from zeroulp.conformance.observe.simulated.patches import patched
 from zeroulp.conformance.verifying.callers import calling_line
-from zeroulp.conformance.verifying.torch_operations import Operation, Watcher, float64_by_default, tensors_in
+from zeroulp.conformance.verifying.torch_operations import (
+    Operation,
+    Watcher,
+    float64_by_default,
+    is_plain,
+    may_be_rounded,
+    tensors_in,
+)
 from zeroulp.simulator.formats import Array, find_format
+from zeroulp.simulator.ptx.places import Place
 from zeroulp.simulator.ptx.shadows.findings import Rounding
 from zeroulp.simulator.ptx.shadows.instrument import Shadows
 from zeroulp.simulator.ptx.shadows.planes import is_float
@@ -42,16 +54,73 @@ class Poisoning(Watcher):
 class Following(Poisoning):
     """Does each operation twice: as it is, and in float64 on the shadows."""
 
-    def __init__(self, poison: int, shadows: Shadows, read: set[int]) -> None:
-        """`read` gets the address of each storage that an operation is given."""
+    def __init__(self, poison: int, shadows: Shadows, inputs: Iterable[Any]) -> None:
         super().__init__(poison)
-        self._shadows, self._planes, self._read = shadows, shadows.planes, read
+        self._shadows, self._planes = shadows, shadows.planes
         self._watched: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._inputs = weakref.WeakSet(x.untyped_storage() for x in inputs)
+        self._is_busy = False
+        self.read = set[int]()
+        """The address of each storage that an operation was given."""
+        self.outside_tensors: dict[int, tuple[Place, float]] = {}
+        """As in `Habits`: neither inputs nor made by an operation, so they came with no shadows."""
+        self.given_to_numpy: list[tuple[Array, Place]] = []
+        """Those that had shadows."""
+
+    @contextmanager
+    def following(self) -> Iterator[None]:
+        """With the ways out of a tensor that are no operations. A launch takes `data_ptr`."""
+        with ExitStack() as stack:
+            for name, note in (
+                ("data_ptr", self._note_use),
+                ("tolist", self._note_list),
+                ("numpy", self._note_array),
+            ):
+                stack.enter_context(
+                    patched(torch.Tensor, name, self._noting(getattr(torch.Tensor, name), note))
+                )
+            stack.enter_context(self)
+            yield
+
+    @contextmanager
+    def _busy(self) -> Iterator[None]:
+        before, self._is_busy = self._is_busy, True
+        try:
+            yield
+        finally:
+            self._is_busy = before
+
+    def _noting(self, method: Any, note: Callable[[Any], None]) -> Any:
+        def note_and_call(x: Any, *args: Any, **options: Any) -> Any:
+            if not self._is_busy and is_plain(x):
+                with self._busy(), torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+                    note(x)
+            return method(x, *args, **options)
+
+        return note_and_call
+
+    def _note_use(self, x: Any) -> None:
+        storage = x.untyped_storage()
+        self.read.add(address := storage.data_ptr())
+        is_known = storage in self._watched or storage in self._inputs or address in self.outside_tensors
+        if not is_known and may_be_rounded(x):
+            self.outside_tensors[address] = calling_line(), torch.finfo(x.dtype).eps
+
+    def _note_list(self, x: Any) -> None:
+        if self._planes.has_notes(_array(x)):
+            self._shadows.findings.losses[calling_line()] = None
+
+    def _note_array(self, x: Any) -> None:
+        if self._planes.has_notes(array := _array(x)):
+            self.given_to_numpy.append((array, calling_line()))
 
     def run(self, operation: Operation) -> Any:
-        self._read.update(x.untyped_storage().data_ptr() for x in operation.tensors)
-        if operation.is_view:
-            return operation()
+        with self._busy():
+            return operation() if operation.is_view else self._followed(operation)
+
+    def _followed(self, operation: Operation) -> Any:
+        for x in operation.tensors:
+            self._note_use(x)
         is_exact = operation.packet in (*_ALLOCATE, *_GIVE_EXACT_VALUES)
         result = super().run(operation) if is_exact else self._with_shadows(operation)
         for storage in (x.untyped_storage() for x in tensors_in(result)):
@@ -64,8 +133,8 @@ class Following(Poisoning):
     def _with_shadows(self, operation: Operation) -> Any:
         place, found, kept = calling_line(), self._shadows.findings, self._shadows.setting.kept
         has_notes = any(self._planes.has_notes(_array(x)) for x in operation.tensors)
-        true = _results_in_float64(operation, self._shadow_of)
-        exact = _results_in_float64(operation, _widened) if kept and kept.place == place else None
+        true = _results_in_float64(operation, self._shadow_of, partial(self._shadows.of_number, place=place))
+        exact = _results_in_float64(operation, _widened, float) if kept and kept.place == place else None
         result = operation()
         outputs = [*tensors_in(result), *operation.written]
         if true is None or [x.shape for x in true] != [x.shape for x in outputs]:
@@ -112,11 +181,11 @@ def _widened(x: Any) -> Any:
     return x.to(wide, copy=True)
 
 
-def _results_in_float64(operation: Operation, of_tensor: Any) -> list[Any] | None:
+def _results_in_float64(operation: Operation, of_tensor: Any, of_number: Any) -> list[Any] | None:
     """The tensors that it gives, and those that it changes. None if it cannot be done."""
     if operation.is_random:  # float64's numbers would be others
         return None
-    wide = operation.widened(of_tensor)
+    wide = operation.widened(of_tensor, of_number)
     try:
         with float64_by_default():
             return [*tensors_in(wide()), *wide.written]

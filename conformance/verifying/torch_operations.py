@@ -48,7 +48,9 @@ class Operation:
         is_attention = self.packet is torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
         return torch.Tag.nondeterministic_seeded in self.func.tags and not is_attention
 
-    def widened(self, of_tensor: Callable[[Any], Any]) -> "Operation":
+    def widened(
+        self, of_tensor: Callable[[Any], Any], of_number: Callable[[float], float] = float
+    ) -> "Operation":
         """With float64 for each float type that it names, and with each tensor replaced, once."""
         replaced: dict[int, Any] = {}
 
@@ -57,6 +59,8 @@ class Operation:
                 if id(x) not in replaced:
                     replaced[id(x)] = of_tensor(x)
                 return replaced[id(x)]
+            if isinstance(x, float):
+                return of_number(x)
             return torch.float64 if isinstance(x, torch.dtype) and x.is_floating_point else x
 
         return Operation(self.func, *tree_map(change, (self.args, self.kwargs)))
@@ -66,8 +70,17 @@ def tensors_in(x: Any) -> list[Any]:
     return [leaf for leaf in tree_leaves(x) if isinstance(leaf, torch.Tensor)]
 
 
+def is_plain(x: Any) -> bool:
+    return type(x) in (torch.Tensor, torch.nn.Parameter) and not x.is_meta
+
+
 def is_narrow(x: Any) -> bool:
     return bool(x.is_floating_point() and x.element_size() < 8)
+
+
+def may_be_rounded(x: Any) -> bool:
+    """Whether it is of a narrow float type, and holds more than whole numbers."""
+    return is_narrow(x) and bool(x.detach().double().frac().nan_to_num().any())
 
 
 @contextmanager
@@ -83,6 +96,13 @@ def float64_by_default() -> Iterator[None]:
 class Watcher(TorchDispatchMode):  # type: ignore[misc]
     """Gets each of PyTorch's own operations, those inside a library's operator and compiled code too."""
 
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Nothing is compiled inside `simulate()`, and to be skipped it would import Dynamo, for seconds."""
+        return False
+
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True
@@ -93,8 +113,11 @@ class Watcher(TorchDispatchMode):  # type: ignore[misc]
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         __tracebackhide__ = True
         operation = Operation(func, args, kwargs)
+        if isinstance(func, torch._ops.HigherOrderOperator):  # as round a kernel, from `wrap_triton`
+            with self:
+                return func.py_kernels[torch.DispatchKey.CompositeExplicitAutograd](*args, **operation.kwargs)
         with torch._C.DisableTorchFunction():
-            if any(type(x) not in (torch.Tensor, torch.nn.Parameter) or x.is_meta for x in operation.tensors):
+            if not all(map(is_plain, operation.tensors)):
                 return operation()
             if func.namespace == "aten":
                 return self.run(operation)

@@ -7,6 +7,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from zeroulp.conformance.observe.simulated.patches import patched
 from zeroulp.conformance.verifying.callers import calling_line, is_users
@@ -16,6 +17,7 @@ from zeroulp.conformance.verifying.torch_operations import (
     Watcher,
     float64_by_default,
     is_narrow,
+    may_be_rounded,
     tensors_in,
 )
 from zeroulp.simulator.ptx.places import Place
@@ -25,6 +27,21 @@ _ROUND_TO_WHOLE = (
     *(aten.round, aten.round_, aten.floor, aten.floor_, aten.ceil, aten.ceil_, aten.trunc, aten.trunc_),
     *(aten.floor_divide, aten.floor_divide_, aten.bucketize),
 )
+_ONLY_MOVE = (
+    *(
+        aten.clone,
+        aten.copy_,
+        aten.cat,
+        aten.stack,
+        aten.index,
+        aten.index_select,
+        aten.index_put_,
+        aten.gather,
+    ),
+    *(aten.constant_pad_nd, aten.repeat, aten.flip, aten.roll),
+)
+_FROM_NUMBERS = (torch.tensor, torch.as_tensor, torch.asarray, torch.Tensor.new_tensor)
+_EPS_OF_RMS_NORM = 3
 
 
 @contextmanager
@@ -36,8 +53,27 @@ def widening(habits: Habits) -> Iterator[None]:
             habits.asks_limits = habits.asks_limits or calling_line()
         return limits_of(dtype)
 
-    with float64_by_default(), patched(torch, "finfo", noted_limits), _Widening(habits):
+    with float64_by_default(), patched(torch, "finfo", noted_limits), _Calls(habits), _Widening(habits):
         yield
+
+
+class _Calls(TorchFunctionMode):  # type: ignore[misc]
+    """For what PyTorch settles before it comes to an operation."""
+
+    def __init__(self, habits: Habits) -> None:
+        super().__init__()
+        self._habits = habits
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        __tracebackhide__ = True
+        options = dict(kwargs or {})
+        if func in _FROM_NUMBERS and options.get("dtype") in (torch.float32, torch.float16, torch.bfloat16):
+            options["dtype"] = torch.float64
+        if func in (torch.nn.functional.rms_norm, torch.rms_norm):
+            eps = args[_EPS_OF_RMS_NORM] if len(args) > _EPS_OF_RMS_NORM else options.get("eps")
+            if eps is None:  # the default is the type's epsilon
+                self._habits.asks_limits = self._habits.asks_limits or calling_line()
+        return func(*args, **options)
 
 
 class _Widening(Watcher):
@@ -57,9 +93,9 @@ class _Widening(Watcher):
         if operation.is_view:
             return operation()
         for x in given:
-            if x.untyped_storage() in self._codes and operation.packet is not aten.clone:
+            if x.untyped_storage() in self._codes and operation.packet not in _ONLY_MOVE:
                 habits.uses_codes = habits.uses_codes or self._codes[x.untyped_storage()]
-            if is_narrow(x) and x.untyped_storage() not in self._own:
+            if x.untyped_storage() not in self._own and may_be_rounded(x):
                 habits.outside_tensors[x.untyped_storage().data_ptr()] = (
                     calling_line(),
                     torch.finfo(x.dtype).eps,
@@ -76,11 +112,11 @@ class _Widening(Watcher):
     def _note_rounding(self, operation: Operation, result: Any) -> None:
         asked = operation.kwargs.get("dtype")
         of_floats = any(x.is_floating_point() for x in operation.tensors)
-        is_cast = operation.packet is aten._to_copy and of_floats
-        if is_cast and asked is not None and asked.is_floating_point and asked.itemsize == 1:
+        if asked is not None and asked.is_floating_point and asked.itemsize == 1:
             self._codes[result.untyped_storage()] = calling_line()
-        if operation.packet is aten.clone and (place := self._codes.get(operation.args[0].untyped_storage())):
-            self._codes[result.untyped_storage()] = place
+        for x in operation.tensors if operation.packet in _ONLY_MOVE else ():
+            if place := self._codes.get(x.untyped_storage()):
+                self._codes[result.untyped_storage()] = place
         to_integers = operation.packet in (aten._to_copy, aten.copy_) and not any(
             x.is_floating_point() for x in tensors_in(result)
         )

@@ -3,6 +3,7 @@
 import copy
 import sys
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,12 @@ def is_tensor(x: object) -> bool:
 
 def _is_module(x: object) -> bool:
     return "torch" in sys.modules and isinstance(x, sys.modules["torch"].nn.Module)
+
+
+def array_of(name: str, x: Any) -> Array:
+    """In the same memory, where the shadows are. Inside `simulate()`, `.cpu()` would make a copy."""
+    with sys.modules["torch"]._C.DisableTorchFunction() if is_tensor(x) else nullcontext():
+        return to_numpy(name, x)
 
 
 def mapped(change: Callable[[Any], Any], x: Any) -> Any:
@@ -49,14 +56,23 @@ def named(x: Any, name: str = "") -> Iterator[tuple[str, Any]]:
 
 def arrays_in(inputs: Mapping[str, Any]) -> dict[str, Array]:
     """They share the memory of those that are on the CPU."""
-    return {name: to_numpy(name, x) for name, x in named(inputs) if is_tensor(x) or isinstance(x, np.ndarray)}
+    return {name: array_of(name, x) for name, x in named(inputs) if is_tensor(x) or isinstance(x, np.ndarray)}
+
+
+def tensors_of(inputs: Mapping[str, Any]) -> Iterator[Any]:
+    """Those of modules too."""
+    for _, x in named(inputs):
+        if _is_module(x):
+            yield from (*x.parameters(), *x.buffers())
+        elif is_tensor(x):
+            yield x
 
 
 def output_arrays(whose: str, given: Any) -> dict[str, Array]:
     found = dict(pairs := list(named(given)))
     if len(found) < len(pairs):
         raise InputError(f"two of the {whose}'s outputs have one name; give them other keys")
-    return {name: to_numpy(f"the {whose}'s {name:.60}", x) for name, x in found.items()}
+    return {name: array_of(f"the {whose}'s {name:.60}", x) for name, x in found.items()}
 
 
 def copied(inputs: dict[str, Any]) -> dict[str, Any]:

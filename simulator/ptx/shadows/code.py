@@ -21,7 +21,7 @@ _EXACT = ("mov", "selp", "min", "max", "abs", "neg", "copysign", "setp", "set", 
 _TAKE_NO_CONSTANT = ("ld", "st", "atom", "red", "mma", "wgmma")
 _ADDEND = 3
 _BEND = 2.0**-16
-"""Far more than any of libdevice's polynomials is off."""
+"""At its worst argument, that moves one of libdevice's polynomials by far more than it is off anywhere."""
 _ASKED_OR_LEARNT = (
     "keeps_rounding",
     "rounds",
@@ -111,7 +111,7 @@ class Code:
         inside = self._flow.between(given, candidate)
         # Branches and local memory leave no trace in the registers' dataflow.
         lines = {self._places[pc] for pc in inside}
-        stretch = range(min(inside, default=candidate), candidate)
+        stretch = range(min(inside, default=candidate), max([candidate, *inside]))
         ends = [
             pc
             for pc in stretch

@@ -1,11 +1,12 @@
 """Which statements give a register its values, and which use them."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 
 from zeroulp.simulator.ptx.forms import FLOATS, TYPES
 from zeroulp.simulator.ptx.registers import written
-from zeroulp.simulator.ptx.syntax import Register, Special, Statement, leaves
+from zeroulp.simulator.ptx.syntax import LABEL, Register, Special, Statement, leaves
 
 _FROM_ELSEWHERE = ("ld", "ldu", "ldmatrix", "atom", "shfl", "vote", "redux", "match", "mma", "wgmma")
 _MOST_DECIDERS = 48
@@ -51,6 +52,32 @@ def deciders(statements: Sequence[Statement]) -> dict[int, tuple[Register, ...]]
     return found
 
 
+def blocks_in_order(statements: Sequence[Statement]) -> list[range]:
+    """Its basic blocks, each after all that lead to it, loops aside. A compiler lays them out otherwise."""
+    is_jump = [x.parts[0] in ("bra", "brx", "ret", "exit", "trap") for x in statements]
+    starts = [i for i, x in enumerate(statements) if i == 0 or x.opcode == LABEL or is_jump[i - 1]]
+    blocks = {start: range(start, end) for start, end in pairwise([*starts, len(statements)])}
+    labels = {statements[i].operands[0]: i for i in starts if statements[i].opcode == LABEL}
+
+    def successors(start: int) -> Iterator[int]:
+        """The later first, so that what is in order stays so."""
+        end = blocks[start].stop
+        last = statements[end - 1]
+        named = [x for operand in last.operands for x in leaves(operand)] if is_jump[end - 1] else []
+        goes_on = end in blocks and (last.guard or not is_jump[end - 1])
+        found = [*(labels[x] for x in named if x in labels), *([end] if goes_on else [])]
+        return iter(sorted(found, reverse=True))
+
+    seen, path, finished = {0}, [(x, successors(x)) for x in starts[:1]], []
+    while path:
+        if (following := next((x for x in path[-1][1] if x not in seen), None)) is None:
+            finished.append(path.pop()[0])
+        else:
+            seen.add(following)
+            path.append((following, successors(following)))
+    return [blocks[x] for x in (*reversed(finished), *(x for x in starts if x not in seen))]
+
+
 def common(lists: Sequence[tuple[Register, ...]]) -> tuple[Register, ...]:
     return tuple(x for x in lists[0] if all(x in other for other in lists[1:])) if lists else ()
 
@@ -69,18 +96,18 @@ class Dataflow:
                 self.users[register].append(number)
 
     def between(self, register: Register, last: int) -> set[int]:
-        """The statements on the ways from a register's value to a later statement's first operand."""
-        before, queue = set[int](), [(self.statements[last].operands[0], last)]
-        for source, number in queue:
+        """The statements on the ways from a register's value to a statement's first operand."""
+        before, queue = set[int](), [self.statements[last].operands[0]]
+        for source in queue:
             for maker in self.makers[source] if isinstance(source, Register) and source != register else ():
-                if maker < number and maker not in before:
+                if maker not in before:
                     before.add(maker)
-                    queue += ((x, maker) for x in sources(self.statements[maker]))
-        reached, found = {register}, set[int]()
-        for number in sorted(before):
-            if reached.intersection(sources(self.statements[number])):
+                    queue += sources(self.statements[maker])
+        reached, found = [register], set[int]()
+        for source in reached:
+            for number in before.intersection(self.users[source]) - found:
                 found.add(number)
-                reached.update(written(self.statements[number]))
+                reached += written(self.statements[number])
         return found
 
     def float_type_of(self, register: Register, depth: int = 4) -> str | None:

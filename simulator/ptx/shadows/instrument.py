@@ -86,18 +86,24 @@ class Shadows:
             self.planes.forget(*ranges[0])
             code.gather(self.findings)
 
+    def of_number(self, given: float, place: Place) -> float:
+        """The shadow of a number of Python's that is used as a float32.
+
+        It is a constant like those in the code: whoever wrote it needed no more digits than a float32 has.
+        """
+        if not (constant := Constant(ctypes.c_float(given).value, "f32")).is_long:
+            return given
+        self.findings.constants.setdefault(constant, place)
+        return self.setting.value_of(constant, meant_by(constant) if given == constant.value else given)
+
     def _note_parameters(self, machine: Machine) -> None:
         places, start = machine.program.places, machine.memory.regions[PARAMETERS].host
         for parameter, argument in zip(places.parameters, machine.memory.arguments, strict=True):
             if parameter.size != 4 or not (parameter.type == "f32" or isinstance(argument, Rounded)):
                 continue
             room = (ctypes.c_float * 1).from_address(start + places.parameter_offsets[parameter.name])
-            constant = Constant(room[0], "f32")
-            meant = argument.value if isinstance(argument, Rounded) else constant.value
-            if meant == constant.value and constant.is_long:  # it was rounded before it came here
-                meant = self.setting.value_of(constant, meant_by(constant))
-                place = Place(f"an argument of {machine.program.linked.entry.name:.60}")
-                self.findings.constants.setdefault(constant, place)
+            given = argument.value if isinstance(argument, Rounded) else room[0]
+            meant = self.of_number(given, Place(f"an argument of {machine.program.linked.entry.name:.60}"))
             self.planes.set_shadows(np.ctypeslib.as_array(room), np.array([meant]))
 
 

@@ -7,6 +7,8 @@ approximation may be. One that fits everywhere gives the result its shadow.
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import NamedTuple
 
 from zeroulp.simulator.ptx.forms import Form
 from zeroulp.simulator.ptx.instruments import WATCH, Execute
@@ -19,6 +21,7 @@ from zeroulp.simulator.ptx.rounding import SMALLEST_NORMAL, is_nan
 from zeroulp.simulator.ptx.shadows.constants import Constant, float_of
 from zeroulp.simulator.ptx.shadows.dataflow import (
     Dataflow,
+    blocks_in_order,
     common,
     computes_floats,
     deciders,
@@ -38,6 +41,7 @@ _TOLERANCE = 2.0**-21
 """CUDA's single-precision functions are within four units in the last place."""
 _LEAST_STEPS, _MOST_RESULTS, _MOST_SEARCHED = 3, 24, 80
 _ON_BITS = ("and", "or", "xor", "add", "sub", "shl", "shr", "lop3")
+_BITWISE_TWINS, _SIGN = {"abs": "and.b32", "neg": "xor.b32"}, 1 << 31
 
 
 def _is_constant(flow: Dataflow, operand: object, depth: int = 2) -> bool:
@@ -108,17 +112,23 @@ def _results(flow: Dataflow, last_step: int) -> list[int]:
     return queue
 
 
-def _where_complete(flow: Dataflow, number: int) -> list[int]:
-    """The statements before which a result is tried. One that several branches write is tried at its uses."""
+class _Beside(NamedTuple):
+    """Just before a statement, or just after it."""
+
+    number: int
+    is_after: bool
+
+
+def _where_complete(flow: Dataflow, number: int) -> list[_Beside]:
+    """Where a result is tried. One that several branches write is tried at its uses."""
     (target,) = written(flow.statements[number])
     if len(makers := flow.makers[target]) == 1 and not flow.statements[number].guard:
-        return [number + 1]
-    return [x for x in flow.users[target] if x > number and x not in makers]
+        return [_Beside(number, True)]
+    return [_Beside(x, False) for x in flow.users[target] if x > number and x not in makers]
 
 
-def _candidates(flow: Dataflow, chains: Sequence[list[int]]) -> Iterator[tuple[int, Statement]]:
-    """Each with the number of the statement that it comes before."""
-    ancestors = defaultdict[tuple[int, Register], set[Register]](set)
+def _candidates(flow: Dataflow, chains: Sequence[list[int]]) -> Iterator[tuple[_Beside, Statement]]:
+    ancestors = defaultdict[tuple[_Beside, Register], set[Register]](set)
     for chain in chains:
         before = _ancestors(flow, chain[0])
         for number in _results(flow, chain[-1]):
@@ -126,21 +136,36 @@ def _candidates(flow: Dataflow, chains: Sequence[list[int]]) -> Iterator[tuple[i
                 ancestors[place, written(flow.statements[number])[0]] |= before
     deciding = deciders(flow.statements) if chains else {}
     for (place, target), before in ancestors.items():
-        makers = [x for x in flow.makers[target] if x < place and deciding[x]]
+        makers = [x for x in flow.makers[target] if x <= place.number and deciding[x]]
         given = [x for x in common([deciding[x] for x in makers]) if x in before and x != target][:MAX_INPUTS]
         if given:
             operands = target, *given, *[target] * (MAX_INPUTS - len(given))
             yield place, flow.statements[makers[-1]]._replace(opcode=CANDIDATE, operands=operands, guard=None)
 
 
+def _with_one_register_a_value(statements: Sequence[Statement]) -> Iterator[Statement]:
+    """For the search alone. To keep a NaN's bits, `abs` or `neg` may have a bitwise twin just before it."""
+    twins: dict[object, Register] = {}
+    for before, statement in pairwise([*statements[:1], *statements]):
+        is_pair = _BITWISE_TWINS.get(statement.parts[0]) == before.opcode and sources(before) == sources(
+            statement
+        )
+        mask = before.operands[-1] if is_pair else None
+        yield statement._replace(operands=tuple(twins.get(x, x) for x in statement.operands))
+        if isinstance(mask, Immediate) and mask.code % 2**32 == _SIGN - (before.parts[0] == "and"):
+            twins[statement.operands[0]] = written(before)[0]
+
+
 def with_candidates(statements: Sequence[Statement]) -> list[Statement]:
     """With a numbered `TERM` before each step of a polynomial, and a `CANDIDATE` for each result."""
-    flow, added = Dataflow(statements), defaultdict[int, list[Statement]](list)
+    order = [number for block in blocks_in_order(statements) for number in block]
+    flow = Dataflow([*_with_one_register_a_value([statements[x] for x in order])])
+    added = defaultdict[int, list[Statement]](list)
     chains = list(polynomials(flow))
     for place, made in _candidates(flow, chains):
-        added[place].append(made)
+        added[order[place.number] + place.is_after].append(made)
     for chain in chains:
-        for number in chain:
+        for number in (order[x] for x in chain):
             added[number].append(statements[number]._replace(opcode=TERM, operands=(Immediate(chain[0]),)))
     return [x for number, statement in enumerate(statements) for x in (*added[number], statement)]
 
