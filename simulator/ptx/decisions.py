@@ -1,7 +1,7 @@
 """What the assembler made of the arithmetic that PTX leaves open."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from zeroulp.simulator.ptx.assembler.departures import doubt_departures
@@ -11,6 +11,7 @@ from zeroulp.simulator.ptx.assembler.folding import fold_constants
 from zeroulp.simulator.ptx.assembler.fusions import doubt_moved_flushes, fuse_additions, fuse_scalings
 from zeroulp.simulator.ptx.assembler.passing import with_arguments_in_registers
 from zeroulp.simulator.ptx.assembler.payloads import keep_payloads, order_operands
+from zeroulp.simulator.ptx.instructions.doubts import REASONS
 from zeroulp.simulator.ptx.linking import Linked
 from zeroulp.simulator.ptx.syntax import Statement
 
@@ -63,13 +64,27 @@ def _rewritten(evidence: Evidence) -> list[Statement]:
     return [statement for row in rows for statement in row]
 
 
+def doubts_of_values(linked: Linked, lines: Sequence[int]) -> tuple[str, ...]:
+    """Those that a launch's own values raised, from its `doubted_lines`."""
+    sentences = []
+    for line, reason in zip(lines, REASONS, strict=True):
+        if line:
+            on_line = (x for x in reversed(linked.statements) if x.line == line)
+            statement = min(on_line, key=lambda x: x.parts[0] == "doubt")
+            sentences.append(_sentence(linked, statement, reason))
+    return tuple(sentences)
+
+
+def _sentence(linked: Linked, statement: Statement, reason: str) -> str:
+    return f"What the assembler did is in doubt at {linked.module.place(statement)}: {reason}."
+
+
 def _sentences(linked: Linked, evidence: Evidence) -> list[str]:
     """One for each reason and line of source."""
     first: dict[object, str] = {}
     for index, reason in sorted(evidence.doubts.items()):
         statement = evidence.statements[index]
-        sentence = f"What the assembler did is in doubt at {linked.module.place(statement)}: {reason}."
-        first.setdefault((statement.source or statement.line, reason), sentence)
+        first.setdefault((statement.source or statement.line, reason), _sentence(linked, statement, reason))
     sentences = [*first.values()]
     if len(sentences) > _MAX_DOUBTS:
         sentences[_MAX_DOUBTS:] = [f"It is in doubt at {len(sentences) - _MAX_DOUBTS} more lines."]

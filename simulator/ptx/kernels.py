@@ -10,7 +10,7 @@ from zeroulp.simulator.architectures import find_architecture
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.oracles import thread_count
 from zeroulp.simulator.ptx.arguments import Argument, Buffer, Memory
-from zeroulp.simulator.ptx.decisions import Disassembly, apply_decisions
+from zeroulp.simulator.ptx.decisions import Disassembly, apply_decisions, doubts_of_values
 from zeroulp.simulator.ptx.instruments import Instrument, Rules
 from zeroulp.simulator.ptx.linking import link
 from zeroulp.simulator.ptx.machine import Geometry, Machine, Sizes
@@ -22,9 +22,6 @@ from zeroulp.simulator.ptx.syntax import PtxError, Variable
 from zeroulp.simulator.ptx.variables import ModuleMemory, Places
 
 _MEASURED = "hopper"
-_DOUBTFUL_NAN = (
-    "The sign or payload of a NaN is in doubt: the machine code does not show which NaN an instruction gives."
-)
 
 
 @dataclass(frozen=True)
@@ -83,7 +80,7 @@ class Kernel:
         sys.stdout.write(printer.text)
         if halt:
             raise error_of(machine, halt)
-        return (_DOUBTFUL_NAN,) if machine.launch.has_doubtful_nan else ()
+        return doubts_of_values(program.linked, machine.launch.doubted_lines)
 
     def _watched_by(self, rules: Rules) -> Program:
         if rules not in self.watched:

@@ -77,7 +77,8 @@ class Launch(Record):
     cluster_count = Field()
     next_cluster = Field()
     is_stopped = Field()
-    has_doubtful_nan = Field()
+    doubted_lines = Fields(2)
+    """For each reason, a line of PTX whose values raised that doubt, or 0."""
 
 
 class Fault(Record):

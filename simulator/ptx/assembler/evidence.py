@@ -104,6 +104,11 @@ class Evidence:
         if index in self.flow.live:
             self.doubts.setdefault(index, reason)
 
+    def test(self, index: int, kind: str, *values: Operand) -> list[Statement]:
+        """One of `instructions.doubts`, which doubts a statement only in a launch where it matters."""
+        opcode, line = f"doubt.{kind}.{self.arithmetic[index].type}", Immediate(self.statements[index].line)
+        return [self.like(index, opcode, line, *values)] if index in self.flow.live else []
+
     def like(self, index: int, opcode: str, *operands: Operand) -> Statement:
         """A new statement with the guard and the place of another."""
         return self.statements[index]._replace(opcode=opcode, operands=operands)

@@ -101,8 +101,11 @@ def fold_constants(evidence: Evidence) -> None:
     for index, statement in enumerate(evidence.statements):
         if index in keys and not look_ups[keys[index]]:
             own, code = evidence.arithmetic[index], evidence.constant(statement.operands[-1], index, "f32")
-            if code is None:
+            if code is None and own.name in ("sin", "cos"):
                 evidence.doubt(index, "it removed the look-up of an approximate function")
+            elif code is None:  # mostly of padding, which the assembler has found to be constant or unused
+                kind = "divisor" if own.name in ("rcp", "div") else "argument"
+                evidence.before[index] += evidence.test(index, kind, statement.operands[-1])
             elif own.name == "div":
                 _multiply_by_reciprocal(evidence, index, own, code)
             else:

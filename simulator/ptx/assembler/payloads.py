@@ -123,7 +123,7 @@ def keep_payloads(evidence: Evidence) -> None:
                 move = f"mov.b{TYPES[own.type].bits}"
                 evidence.instead[index] = evidence.like(index, move, target, signs.bitwise(chain, own.type))
         elif own.type in _SELECTED and any(x.line not in followed for x in _selections(evidence, chain)):
-            evidence.after[index].append(evidence.like(index, f"doubt.nan.{own.type}", target))
+            evidence.after[index] += evidence.test(index, "nan", target)
 
 
 def _is_swapped(evidence: Evidence, instruction: Instruction, index: int) -> bool | None:
@@ -155,5 +155,5 @@ def order_operands(evidence: Evidence, factors: Factors) -> None:
             second = factors.negative(sources[1], index) if name == "sub" else sources[1]
             opcode = statement.opcode.replace("sub", "add")
             evidence.instead[index] = evidence.like(index, opcode, target, second, sources[0], *sources[2:])
-        elif found != {False} and index in evidence.flow.live:
-            evidence.before[index].append(evidence.like(index, "doubt.unequal_nans.f64", *sources))
+        elif found != {False}:
+            evidence.before[index] += evidence.test(index, "unequal_nans", *sources)
