@@ -42,12 +42,32 @@ def compare(result: Result, got: Mapping[str, Array], want: Mapping[str, Array])
     )
 
 
+def matrix_shape(x: Array) -> list[int]:
+    """As pictures lay a tensor out: in rows along its last axis, or of 256 if it has no other."""
+    width = max(x.shape[-1] if x.ndim > 1 else min(x.size, 256), 1)
+    return [-(-x.size // width), width]
+
+
+class MapGrid:
+    """Counts some elements of a tensor in the cells of its map."""
+
+    def __init__(self, x: Array) -> None:
+        self._shape, self.counts = matrix_shape(x), np.zeros(_MAP_CELLS**2, np.int64)
+        # Powers of two, so that cells do not straddle the edges of most tiles.
+        self._cell = [1 << (max(size - 1, 0) // _MAP_CELLS).bit_length() for size in self._shape]
+
+    def add(self, flat_indices: Array) -> None:
+        rows, columns = np.divmod(flat_indices, self._shape[1])
+        cells = rows // self._cell[0] * _MAP_CELLS + columns // self._cell[1]
+        self.counts += np.bincount(cells, minlength=len(self.counts))
+
+    def map(self) -> MismatchMap | None:
+        cells = [[*divmod(i, _MAP_CELLS), int(self.counts[i])] for i in np.flatnonzero(self.counts).tolist()]
+        return MismatchMap(self._shape, self._cell, cells) if cells else None
+
+
 def _compare_tensor(name: str, got: Array, want: Array) -> tuple[Comparison, list[Difference]]:
-    width = max(got.shape[-1] if got.ndim > 1 else min(got.size, 256), 1)
-    shape = [-(-got.size // width), width]
-    # Powers of two, so that cells do not straddle the edges of most tiles.
-    cell = [1 << (max(size - 1, 0) // _MAP_CELLS).bit_length() for size in shape]
-    grid, classes = np.zeros(_MAP_CELLS**2, np.int64), Counter[str]()
+    grid, classes = MapGrid(got), Counter[str]()
     flat_got, flat_want = got.reshape(-1), want.reshape(-1)
     first: list[Difference] = []
     for start in range(0, got.size, _CHUNK_ELEMENTS):
@@ -57,21 +77,19 @@ def _compare_tensor(name: str, got: Array, want: Array) -> tuple[Comparison, lis
             continue
         ulps = ulp_distance(flat_got[at], flat_want[at])
         classes.update(_classify(flat_got[at], flat_want[at], ulps))
-        grid += np.bincount(at // width // cell[0] * _MAP_CELLS + at % width // cell[1], minlength=len(grid))
+        grid.add(at)
         for i, distance in zip(at[: FIRST_COUNT - len(first)], ulps.tolist(), strict=False):
             index = [int(x) for x in np.unravel_index(i, got.shape)]
             (got_value, got_bits), (want_value, want_bits) = _spell(flat_got, i), _spell(flat_want, i)
             steps = None if distance < 0 else distance
             first.append(Difference(name, index, got_value, want_value, steps, got_bits, want_bits))
-    cells = [[*divmod(i, _MAP_CELLS), int(grid[i])] for i in np.flatnonzero(grid).tolist()]
-    comparison = Comparison(name, type_name(got), list(got.shape), got.size, int(grid.sum()), {}, None)
-    if not cells:
+    comparison = Comparison(name, type_name(got), list(got.shape), got.size, int(grid.counts.sum()), {}, None)
+    if not (where := grid.map()):
         return comparison, first
     histogram = {label: classes[label] for label in _ULP_LABELS}
     for kind, label in SPECIAL_LABELS.items():
         histogram[label] = histogram.get(label, 0) + classes[kind]
     special = {kind: classes[kind] for kind in SPECIAL_LABELS}
-    where = MismatchMap(shape, cell, cells)
     return replace(comparison, ulp_histogram=histogram, map=where, special=special), first
 
 

@@ -21,7 +21,10 @@ SPECIAL_LABELS = {
 }
 """The kinds of mismatch that have no distance, each with its label in a histogram of ULPs."""
 
-Status = Literal["exact", "differs", "stale", "not run", "error"]
+Status = Literal[
+    "exact", "differs", "stale", "not run", "error", "right", "wrong", "undecided", "broken", "ran"
+]
+"""The last five are for `verify`, and for launches that were only simulated."""
 Source = Literal["gpu", "recorded", "simulated", "capture"]
 
 # What drawing relies on. msgspec holds a file to these limits as it reads it.
@@ -30,6 +33,7 @@ Size = Annotated[int, Meta(ge=1, le=sys.maxsize)]
 Rms = Annotated[float, Meta(ge=0, le=sys.float_info.max)]
 Shape = Annotated[list[Size], Meta(min_length=2, max_length=2)]
 _MAX_MAP_CELLS = 1024  # along each axis
+Finite = Annotated[float, Meta(ge=-sys.float_info.max, le=sys.float_info.max)]
 
 
 @dataclass(frozen=True)
@@ -116,6 +120,93 @@ class Cause:
 
 
 @dataclass(frozen=True)
+class LineRounding:
+    """What a line's roundings to one format do to one output."""
+
+    output: str
+    format: str
+    error: Rms
+    share: Finite
+    """Of the variance of the output's whole rounding error."""
+    is_final: bool
+    """It is the rounding to the output's own format."""
+
+
+@dataclass(frozen=True)
+class Traffic:
+    wavefronts: Count
+    ideal_wavefronts: Count
+    sectors: Count
+    ideal_sectors: Count
+
+
+@dataclass(frozen=True)
+class SourceLine:
+    number: Count
+    text: str
+    traffic: Traffic | None = None
+    rounding: list[LineRounding] = field(default_factory=list)
+    is_unmeasured: bool = False
+    """It has a rounding that there was no time to measure."""
+    is_named: bool = False
+    """The verdict names it."""
+
+
+@dataclass(frozen=True)
+class Listing:
+    """The lines of one file that a kernel has code on, and those between them."""
+
+    kernel: str
+    file: str
+    launches: Count
+    lines: list[SourceLine]
+
+
+@dataclass(frozen=True)
+class Owner:
+    """What stored some elements. Only a launch's thread has the fields after `by`."""
+
+    by: str
+    block: list[Count] | None = None
+    warp: Count | None = None
+    lane: Count | None = None
+
+
+@dataclass(frozen=True)
+class OwnerWindow:
+    """A part of a tensor, seen as a matrix, and who stored it."""
+
+    matrix: Shape
+    origin: tuple[Count, Count]
+    owners: list[Owner]
+    rows: Annotated[list[list[tuple[Size, Count, bool]]], Meta(min_length=1)]
+    """Runs of elements: their length, their owner's index, and whether they are wrong."""
+    worst: tuple[Count, Count] | None = None
+
+    def __post_init__(self) -> None:
+        if not all(self.rows) or any(run[1] >= len(self.owners) for row in self.rows for run in row):
+            raise ValueError("the runs do not fit the owners")
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    name: str
+    dtype: str
+    shape: list[Count]
+    map: MismatchMap | None = None
+    window: OwnerWindow | None = None
+
+
+@dataclass(frozen=True)
+class Inspection:
+    """What was seen of simulated kernels as they ran."""
+
+    summary: Annotated[list[str], Meta(min_length=1)]
+    listings: list[Listing] = field(default_factory=list)
+    tensors: list[StoredTensor] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
 class Result:
     name: str
     model: str | None
@@ -141,6 +232,11 @@ class Result:
     """The shell command that repeats a failure."""
     capture: str = ""
     """Where a failure is saved, relative to the report's folder."""
+    inspection: Inspection | None = None
+
+    @property
+    def has_passed(self) -> bool:
+        return self.status in ("exact", "right", "ran")
 
     def __post_init__(self) -> None:
         if self.status == "exact" and self.mismatches:

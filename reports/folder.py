@@ -18,7 +18,7 @@ from zeroulp.simulator.float_mode import in_default_mode
 
 MAX_COPY_BYTES = 128 << 20
 _FILES = [*REPORT, *FAULTS, LIST_NAME, EARLIER_RESULTS]
-_FOLDERS = ["captures", "plots", "pytest", "repeat"]
+_FOLDERS = ["captures", "plots", "pytest", "repeat", "verify"]
 
 
 def claim(path: Path, marks: Marks) -> None:

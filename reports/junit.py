@@ -1,4 +1,4 @@
-"""Results as JUnit XML. Only an exact result passes: CI servers show a skip as green."""
+"""Results as JUnit XML. Whatever is no pass fails, since CI servers show a skip as green."""
 
 from collections.abc import Sequence
 from xml.etree import ElementTree
@@ -14,8 +14,9 @@ def render_junit(document: Document) -> str:
         case = ElementTree.SubElement(
             suite, "testcase", classname=f"zeroulp.{result.device}", name=printable(result.name)
         )
-        if result.status != "exact":
-            lines, tag = describe(result), "failure" if result.status == "differs" else "error"
+        if not result.has_passed:
+            is_failure = result.status in ("differs", "wrong", "broken")
+            lines, tag = describe(result), "failure" if is_failure else "error"
             ElementTree.SubElement(case, tag, type=result.status, message=lines[0]).text = "\n".join(lines)
         _add_notes(case, result.notes)
     _add_notes(suite, document.notes)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from zeroulp.conformance.results import Document
-from zeroulp.reports import plots, text
+from zeroulp.reports import inspections, plots, text
 from zeroulp.reports.templating import data_url, render
 
 
@@ -22,8 +22,8 @@ def render_page(document: Document, captures: Collection[str]) -> tuple[str, lis
         return data_url(drawn[key])
 
     suites = defaultdict(list)
-    for result in document.results:
+    for result in (x for x in document.results if not x.inspection):
         suite = "captures" if result.device == "capture" else result.name.partition("/")[0]
         suites[suite].append(result)
-    tools = {"text": text, "plots": plots, "picture": picture}
+    tools = {"text": text, "plots": plots, "inspections": inspections, "picture": picture}
     return render("report.html", document=document, suites=suites, captures=captures, **tools), pictures

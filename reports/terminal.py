@@ -46,7 +46,7 @@ def print_result(result: Result) -> None:
 
 def print_summary(document: Document) -> None:
     results = document.results
-    passed = all(result.status == "exact" for result in results)
+    passed = all(result.has_passed for result in results)
     _print((verdict(results), "bold green" if passed else "bold red"))
     for line in [*provenance(results), *map(printable, document.notes)]:
         _print(line)

@@ -13,6 +13,18 @@ if TYPE_CHECKING:  # every command starts with this module, and msgspec is slow 
     from zeroulp.conformance.results import Cause, Comparison, Difference, FaultResult, Result, Status
 
 _UNFINISHED: dict[Status, str] = {"stale": "stale", "not run": "not run", "error": "in error"}
+_HEADLINES: dict[Status, tuple[str, str]] = {
+    "broken": ("A kernel broke a rule", "stopped for a broken rule"),
+    "wrong": ("Wrong", "wrong"),
+    "differs": ("Bits differ", "with differing bits"),
+    **{status: ("Not a pass", words) for status, words in _UNFINISHED.items()},
+    "undecided": ("Cannot tell", "undecided"),
+    "ran": ("No rule was broken", "run with no reference"),
+    "right": ("Right", "right"),
+    "exact": ("Exact", "exact"),
+}
+"""Where kernels were inspected, the worst first: the start of the headline, and the words after a count."""
+_WITH_OUTPUTS = ("exact", "differs", "caught", "survived", "right", "wrong", "undecided", "broken", "ran")
 _SOURCES = {
     "gpu": "{cases} ran live on {card}.",
     "recorded": "{cases} replayed from recordings made on {card}; no kernel ran here for that.",
@@ -56,6 +68,9 @@ def with_params(name: str, params: Mapping[str, object]) -> str:
 def verdict(results: Sequence[Result]) -> str:
     statuses = Counter(result.status for result in results)
     elements, cases = sum(result.elements for result in results), count(len(results), "case")
+    if statuses.keys() - {"exact", "differs", *_UNFINISHED}:
+        found = [(lead, f"{statuses[x]} {words}") for x, (lead, words) in _HEADLINES.items() if statuses[x]]
+        return f"{found[0][0]}: of {cases}, {', '.join(words for _, words in found)}"
     if statuses["exact"] == len(results):
         return f"Exact: 0 differing bits in {count(elements, 'element')} of {cases}"
     rest = [f"{statuses[status]} {words}" for status, words in _UNFINISHED.items() if statuses[status]]
@@ -71,7 +86,7 @@ def verdict(results: Sequence[Result]) -> str:
 
 def provenance(results: Sequence[Result | FaultResult]) -> list[str]:
     """Where the compared outputs came from: a sentence for each kind of source and card."""
-    compared = [result for result in results if result.status in ("exact", "differs", "caught", "survived")]
+    compared = [result for result in results if result.status in _WITH_OUTPUTS]
     sources = Counter((result.device, _card(result.origin)) for result in compared)
     return [
         _SOURCES[device].format(cases=count(number, "case"), card=printable(card))
@@ -98,7 +113,10 @@ def _label(cause: Cause) -> str:
 
 def describe(result: Result, values: int | None = None) -> list[str]:
     """The lines that say what is wrong with a result, with at most so many of its differing values."""
-    lines = [result.message, *_findings(result)] if result.message else _mismatches(result, values)
+    if result.inspection:
+        lines = [*result.inspection.summary]
+    else:
+        lines = [result.message, *_findings(result)] if result.message else _mismatches(result, values)
     if result.command:
         lines.append(f"repeat: {result.command}")
     if result.capture:

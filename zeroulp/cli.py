@@ -13,6 +13,7 @@ import typer
 
 from zeroulp import __version__
 from zeroulp.commands.withdrawing import withdrawing
+from zeroulp.conformance.inspecting.settings import default_folder
 from zeroulp.reports.ownership import DRAWN, FAULTS, REPORT, TIMELINES
 
 app = typer.Typer(
@@ -166,7 +167,7 @@ def check(
     _dispatch("check", as_json, paths, out, reading, oracle)
 
 
-@app.command(context_settings={"allow_interspersed_args": False})
+@app.command(cls=withdrawing(REPORT, default_folder), context_settings={"allow_interspersed_args": False})
 def simulate(
     script: Annotated[
         Path, typer.Argument(help="A Python script. Put our options before it.", readable=False)
@@ -180,13 +181,18 @@ def simulate(
         ),
     ] = None,
     checks: Annotated[bool, typer.Option(help="Look for races and for unwritten memory.")] = True,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help=f"{_REPORT_HELP}  [default: zeroulp-report]")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Run a script's Triton and CUDA kernels on the CPU, with an H100's bits.
 
     PyTorch's own operations run as CPU code.
     """
-    _dispatch("simulate", as_json, script, arguments or [], seed, autotune or [], checks)
+    _dispatch(
+        "simulate", as_json, script, arguments or [], seed, autotune or [], checks, out or default_folder()
+    )
 
 
 @app.command()

@@ -1,18 +1,23 @@
 """Rounding error by source line: one run for each, with only that line's errors put back into the shadows."""
 
 from collections.abc import Iterator
+from typing import Protocol
 
 import ml_dtypes
 import numpy as np
 
 from zeroulp.conformance.verifying.comparison import Comparison
-from zeroulp.conformance.verifying.runs import Trial
+from zeroulp.conformance.verifying.runs import Run
 from zeroulp.conformance.verifying.verdict import LineError
 from zeroulp.simulator.formats import Array, find_format
 from zeroulp.simulator.ptx.shadows.findings import Rounding, Setting
 from zeroulp.simulator.ptx.shadows.planes import is_float
 
 _UNSEEN = 2.0**-40
+
+
+class Repeatable(Protocol):
+    def shadowed(self, setting: Setting) -> Run: ...
 
 
 def _is_the_outputs_own(rounding: Rounding, x: Comparison, part: Array) -> bool:
@@ -31,7 +36,7 @@ def _is_the_outputs_own(rounding: Rounding, x: Comparison, part: Array) -> bool:
 
 
 def _parts(
-    trial: Trial, outputs: list[Comparison], rounding: Rounding, finished: set[str]
+    trial: Repeatable, outputs: list[Comparison], rounding: Rounding, finished: set[str]
 ) -> Iterator[LineError]:
     """`finished` are the outputs whose own rounding has been met."""
     shadows = trial.shadowed(Setting(kept=rounding)).shadows
@@ -47,7 +52,7 @@ def _parts(
             yield LineError(*rounding.place, rounding.format, x.name, error, share, is_final)
 
 
-def by_line(trial: Trial, outputs: list[Comparison], roundings: list[Rounding]) -> list[LineError]:
+def by_line(trial: Repeatable, outputs: list[Comparison], roundings: list[Rounding]) -> list[LineError]:
     """The largest first, and last those that the outputs' own formats make unavoidable."""
     finished = set[str]()
     with np.errstate(all="ignore"):  # from the last back, so that the one which made an output is met first

@@ -10,9 +10,9 @@ from zeroulp.conformance.verifying import doubts
 from zeroulp.conformance.verifying.blame import by_line
 from zeroulp.conformance.verifying.comparison import Comparison
 from zeroulp.conformance.verifying.gpu_twin import Twin
-from zeroulp.conformance.verifying.place import place_of
+from zeroulp.conformance.verifying.place import marked_by_kind, place_of
 from zeroulp.conformance.verifying.runs import Expected, Run, Trial
-from zeroulp.conformance.verifying.verdict import Difference, Output, Status, Verdict
+from zeroulp.conformance.verifying.verdict import Blame, Difference, Output, Status, Verdict
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array
 from zeroulp.simulator.ptx.shadows.findings import Setting
@@ -36,7 +36,7 @@ def judge(trial: Trial, expected: Expected) -> tuple[Verdict, list[Comparison]]:
             advice = "look for a race that the checks miss, or else report this fault of the simulator"
             status, reasons = "undecided", (f"{trial.twin.differences[0]}; {advice}",)
         summaries = {x.name: _summary(x) for x in outputs}
-    blame = partial(by_line, trial, outputs, list(run.findings.roundings))
+    blame = Blame(list(run.findings.roundings), partial(by_line, trial, outputs))
     return Verdict(
         status, summaries, reasons, tuple(_remarks(plain, trial.twin)), tuple(plain.launches), blame
     ), outputs
@@ -99,11 +99,7 @@ def _summary(x: Comparison) -> Output:
             yield Difference(kind, count, place_of(marked), tuple(map(int, index)), *values)  # type: ignore[arg-type]
 
     is_number = ~(x.unwritten | x.not_finite)
-    differences = (
-        *difference("unwritten", x.unwritten),
-        *difference("not_finite", x.not_finite),
-        *difference("beyond_bound", x.beyond & is_number),
-    )
+    differences = tuple(found for pair in marked_by_kind(x).items() for found in difference(*pair))
     residual = x.relative(x.gap if is_number.all() else np.where(is_number, x.gap, 0))
     return Output(
         x.name,

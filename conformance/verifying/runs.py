@@ -155,11 +155,14 @@ class Trial:
         outputs = output_arrays("kernel", given) | {_input_label(x): after[x] for x in self._compared_inputs}
         return Run(outputs, session.launches)
 
-    def plain(self, instrument: Instrument | None = None) -> Run:
-        """By default with the checks for races and for memory that was never written."""
+    def plain(self, instrument: Instrument | None = None, mode: Any = None) -> Run:
+        """By default with the checks for races and for memory that was never written.
+
+        `mode` watches PyTorch's operations, and must poison new tensors too.
+        """
         __tracebackhide__ = True
-        mode, inputs = None, copied(self.inputs)
-        if self._has_torch:
+        inputs = copied(self.inputs)
+        if self._has_torch and not mode:
             from zeroulp.conformance.verifying.torch_kernel import Poisoning
 
             mode = Poisoning(PLAIN_POISON)

@@ -28,7 +28,7 @@ from zeroulp.simulator.ptx.shadows.instrument import Shadows
 from zeroulp.simulator.ptx.shadows.planes import is_float
 
 aten = torch.ops.aten
-_ALLOCATE = (
+ALLOCATE = (
     *(aten.empty, aten.empty_like, aten.empty_strided, aten.empty_permuted),
     *(aten.new_empty, aten.new_empty_strided),
 )
@@ -44,7 +44,7 @@ class Poisoning(Watcher):
 
     def run(self, operation: Operation) -> Any:
         result = operation()
-        if operation.packet in _ALLOCATE and result.is_cpu:
+        if operation.packet in ALLOCATE and result.is_cpu:
             ctypes.memset(
                 result.untyped_storage().data_ptr(), self._poison, result.untyped_storage().nbytes()
             )
@@ -121,7 +121,7 @@ class Following(Poisoning):
     def _followed(self, operation: Operation) -> Any:
         for x in operation.tensors:
             self._note_use(x)
-        is_exact = operation.packet in (*_ALLOCATE, *_GIVE_EXACT_VALUES)
+        is_exact = operation.packet in (*ALLOCATE, *_GIVE_EXACT_VALUES)
         result = super().run(operation) if is_exact else self._with_shadows(operation)
         for storage in (x.untyped_storage() for x in tensors_in(result)):
             if storage not in self._watched:

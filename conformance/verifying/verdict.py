@@ -4,10 +4,11 @@ import linecache
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from zeroulp.conformance.observe.simulated.session import Launch
 from zeroulp.simulator.ptx.places import Place
+from zeroulp.simulator.ptx.shadows.findings import Rounding
 
 Status = Literal["right", "wrong", "undecided"]
 _WORDS = {"right": "right", "wrong": "wrong", "undecided": "cannot tell"}
@@ -39,6 +40,43 @@ class LineError:
         return f"{self.error:.1e} of {self.output} ({max(self.share, 0):4.0%}) {kind}: {place}"
 
 
+class Blame(NamedTuple):
+    roundings: list[Rounding]
+    """In the order in which the kernel met them."""
+    measure: Callable[[list[Rounding]], list[LineError]]
+    """It runs the kernel once for each that it is given."""
+
+
+@dataclass(frozen=True)
+class Storer:
+    """What last wrote an element. The fields from `kernel` on are for a launch's thread."""
+
+    kind: Literal["thread", "atomic", "tma", "pytorch", "host", "nothing"]
+    """`host` is for code that cannot be watched, such as NumPy's."""
+    file: str | None = None
+    line: int | None = None
+    kernel: str | None = None
+    launch: int | None = None
+    """Its index in the verdict's `launches`."""
+    block: tuple[int, ...] | None = None
+    thread: tuple[int, ...] | None = None
+    warp: int | None = None
+    lane: int | None = None
+
+    def __str__(self) -> str:
+        if not self.file:
+            return {
+                "host": "stored by: the host's code, after a launch had stored it",
+                "nothing": "stored by: no launch, and no operation of PyTorch's",
+            }[self.kind]
+        place = Place(self.file, self.line or 0)
+        if self.kind == "pytorch":
+            return f"stored by: PyTorch, at {place}"
+        how = {"thread": "stored by", "atomic": "last updated by", "tma": "stored with TMA by"}[self.kind]
+        thread = f"thread {self.thread} of block {self.block} (warp {self.warp}, lane {self.lane})"
+        return f"{how}: {thread} of {self.kernel:.80}, at {place}"
+
+
 @dataclass(frozen=True)
 class Difference:
     """Some elements of an output that are off in one way, and the worst of them."""
@@ -50,6 +88,8 @@ class Difference:
     got: float
     shadow: float
     reference: float
+    stored_by: Storer | None = None
+    """That of the worst."""
 
 
 @dataclass(frozen=True)
@@ -79,6 +119,8 @@ class Output:
                 yield f"  {count} beyond the bound"
                 unrounded = f"unrounded {x.shadow:.12g}, and the reference {x.reference:.12g}"
                 yield f"  worst: {at} is {x.got:.6g}, {unrounded}"
+            if x.stored_by:
+                yield f"  {x.stored_by}"
             yield f"  place: {x.place}"
 
 
@@ -92,7 +134,7 @@ class Verdict:
     """Why it cannot tell."""
     remarks: tuple[str, ...]
     launches: tuple[Launch, ...]
-    _blame: Callable[[], list[LineError]] = field(repr=False, compare=False)
+    blame: Blame = field(repr=False, compare=False)
 
     @property
     def residual(self) -> float:
@@ -109,7 +151,7 @@ class Verdict:
     @cached_property
     def rounding(self) -> list[LineError]:
         """By source line. The kernel runs once more for each, when this is first read."""
-        return self._blame()
+        return self.blame.measure(self.blame.roundings)
 
     def summary(self) -> str:
         """All that is known without further runs."""

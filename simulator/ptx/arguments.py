@@ -2,8 +2,8 @@
 
 import ctypes
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TypeAlias
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -14,6 +14,15 @@ from zeroulp.simulator.ptx.state import MAX_SEGMENTS, TAG_SHIFT, TensorMap
 from zeroulp.simulator.ptx.variables import PARAMETERS, Places, Region, aligned_zeros
 
 _SWIZZLES = (0, 32, 64, 128)
+
+
+class Elements(NamedTuple):
+    dtype: str
+    """NumPy's name, which is PyTorch's too."""
+    size: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    """In bytes."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +37,8 @@ class Buffer:
     is_writable: bool = True
     is_opaque: bool = False
     """It holds tensor maps, whose bytes on a GPU are others."""
+    elements: Elements | None = field(default=None, compare=False)
+    """Of the tensor that it points to. Only reports need them."""
 
     @classmethod
     def strided(
@@ -38,17 +49,21 @@ class Buffer:
         shape: Sequence[int],
         strides: Sequence[int],
         is_writable: bool = True,
+        dtype: str = "",
     ) -> "Buffer":
         """Of a tensor, with its strides in bytes: from its lowest element to its highest."""
         if 0 in shape:
             return cls(name, address, address, address, is_writable)
         reaches = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
         low, high = sum(min(x, 0) for x in reaches), sum(max(x, 0) for x in reaches)
-        return cls(name, address, address + low, address + high + item_size, is_writable)
+        elements = Elements(dtype, item_size, tuple(shape), tuple(strides))
+        return cls(name, address, address + low, address + high + item_size, is_writable, elements=elements)
 
     @classmethod
     def of_array(cls, name: str, x: Array) -> "Buffer":
-        return cls.strided(name, x.ctypes.data, x.itemsize, x.shape, x.strides, x.flags.writeable)
+        return cls.strided(
+            name, x.ctypes.data, x.itemsize, x.shape, x.strides, x.flags.writeable, x.dtype.name
+        )
 
 
 @dataclass(frozen=True)

@@ -135,6 +135,8 @@ class Function:
 class Module:
     target: str = ""
     files: dict[int, str] = field(default_factory=dict)
+    texts: dict[str, str] = field(default_factory=dict)
+    """Of those files that were compiled from memory."""
     variables: list[Variable] = field(default_factory=list)
     functions: dict[str, Function] = field(default_factory=dict)
 

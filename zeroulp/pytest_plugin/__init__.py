@@ -19,8 +19,10 @@ import pytest
 from zeroulp.pytest_plugin import gpus
 from zeroulp.pytest_plugin.findings import FIXTURES, Findings, attach, note, withdraw_report
 from zeroulp.pytest_plugin.stand_in import replace_cupy
+from zeroulp.pytest_plugin.verify_calls import VerifyCalls
 
 _IS_SUPPORTED = hasattr(pytest, "StashKey")  # from pytest 7 on
+_VERIFY_CALLS = "zeroulp-verify-calls"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -74,6 +76,8 @@ def pytest_configure(config: pytest.Config) -> None:
         replace_cupy(config)  # for a conftest.py that names the plugin
     if config.getoption("zeroulp_record"):
         _start_tracing(config)  # for a conftest.py that names the plugin, and so loads it late
+    if _IS_SUPPORTED:
+        config.pluginmanager.register(VerifyCalls(config), _VERIFY_CALLS)
     if _IS_SUPPORTED and not hasattr(config, "workerinput"):
         config.pluginmanager.register(Findings(config))
 
@@ -201,5 +205,8 @@ def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) ->
     mismatch: Any = getattr(sys.modules.get("zeroulp.api"), "MismatchError", ())
     if isinstance(error, mismatch) and error._found:  # from assert_exact
         note(item, *error._found)
+    calls: Any = item.config.pluginmanager.get_plugin(_VERIFY_CALLS)
+    if report.failed and error is not None:
+        calls.note_failures(item, error)
     if call.when != "setup" or not report.passed:
         attach(item, report)

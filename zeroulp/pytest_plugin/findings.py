@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 # pytest 6, which loads this too, has no StashKey.
 _NOTED = cast("pytest.StashKey[list[tuple[Result, Any]]]", object())
+VERIFIES = cast("pytest.StashKey[bool]", object())
+"""The test has called `verify`."""
 FIXTURES = {"zeroulp_check", "zeroulp_case", "zeroulp_result"}
 _COMPARED = ("exact", "differs")
 _LABELS = {"recorded": "replayed", "simulated": "simulated"}
@@ -29,8 +31,8 @@ def note(item: pytest.Item, result: Result, capture: Any = None) -> None:
 def attach(item: pytest.Item, report: pytest.TestReport) -> None:
     """Move what was noted onto the report, as plain text."""
     noted = item.stash.get(_NOTED, [])
-    is_ours = FIXTURES.intersection(getattr(item, "fixturenames", ()))
-    if report.failed and is_ours and all(result.status == "exact" for result, _ in noted):
+    is_ours = VERIFIES in item.stash or FIXTURES.intersection(getattr(item, "fixturenames", ()))
+    if report.failed and is_ours and all(result.has_passed for result, _ in noted):
         report.zeroulp_uncompared = True  # type: ignore[attr-defined]
     if noted:
         del item.stash[_NOTED]
@@ -39,7 +41,7 @@ def attach(item: pytest.Item, report: pytest.TestReport) -> None:
         report.zeroulp = [packed(item, *pair, report.failed) for pair in noted]  # type: ignore[attr-defined]
 
 
-def _report_path(config: pytest.Config, options: Namespace) -> Path:
+def report_path(config: pytest.Config, options: Namespace) -> Path:
     chosen: Path | None = options.zeroulp_report
     return config.invocation_params.dir / (chosen or config.rootpath / "zeroulp-report/pytest")
 
@@ -51,7 +53,7 @@ def _runs_no_tests(options: Namespace) -> bool:
 
 def withdraw_report(config: pytest.Config, options: Namespace) -> None:
     """Take down the last run's verdict, so that it cannot pass for this one's."""
-    if not _runs_no_tests(options) and (path := _report_path(config, options)).is_dir():
+    if not _runs_no_tests(options) and (path := report_path(config, options)).is_dir():
         from zeroulp.reports.ownership import withdraw
 
         withdraw(path)
@@ -61,7 +63,7 @@ class Findings:
     def __init__(self, config: pytest.Config) -> None:
         withdraw_report(config, config.option)
         self._is_wanted = bool(config.option.zeroulp_report) and not _runs_no_tests(config.option)
-        self._path = _report_path(config, config.option)
+        self._path = report_path(config, config.option)
         self._finished = 0
         self._uncompared: list[str] = []
         """Test files that did not load, and tests of kernels that failed without a result."""
@@ -87,7 +89,7 @@ class Findings:
             result = unpacked(text)
             if capture and (folder := self._open()):
                 result = folder.keep_packed(result, base64.b64decode(capture))
-            (self._results if report.failed or result.status == "exact" else self._expected).append(result)
+            (self._results if report.failed or result.has_passed else self._expected).append(result)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_report_teststatus(self, report: pytest.TestReport) -> Any:
@@ -117,7 +119,7 @@ class Findings:
             return
         from zeroulp.reports.ownership import EARLIER_RESULTS
 
-        failed = any(result.status != "exact" for result in self._results)
+        failed = not all(result.has_passed for result in self._results)
         earlier = os.path.exists(self._path / EARLIER_RESULTS)
         if (failed or earlier or self._is_wanted) and (folder := self._open()):
             self._ending = [folder.finish(self._results, self._why_unfinished(session, exitstatus))]
@@ -131,7 +133,7 @@ class Findings:
         return "pytest did not run all its tests; see its log"
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        results = [result for result in self._results + self._expected if result.device != "capture"]
+        results = [x for x in self._results + self._expected if x.device != "capture" and not x.inspection]
         lines = []
         if results:
             from zeroulp.reports.text import provenance

@@ -18,10 +18,12 @@ from zeroulp.simulator.errors import InputError
 def packed(item: pytest.Item, result: Result, capture: Capture | None, failed: bool) -> list[str]:
     """The result under its test's name, as JSON, and a failure's capture in base 64."""
     result, content = replace(result, name=item.nodeid), b""
-    if result.status != "exact":
+    if not result.has_passed:
         file = os.path.relpath(item.path, item.config.invocation_params.dir)
         test = f"{file}::{item.nodeid.partition('::')[2]}"
-        flags = ["--zeroulp-device=simulated"] if result.device == "simulated" else []
+        flags = (
+            ["--zeroulp-device=simulated"] if result.device == "simulated" and not result.inspection else []
+        )
         result = replace(result, command=shell_command("pytest", test, *flags))
     if failed and capture and result.mismatches:
         try:
@@ -53,5 +55,5 @@ class Folder(ReportFolder):
         in_order = sorted(results, key=lambda result: result.name)
         try:
             return f"report: {printable(self.write(Document(results=in_order), unfinished))}"
-        except InputError as error:
-            return f"no report: {error}"
+        except Exception as error:  # the tests' verdicts still stand
+            return f"no report: {printable(error)}"

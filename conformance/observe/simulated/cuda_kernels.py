@@ -118,6 +118,7 @@ class CudaModule:
         module = load_module(compiled.ptx, compiled.cubin or None)
         files = module.syntax.files  # NVRTC has given text the path of a file in the working folder
         files |= {number: code.file for number, path in files.items() if path == os.path.abspath(code.file)}
+        module.syntax.texts[code.file] = code.text
         return module
 
     @in_default_mode

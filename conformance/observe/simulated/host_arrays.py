@@ -51,8 +51,9 @@ def buffer_of(name: str, tensor: Any) -> Buffer:
             f"{name} is on {tensor.device}, but a simulated kernel takes CPU tensors; "
             f"make it inside the block, or pass {name}.cpu()"
         )
-    size = tensor.element_size()
-    buffer = Buffer.strided(name, tensor.data_ptr(), size, tensor.shape, [x * size for x in tensor.stride()])
+    size, dtype = tensor.element_size(), str(tensor.dtype).removeprefix("torch.")
+    strides = [x * size for x in tensor.stride()]
+    buffer = Buffer.strided(name, tensor.data_ptr(), size, tensor.shape, strides, dtype=dtype)
     if buffer.end > buffer.start:
         storage = tensor.untyped_storage()
         if not buffer.address or buffer.end > storage.data_ptr() + storage.nbytes():

@@ -77,6 +77,8 @@ class Session:
     """Whether races and unwritten memory are looked for."""
     twin: Callable[[Call, list[str]], AbstractContextManager[None]] | None = field(default=None, repr=False)
     """It is entered round each launch, to repeat it elsewhere, and gets the launch's remarks."""
+    preview: Callable[[Call], None] | None = field(default=None, repr=False)
+    """It is called before each launch, and leaves memory as it found it."""
     checker: Checks = field(default_factory=Checks, init=False, repr=False)
     _warned: set[tuple[str, tuple[str, ...]]] = field(default_factory=set, init=False, repr=False)
 
@@ -111,10 +113,12 @@ class Session:
         """Run a kernel as `Kernel.launch` does. `configuration` only goes into the record."""
         __tracebackhide__ = True
         self._warn(kernel.name, kernel.doubts)
+        call = Call(kernel, grid, block, arguments, shared_bytes, cluster, reachable)
+        if self.preview:
+            self.preview(call)
         started, failure, broken_rule = time.perf_counter(), None, None
         remarks: list[str] = []
         doubts_of_values: set[str] = set()
-        call = Call(kernel, grid, block, arguments, shared_bytes, cluster, reachable)
         twin = self.twin(call, remarks) if self.twin else nullcontext()
         try:
             with watched_launch(), twin, progress(kernel.name) as show:

@@ -1,0 +1,1 @@
+"""What a report shows of a simulated kernel: its lines with their costs, and who stored its outputs."""

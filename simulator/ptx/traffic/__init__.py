@@ -1,0 +1,1 @@
+"""A kernel's traffic: each instruction's wavefronts and sectors, and the thread that stored each byte."""
