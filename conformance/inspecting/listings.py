@@ -43,7 +43,8 @@ def listings(traffic: Traffic, roundings: Roundings, named_in: str) -> Iterator[
                 shown = _opcodes(accesses, file, roundings)
             places = {Place(file, number): text for number, text in shown.items()}
             lines = [line(x, text, counts.get(x), x in counts) for x, text in places.items()]
-            yield Listing(accesses.kernel, short(file), accesses.launches, lines)
+            if lines:
+                yield Listing(accesses.kernel, short(file), accesses.launches, lines)
     for file, numbers in _by_file(sorted(rest)).items():
         lines = [line(Place(file, n), "".join(_read(file)[n - 1 : n]), None, True) for n in numbers]
         yield Listing("PyTorch's operations", short(file), 0, lines)

@@ -60,6 +60,7 @@ class VerifyCall:
             }
         except Exception as error:
             counted.failure = in_words(error)
+        counted.traffic.ledger.forget()
         return counted
 
     def _marks(self, x: Comparison) -> Array | None:

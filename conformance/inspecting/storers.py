@@ -19,6 +19,7 @@ MOST_TENSORS = 4
 """Of one case, that are drawn."""
 _ROWS, _RUNS, _COLUMNS = 16, 96, 4096
 """The most that a window has."""
+_CHUNK_ELEMENTS = 1 << 18
 _RUNS_BEFORE = 4
 """So few lie left of the worst element that a narrow screen shows it."""
 
@@ -56,11 +57,12 @@ def stored_tensor(
     name: str, x: Array, marks: Array | None, traffic: Traffic, wrong: Array, worst: Sequence[int] | None
 ) -> StoredTensor:
     """The window lies round the worst element, or else round the first that a thread stored."""
-    (grid := MapGrid(x)).add(np.flatnonzero(wrong))
-    window = None
+    grid, window, flags = MapGrid(x), None, wrong.ravel()
+    for start in range(0, x.size, _CHUNK_ELEMENTS):
+        grid.add(start + np.flatnonzero(flags[start : start + _CHUNK_ELEMENTS]))
     if marks is not None and x.size:
         at = int(np.ravel_multi_index(tuple(worst), wrong.shape) if worst else np.argmax(marks != 0))
-        window = _window(matrix_shape(x), marks.ravel(), wrong.ravel(), at, worst is not None, traffic)
+        window = _window(matrix_shape(x), marks.ravel(), flags, at, worst is not None, traffic)
     return StoredTensor(name, x.dtype.name, [*x.shape], grid.map(), window)
 
 

@@ -271,3 +271,12 @@ def test_a_failure_that_a_test_expects_leaves_no_files(alone, monkeypatch):
     assert not alone.parent.exists()
     assert pytest.main([*options, "wrong"]) == 1
     assert [x.name for x in alone.parent.iterdir()] == ["pytest"]
+
+
+def test_a_damaged_picture_is_refused(alone, cli):
+    failure()
+    stored = json.loads((file := alone / "results.json").read_text())
+    stored["results"][0]["inspection"]["tensors"][0]["window"]["owners"].pop()
+    file.write_text(json.dumps(stored))
+    done = cli("report", alone)
+    assert (done.code, "the runs do not fit the owners" in done.err) == (2, True)
