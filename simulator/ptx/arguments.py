@@ -132,6 +132,11 @@ class Memory:
         self._add(given)
         for buffer in reachable:
             self._add([buffer])
+        self.grid_barrier = 0
+        if places.has_grid_barrier:
+            self._counters = aligned_zeros(8)
+            self._add([Buffer.of_array("the grid's barrier", self._counters)])
+            self.grid_barrier = self.regions[-1].start
         if len(self.regions) > MAX_SEGMENTS:
             raise InputError(f"a kernel can reach at most {MAX_SEGMENTS:,} tensors and variables")
         for parameter, argument in zip(places.parameters, arguments, strict=True):

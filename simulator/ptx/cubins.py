@@ -2,11 +2,13 @@
 
 import re
 import struct
+from contextlib import suppress
 from dataclasses import dataclass
 
 from zeroulp.simulator.errors import InputError
 
 _VERSION = re.compile(rb"Cuda compilation tools, release [\d.]+, V([\d.]+)")
+_SIZED_ATTRIBUTE, _REGISTER_COUNT, _SYMBOL_BYTES = 4, 0x2F, 24
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,21 @@ class Cubin:
 
     def code(self, kernel: str) -> bytes | None:
         return self.sections.get(f".text.{kernel}")
+
+    @property
+    def registers(self) -> dict[str, int]:
+        """How many a thread of each kernel has."""
+        info, symbols, names = (self.sections.get(x, b"") for x in (".nv.info", ".symtab", ".strtab"))
+        counts, offset = {}, 0
+        with suppress(struct.error):
+            while offset < len(info):
+                form, attribute, size = struct.unpack_from("<BBH", info, offset)
+                if attribute == _REGISTER_COUNT:
+                    symbol, count = struct.unpack_from("<II", info, offset + 4)
+                    (name,) = struct.unpack_from("<I", symbols, symbol * _SYMBOL_BYTES)
+                    counts[names[name:].partition(b"\0")[0].decode(errors="replace")] = count
+                offset += 4 + (size if form == _SIZED_ATTRIBUTE else 0)
+        return counts
 
     def has_lines_of(self, ptx: str) -> bool:
         """Whether its line table counts in this very text. Its copy of the text has some lines blanked."""

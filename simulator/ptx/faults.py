@@ -20,6 +20,11 @@ class Rule(Enum):
         "accesses {size} bytes at byte {shared} of shared memory, which has {shared_size}",
     )
     RANK = "out_of_bounds", "accesses the shared memory of block {address}, but the cluster has {size}"
+    EXITED_BLOCK = (
+        "out_of_bounds",
+        "accesses the shared memory of the block of rank {address}, which has exited "
+        "(end the kernel with a cluster barrier)",
+    )
     LOCAL = "out_of_bounds", "accesses {size} bytes at byte {address} of its local memory, past its end"
     MISALIGNED = (
         "misaligned",

@@ -35,6 +35,8 @@ class Kernel:
     cubin: bytes = field(default=b"", repr=False)
     symbol: str = ""
     """Its name in the cubin."""
+    registers: int = 0
+    """Of a thread, if the cubin says."""
     watched: dict[Rules, Program] = field(default_factory=dict, compare=False, repr=False)
 
     @property
@@ -68,9 +70,8 @@ class Kernel:
                 f"{self.name:.80} takes {len(self.parameters)} arguments, but got {len(arguments)}"
             )
         cluster = cluster or self.program.linked.entry.attributes.get("reqnctapercluster", ())
-        geometry = Geometry(
-            _three("grid", grid), _three("block", block), _three("cluster", cluster), shared_bytes
-        )
+        sizes = _three("grid", grid), _three("block", block), _three("cluster", cluster)
+        geometry = Geometry(*sizes, shared_bytes, self.registers)
         geometry.check(self.program)
         program = self._watched_by(instrument.rules) if instrument else self.program
         machine = Machine(program, geometry, Memory(self.program.places, arguments, reachable), seed)
@@ -103,7 +104,7 @@ class Module:
 
     def __init__(self, text: str, listing: Callable[[str], Disassembly] | None) -> None:
         self.syntax, self._listing = parse(text), listing
-        self.assembler, self.cubin = "", b""
+        self.assembler, self.cubin, self.registers = "", b"", dict[str, int]()
         target = self.syntax.target
         self._arch = find_architecture(target) or ""
         if self._arch not in ("ampere", "ada", _MEASURED):
@@ -126,5 +127,6 @@ class Module:
                 self.assembler,
                 self.cubin,
                 name,
+                self.registers.get(name, 0),
             )
         return self._kernels[name]

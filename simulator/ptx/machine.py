@@ -17,7 +17,15 @@ from zeroulp.simulator.ptx.variables import aligned_zeros
 Sizes = tuple[int, int, int]
 MAX_SHARED_BYTES = 232_448
 _MAX_THREADS, _MAX_BLOCK, _MAX_GRID, _MAX_CLUSTER = 1024, (1024, 1024, 64), (2**31 - 1, 65535, 65535), 16
-_RESIDENT_THREADS, _RESIDENT_BLOCKS = 2048, 32
+_RESIDENT_WARPS, _RESIDENT_BLOCKS = 64, 32
+_QUARTERS, _LANE_REGISTERS, _REGISTER_STEP = 4, 512, 8
+"""Each quarter of a multiprocessor has so many registers for a lane, and gives them out in such steps."""
+
+
+def resident_warps(registers: int) -> int:
+    """The most that a multiprocessor holds, if a thread has so many registers."""
+    each = max(registers + -registers % _REGISTER_STEP, _REGISTER_STEP)
+    return min(_QUARTERS * (_LANE_REGISTERS // each), _RESIDENT_WARPS)
 
 
 @dataclass(frozen=True)
@@ -28,6 +36,8 @@ class Geometry:
     cluster: Sizes
     shared_bytes: int
     """The dynamic part."""
+    registers: int
+    """Of a thread, or 0 if that is unknown."""
 
     @property
     def clusters(self) -> int:
@@ -42,6 +52,12 @@ class Geometry:
         most = min(prod(entry.attributes.get("maxntid", [_MAX_THREADS])), _MAX_THREADS)
         if threads > most:
             raise InputError(f"a block has {threads} threads, but {entry.name:.80} takes at most {most}")
+        if threads > (most := LANES * resident_warps(self.registers)):
+            raise InputError(
+                f"a block has {threads} threads, but {entry.name:.80} needs {self.registers} registers "
+                f"for each, so an H100 holds only {most}; "
+                f"use fewer threads, or __launch_bounds__({threads})"
+            )
         if (needed := entry.attributes.get("reqntid")) and (*needed, 1, 1)[:3] != self.block:
             raise InputError(f"the block is {self.block}, but {entry.name:.80} needs {needed}")
         if not 0 < prod(self.cluster) <= _MAX_CLUSTER or any(
@@ -51,17 +67,21 @@ class Geometry:
                 f"the cluster is {self.cluster}, but must divide the grid {self.grid}, "
                 f"with at most {_MAX_CLUSTER} blocks"
             )
-        if not 0 <= self.shared_bytes <= MAX_SHARED_BYTES - (static := program.places.static_shared_bytes):
+        if self.shared_bytes < 0:
+            raise InputError(
+                f"the dynamic shared memory is {self.shared_bytes:,} bytes, but must be 0 or more"
+            )
+        if self.shared_bytes > MAX_SHARED_BYTES - (static := program.places.static_shared_bytes):
             raise InputError(
                 f"a block has {static:,} static and {self.shared_bytes:,} dynamic bytes of shared memory, "
                 f"but an H100 gives it at most {MAX_SHARED_BYTES:,}"
             )
 
     def most_resident(self, program: Program) -> int:
-        """At least as many clusters as an H100 holds at once. Registers may make it fewer there."""
+        """At least as many clusters as an H100 holds at once."""
         shared = SHARED_START + program.places.static_shared_bytes + self.shared_bytes
         each = min(
-            _RESIDENT_THREADS // prod(self.block),
+            resident_warps(self.registers) // -(-prod(self.block) // LANES),
             (MAX_SHARED_BYTES + SHARED_START) // shared,
             _RESIDENT_BLOCKS,
         )
@@ -84,6 +104,7 @@ class Machine:
             segment.start, segment.end = region.start, region.start + region.size
             segment.host, segment.is_writable = region.host, region.is_writable
         launch.grid[:], launch.block[:], launch.cluster[:] = geometry.grid, geometry.block, geometry.cluster
+        launch.grid_barrier = memory.grid_barrier
         launch.threads, launch.blocks = prod(geometry.block), prod(geometry.cluster)
         launch.warps, launch.cluster_count = -(-launch.threads // LANES), geometry.clusters
         places, launch.dynamic_shared_bytes = program.places, geometry.shared_bytes

@@ -61,7 +61,10 @@ def block_of(warp: Warp, lane: Value, address: Value) -> Block:
     rank = (address & 0xFFFFFFFF) >> RANK_SHIFT
     with when(rank > warp.launch.blocks):
         fail(warp, Rule.RANK, lane, rank - 1, warp.launch.blocks)
-    return warp.cluster.blocks[select(rank == 0, warp.block.rank, rank - 1)]
+    block = warp.cluster.blocks[select(rank == 0, warp.block.rank, rank - 1)]
+    with when((block.live_warps == 0) & (block.rank != warp.block.rank)):
+        fail(warp, Rule.EXITED_BLOCK, lane, block.rank)
+    return block
 
 
 @Routine

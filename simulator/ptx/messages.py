@@ -17,6 +17,7 @@ from zeroulp.simulator.ptx.state import SHARED_START, TAG_SHIFT, Block, Cluster,
 from zeroulp.simulator.ptx.syntax import PtxError
 
 _MOST_PLACES, _MOST_TEXT, _MOST_PRINTED = 4, 4096, 1 << 20
+_EXCHANGES = ("shfl", "vote", "match", "redux")
 _CONVERSION = re.compile(r"%([-+ #0]*\d{0,3}(?:\.\d{0,3})?)(hh|h|ll|l|z)?([diuoxXcspfFeEgGaA%])")
 
 
@@ -64,6 +65,11 @@ def _text(warp: Any, lane: int, address: int) -> str:
 
 def error_of(machine: Machine, halt: Halt) -> Exception:
     name = f"{machine.program.linked.entry.name:.80}"
+    if halt.outcome >= 0 and (pcs := _split_exchange(machine, halt)):
+        return PtxError(
+            f"{name} cannot be simulated: lanes of a warp would have to meet in two branches, at "
+            f"{_place(machine, pcs[0])} and at {_place(machine, pcs[1])}; move that out of the branches"
+        )
     if halt.outcome >= 0:
         return KernelError(
             "deadlock", "\n".join([f"{name}: no thread can go on, and these wait:", *_waits(machine, halt)])
@@ -84,6 +90,19 @@ def error_of(machine: Machine, halt: Halt) -> Exception:
         if rule.kind
         else PtxError(f"{name} cannot be simulated: {text}")
     )
+
+
+def _split_exchange(machine: Machine, halt: Halt) -> list[int]:
+    """Like shuffles or votes at which lanes of one warp wait apart. A GPU may pair those, and go on."""
+    for warp in (warp for cluster in halt.clusters for warp in machine.warps(cluster)):
+        by_opcode: dict[str, list[int]] = defaultdict(list)
+        for pc in sorted({warp.pcs[lane] for lane in range(LANES) if (warp.live & warp.parked) >> lane & 1}):
+            if (statement := machine.program.statements[pc]).parts[0] in _EXCHANGES:
+                by_opcode[statement.opcode].append(pc)
+        for pcs in by_opcode.values():
+            if len(pcs) > 1:
+                return pcs
+    return []
 
 
 def _waits(machine: Machine, halt: Halt) -> Iterator[str]:

@@ -8,6 +8,8 @@ from zeroulp.simulator.ptx.state import SHARED_START, Warp
 
 MULTIPROCESSORS = 132
 """An H100 SXM's."""
+GRID_BARRIER = "%envreg1", "%envreg2"
+"""The halves of the address that `grid.sync()` works on."""
 _AXES = "xyz"
 
 
@@ -57,6 +59,8 @@ _OTHERS: dict[str, Callable[[Warp], Value]] = {
     "is_explicit_cluster": lambda warp: warp.launch.blocks > 1,
     "dynamic_smem_size": lambda warp: warp.launch.dynamic_shared_bytes,
     "total_smem_size": lambda warp: warp.launch.shared_end - SHARED_START,
+    "envreg1": lambda warp: warp.launch.grid_barrier >> 32,
+    "envreg2": lambda warp: warp.launch.grid_barrier,
     **dict.fromkeys(("clock", "clock64", "globaltimer", "globaltimer_lo"), _clock),
     **dict.fromkeys(("clock_hi", "globaltimer_hi"), lambda warp: _clock(warp) >> 32),
 }

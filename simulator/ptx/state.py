@@ -68,6 +68,8 @@ class Launch(Record):
     """Of a warp. Its local memory follows them."""
     local_bytes = Field()
     """Of a thread."""
+    grid_barrier = Field()
+    """The kernel's address of what a driver gives a cooperative launch."""
     seed = Field()
     print_hook = Field()
     extra = Field()

@@ -32,6 +32,7 @@ def load_module(ptx: str, cubin: bytes | None = None) -> Module:
     target = module.syntax.target
     code = _MachineCode(ptx, target, assemble(ptx, target) if cubin is None else Cubin.read(cubin))
     module.assembler, module.cubin = code.cubin.assembler, code.cubin.image
+    module.registers = code.cubin.registers
     return module
 
 

@@ -8,8 +8,9 @@ import numpy as np
 from zeroulp.simulator.formats import Array
 from zeroulp.simulator.ptx.linking import Linked
 from zeroulp.simulator.ptx.operands import FormError
+from zeroulp.simulator.ptx.special_registers import GRID_BARRIER
 from zeroulp.simulator.ptx.state import LOCAL_WINDOW, MAX_SEGMENTS, SHARED_START, SHARED_WINDOW, TAG_SHIFT
-from zeroulp.simulator.ptx.syntax import Immediate, Module, PtxError, Symbol, Variable, leaves
+from zeroulp.simulator.ptx.syntax import Immediate, Module, PtxError, Special, Symbol, Variable, leaves
 
 PARAMETERS = 1
 """The segment of a launch's parameters. Those of the module's variables follow, and then the tensors'."""
@@ -91,13 +92,9 @@ class Places:
         self.memory, entry = memory, linked.entry
         self.parameters = [x for x in entry.parameters if isinstance(x, Variable)]
         self.parameter_offsets, self.parameter_bytes = _laid_out(self.parameters)
-        used = {
-            x.name
-            for s in linked.statements
-            for operand in s.operands
-            for x in leaves(operand)
-            if isinstance(x, Symbol)
-        }
+        operands = [x for s in linked.statements for operand in s.operands for x in leaves(operand)]
+        used = {x.name for x in operands if isinstance(x, Symbol)}
+        self.has_grid_barrier = any(isinstance(x, Special) and x.name in GRID_BARRIER for x in operands)
         variables = [x for x in (*linked.module.variables, *linked.variables.values()) if x.name in used]
         shared = [x for x in variables if x.space == "shared"]
         self._shared, end = _laid_out((x for x in shared if x.size), SHARED_START)

@@ -51,6 +51,8 @@ def buffer_of(name: str, tensor: Any) -> Buffer:
             f"{name} is on {tensor.device}, but a simulated kernel takes CPU tensors; "
             f"make it inside the block, or pass {name}.cpu()"
         )
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise InputError(f"{name} is sparse or nested; pass the plain tensors that hold its elements")
     size, dtype = tensor.element_size(), str(tensor.dtype).removeprefix("torch.")
     strides = [x * size for x in tensor.stride()]
     buffer = Buffer.strided(name, tensor.data_ptr(), size, tensor.shape, strides, dtype=dtype)

@@ -34,6 +34,7 @@ from zeroulp.simulator.errors import InputError, ToolUnavailable
 from zeroulp.simulator.float_mode import in_default_mode
 from zeroulp.simulator.ptx.arguments import Argument, Buffer
 from zeroulp.simulator.ptx.kernels import Kernel
+from zeroulp.simulator.ptx.machine import resident_warps
 from zeroulp.simulator.ptx.toolchain import load_module
 from zeroulp.simulator.ptx.variables import aligned_zeros
 
@@ -190,10 +191,10 @@ def _init_handles(compiled: Any) -> None:
     shared, threads = compiled.metadata.shared, compiled.metadata.num_warps * H100.warp_size
     if shared > H100.shared_memory_per_block_optin:
         raise OutOfResources(shared, H100.shared_memory_per_block_optin, "shared memory")
-    if threads > H100.max_threads_per_block:
-        raise OutOfResources(threads, H100.max_threads_per_block, "threads")
     compiled.n_regs, compiled.n_spills = _registers_and_spills(compiled.kernel)
-    compiled.n_max_threads = H100.max_threads_per_block
+    compiled.n_max_threads = min(H100.max_threads_per_block, H100.warp_size * resident_warps(compiled.n_regs))
+    if threads > compiled.n_max_threads:
+        raise OutOfResources(threads, compiled.n_max_threads, "threads")
 
 
 def _patches() -> Iterator[AbstractContextManager[Any]]:

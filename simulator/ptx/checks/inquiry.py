@@ -139,10 +139,8 @@ class _Inquiry:
             return None
         source = self._first.tensors.get(finding.plane)
         junk = source and source.allocation and source.allocation.junk
-        state = "which holds junk" if junk else "which nothing has written"
-        deed = f"reads {words.byte(finding.plane, finding.offset)}, {state}"
         lines = [
-            f"{words.kernel}: {words.does(finding.reader, deed)}",
+            words.unwritten_read(finding, bool(junk)),
             f"What was read {self._reach(narrowed, finding)}",
             *([f"The junk is from {junk.story}"] if junk else []),
         ]

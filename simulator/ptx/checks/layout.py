@@ -35,7 +35,7 @@ from zeroulp.simulator.ptx.machine import Machine
 from zeroulp.simulator.ptx.state import BARRIERS, Block, Cluster
 from zeroulp.simulator.ptx.variables import PARAMETERS
 
-LOCAL = -32
+LOCAL, ABSENT_LANE = -32, -33
 """The number of a local plane. Those of shared memory count down from -1, by rank."""
 TENSOR_SLOTS, _SHARED_SLOTS = 1 + 4, 1 + 16
 _NO_RESERVE = 0x4000 if sys.platform == "linux" else 0

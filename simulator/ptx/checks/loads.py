@@ -143,10 +143,10 @@ def _spans_gpu(form: Form, *orders: str) -> bool:
     return bool({*form.modifiers} & {*orders}) and not {*form.modifiers} & {"cta", "cluster"}
 
 
-def load_rule(peeks: bool, form: Form, execute: Execute) -> None:
-    """A plain load `peeks` if an atomic then checks what it read."""
+def load_rule(as_strong: bool | None, form: Form, execute: Execute) -> None:
+    """A plain load serves `as_strong` if an atomic then checks what it read. None leaves it as written."""
     space, size, warp = form.space(), form.type(TYPES).size * vector_length(form), form.warp
-    is_strong, address = _is_strong(form, space), form.operands()[1]
+    is_strong, address = _is_strong(form, space) and as_strong is not False, form.operands()[1]
     if space in ("generic", "global") and not is_strong:
         warp.addresses.lanes = address.address()
         with when(_only_reads_input(warp, form.mask)):
@@ -159,15 +159,16 @@ def load_rule(peeks: bool, form: Form, execute: Execute) -> None:
         of_cluster(warp).access.skips_l1 = 1
     if _spans_gpu(form, "acquire"):
         fence(warp, 0, 1)
-    _note_load(warp, form.mask, size, STRONG * (is_strong or peeks))
+    _note_load(warp, form.mask, size, STRONG * (is_strong or bool(as_strong)))
     execute()
     _end_load(warp, size)
 
 
-def store_rule(is_flag: bool, form: Form, execute: Execute) -> None:
-    """A plain store `is_flag` if it comes right after a fence."""
+def store_rule(as_strong: bool | None, form: Form, execute: Execute) -> None:
+    """A plain store serves `as_strong` if it comes right after a fence. None leaves it as written."""
     space, type, count, warp = form.space(), form.type(TYPES), vector_length(form), form.warp
-    is_strong, (address, sources, *_) = _is_strong(form, space) or is_flag, form.operands()
+    is_strong = (_is_strong(form, space) and as_strong is not False) or bool(as_strong)
+    address, sources, *_ = form.operands()
     _begin(form, space, address, count * type.size, form.mask, writes=True)
     store(of_cluster(warp).access.values.address, interleaved([x.read(type) for x in sources.items()]))
     if _spans_gpu(form, "release"):

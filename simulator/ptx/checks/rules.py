@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from zeroulp.simulator.ptx.checks import asynchronous, barriers, loads
+from zeroulp.simulator.ptx.checks import asynchronous, barriers, loads, shuffles
+from zeroulp.simulator.ptx.checks.flags import has_shared_flags, is_volatile_shared
 from zeroulp.simulator.ptx.instructions.table import definition_of
 from zeroulp.simulator.ptx.instruments import WATCH, Rule, Rules
 from zeroulp.simulator.ptx.syntax import LABEL, Operand, Statement
@@ -18,6 +19,7 @@ _BY_NAME: dict[str, Rule] = {
     "red": partial(loads.atomic_rule, False),
     "ldmatrix": partial(loads.fragment_rule, True),
     "stmatrix": partial(loads.fragment_rule, False),
+    "shfl": shuffles.shuffle_rule,
     "exit": barriers.exit_rule,
     **dict.fromkeys(("bra", "brx.idx"), barriers.branch_rule),
     "bar.warp.sync": barriers.warp_barrier,
@@ -38,12 +40,19 @@ _BY_NAME: dict[str, Rule] = {
     "wgmma.touch": asynchronous.product_touch,
     "wgmma.wait_group": asynchronous.product_wait,
 }
-_LOADS = {peeks: partial(loads.load_rule, peeks) for peeks in (False, True)}
-_STORES = {is_flag: partial(loads.store_rule, is_flag) for is_flag in (False, True)}
 
 
 class _AsStrong(Statement):
     """A plain load or store that serves as an atomic one."""
+
+
+class _AsPlain(Statement):
+    """A volatile load or store of data, as in a sum within a warp."""
+
+
+_SERVES_AS = {Statement: None, _AsStrong: True, _AsPlain: False}
+_LOADS = {kind: partial(loads.load_rule, as_strong) for kind, as_strong in _SERVES_AS.items()}
+_STORES = {kind: partial(loads.store_rule, as_strong) for kind, as_strong in _SERVES_AS.items()}
 
 
 def _name(statement: Statement) -> str:
@@ -58,13 +67,9 @@ def _is_gpu_fence(statement: Statement) -> bool:
 def _rule_for(statement: Statement) -> Rule | None:
     name, parts = _name(statement), statement.parts
     if name in ("ld", "ldu"):
-        return (
-            None
-            if any(x.startswith(("param", "const")) for x in parts)
-            else _LOADS[isinstance(statement, _AsStrong)]
-        )
+        return None if any(x.startswith(("param", "const")) for x in parts) else _LOADS[type(statement)]
     if name == "st":
-        return _STORES[isinstance(statement, _AsStrong)]
+        return _STORES[type(statement)]
     if name in ("bar", "barrier"):
         return barriers.block_reduction if "red" in parts else barriers.block_barrier
     if name == "barrier.cluster":
@@ -79,12 +84,15 @@ def _rewritten(statements: Sequence[Statement]) -> Iterator[Statement]:
         if _name(x) in ("atom", "red") and {*x.parts} & _CHECKING_ATOMICS
     }
     follows_fence = False
+    has_volatile_data = any(map(is_volatile_shared, statements)) and not has_shared_flags(statements)
     for index, statement in enumerate(statements):
         name, parts = _name(statement), statement.parts
         is_word = parts[-1] in ("b32", "u32", "s32") and not {*parts} & {"v2", "v4", "shared", "local"}
         peeks = name == "ld" and checked_at.get(statement.operands[1], 0) > index
         if peeks or (name == "st" and follows_fence and is_word):
             statement = _AsStrong(*statement)
+        elif has_volatile_data and is_volatile_shared(statement):
+            statement = _AsPlain(*statement)
         follows_fence = _is_gpu_fence(statement) or (
             follows_fence and name not in ("ld", "st", "atom", "red")
         )

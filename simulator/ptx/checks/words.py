@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from zeroulp.simulator.ptx.checks.layout import LOCAL
+from zeroulp.simulator.ptx.checks.layout import ABSENT_LANE, LOCAL
 from zeroulp.simulator.ptx.checks.runs import Run
 from zeroulp.simulator.ptx.checks.state import LANE_BITS, PC_BITS, WARP_BITS, Hazard
 from zeroulp.simulator.ptx.state import SHARED_START
@@ -69,6 +69,14 @@ class Words:
         host = self._run.tensors[plane].plane.start + offset
         region = next(x for x in self._machine.memory.regions if x.host <= host < x.host + x.size)
         return f"byte {host - region.host:,} of {region.name}"
+
+    def unwritten_read(self, finding: Any, is_junk: bool) -> str:
+        if finding.plane == ABSENT_LANE:
+            source = f"from lane {finding.offset}, which takes no part in the shuffle"
+        else:
+            state = "holds junk" if is_junk else "nothing has written"
+            source = f"{self.byte(finding.plane, finding.offset)}, which {state}"
+        return f"{self.kernel}: {self.does(finding.reader, f'reads {source}')}"
 
     def race(self, finding: Any, earlier: int) -> list[str]:
         """`earlier` is the actor of the first access."""

@@ -353,3 +353,39 @@ def test_what_cannot_be_compiled_gets_a_short_error(source, name, options, messa
     with pytest.raises(zeroulp.InputError, match=f"(?s){message}") as caught:
         zeroulp.cuda_kernel(source, name, options)
     assert len(str(caught.value)) < 500
+
+
+def test_a_block_that_needs_more_registers_than_an_h100_has():
+    source = """__global__ void BOUNDS hold(float* x) {
+      float kept[80];
+      _Pragma("unroll") for (int i = 0; i < 80; ++i) kept[i] = x[i];
+      __syncthreads();
+      _Pragma("unroll") for (int i = 0; i < 80; ++i) x[80 + i] = kept[i];
+    }"""
+    x = np.arange(160, dtype=np.float32)
+    with pytest.raises(zeroulp.InputError, match=r"needs \d+ registers .* __launch_bounds__\(1024\)"):
+        zeroulp.cuda_kernel(source, "hold", ["-DBOUNDS="])(1, 1024, (x,))
+    zeroulp.cuda_kernel(source, "hold", ["-DBOUNDS=__launch_bounds__(1024)"])(1, 1024, (x,))
+    assert x.tolist() == [*range(80)] * 2
+
+
+def test_a_grid_barrier_orders_blocks():
+    source = """#include <cooperative_groups.h>
+    __global__ void reverse(int* x, int* y, bool waits) {
+      auto grid = cooperative_groups::this_grid();
+      int i = grid.thread_rank();
+      x[i] = i + 1;
+      if (waits) grid.sync();
+      y[i] = x[grid.size() - 1 - i];
+    }"""
+    kernel, (x, y) = zeroulp.cuda_kernel(source, "reverse"), np.zeros((2, 40 * 64), np.int32)
+    with pytest.raises(zeroulp.KernelError, match="a race on"):
+        kernel(40, 64, (x.copy(), y, False))
+    kernel(40, 64, (x, y, True))
+    assert y.tolist() == [*range(y.size, 0, -1)]
+
+
+def test_a_sparse_tensor_is_refused(scale):
+    torch = pytest.importorskip("torch")
+    with pytest.raises(zeroulp.InputError, match="x is sparse or nested"):
+        scale(1, 64, (torch.ones(4).to_sparse(), torch.ones(4), 1.0, 4))

@@ -459,3 +459,14 @@ def test_a_gpu_runs_the_same_kernels_before_and_after_and_its_tensors_are_refuse
     compiled[(2, 1, 1)](real, real, 100, 64)
     kernel[(1,)](plus_one(real), out := torch.zeros(1, device="cuda"))
     assert (out.item(), len(kernel.cache)) == (20, 1)
+
+
+@triton.jit
+def minus_maximum(x, SIZE: tl.constexpr):
+    row = tl.load(x + tl.arange(0, SIZE))
+    tl.store(x + tl.arange(0, SIZE), row - tl.max(row))
+
+
+def test_a_block_with_too_many_registers_is_out_of_resources():
+    with zeroulp.simulate(), pytest.raises(triton.OutOfResources, match="threads"):
+        minus_maximum[(1,)](torch.zeros(1 << 16), 1 << 16, num_warps=32, maxnreg=128)

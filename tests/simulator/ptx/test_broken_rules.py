@@ -121,6 +121,7 @@ def test_what_is_not_modelled_is_refused_before_anything_runs(run_lines, body, w
         ({"grid": 0}, "the grid is"),
         ({"block": 1025}, "the block is"),
         ({"shared_bytes": 232_449}, "at most 232,448"),
+        ({"shared_bytes": -4}, "must be 0 or more"),
         ({"grid": 3, "cluster": (2,)}, "must divide the grid"),
         ({"target": "sm_100a"}, "sm_80 to sm_90a"),
     ],
@@ -134,3 +135,19 @@ def test_a_launch_that_an_h100_refuses(run_lines, options, words):
 def test_bits_of_other_gpus_are_labelled_as_unmeasured(ptx_text, target, doubts):
     found = Module(ptx_text("", target=target), None).kernel("k").doubts
     assert sum("unmeasured" in doubt for doubt in found) == doubts
+
+
+def test_a_block_that_has_exited_has_no_shared_memory(run_lines):
+    body = """barrier.cluster.arrive; barrier.cluster.wait; xor.b32 %r1, %b, 1; mov.u32 %r2, s;
+    mapa.shared::cluster.u32 %r2, %r2, %r1; st.shared::cluster.u32 [%r2], 1;"""
+    run_lines(f"{body} barrier.cluster.arrive; barrier.cluster.wait;", grid=2, cluster=(2,))
+    with pytest.raises(KernelError, match="which has exited"):
+        run_lines(body, grid=2, cluster=(2,))
+
+
+def test_shuffles_that_meet_across_branches_are_refused_and_not_called_a_deadlock(run_lines):
+    shuffle, branch = "shfl.sync.bfly.b32 %r0, %t, 16, 31, -1;", "setp.lt.u32 %p0, %t, 16; @%p0 bra B;"
+    with pytest.raises(InputError, match="meet in two branches"):
+        run_lines(f"{branch} {shuffle} ret; B: {shuffle}")
+    with pytest.raises(KernelError, match="no thread can go on"):
+        run_lines(f"{branch} {shuffle} ret; B: vote.sync.all.pred %p1, %p0, -1;")

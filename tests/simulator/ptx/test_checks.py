@@ -43,6 +43,16 @@ ORDERED = {
     "read after write": (f"{PUT} «bar.sync 0;» {GET} {SHOW}", {}),
     "write after read": (f"{PUT} bar.sync 0; {GET} «bar.sync 0;» st.shared.u32 [%r21], 0; {SHOW}", {}),
     "write after write": (f"{PUT} «bar.sync 0;» st.shared.u32 [%r22], 99; bar.sync 0; {GET} {SHOW}", {}),
+    "volatile data": (
+        f"st.volatile.shared.u32 [%r21], %r23; «bar.sync 0;» ld.volatile.shared.u32 %r0, [%r22]; {SHOW}",
+        {},
+    ),
+    "volatile flag": (
+        f"""st.volatile.shared.u32 [s+2040], 0; bar.sync 0; @!%p6 bra L; {PUT}
+        st.volatile.shared.u32 [s+2040], 1; ret; L: «ld.volatile.shared.u32 %r1, [s+2040];
+        and.b32 %r2, %r1, 1; setp.eq.u32 %p0, %r2, 0; @%p0 bra L;» {GET} {SHOW}""",
+        {},
+    ),
     "one byte": (f"{PUT} bar.sync 0; st.shared.u8 [%r21+3], 1; «bar.sync 0;» {GET} {SHOW}", {}),
     "reduction": (f"{PUT} «bar.red.or.pred %p0, 0, %p5;» {GET} {SHOW}", {}),
     "named": (f"@%p6 {PUT} «@%p6 bar.arrive 1, 64; @!%p6 bar.sync 1, 64;» @%p6 ret; {GET} {SHOW}", {}),
@@ -103,7 +113,7 @@ ORDERED = {
     "st.async": (
         f"""{EXPECT} {CLUSTER_BARRIER} {REMOTE} mapa.shared::cluster.u32 %r3, %r3, %r1;
         st.async.shared::cluster.mbarrier::complete_tx::bytes.u32 [%r2], %r23, [%r3];
-        «{WAIT}» {GET} {SHOW}""",
+        «{WAIT}» {GET} {SHOW} {CLUSTER_BARRIER}""",
         {"grid": 2, "cluster": (2,)},
     ),
     "release and acquire": (
@@ -217,6 +227,7 @@ def test_an_arrival_does_not_order_what_follows_it(check):
         error_of(check, "race", body, seed=seed)
 
 
+PARTIAL_SHUFFLE = "setp.ge.u32 %p0, %t, 20; @%p0 ret; shfl.sync.down.b32 %r0, %r23, 1, 31, -1;"
 LAST_BLOCK = """st.global.u32 [%d6], %r23; membar.gl; bar.sync 0; @%p5 atom.global.inc.u32 %r1, [%a1+4], -1;
 @%p5 st.shared.u32 [s], %r1; bar.sync 0; ld.shared.u32 %r1, [s]; setp.ne.u32 %p0, %r1, 1004; @%p0 ret;
 ld.global.u32 %r0, [%a0]; ld.global.u32 %r1, [%a0+512]; add.u32 %r0, %r0, %r1; st.u32 [%d7+512], %r0;"""
@@ -245,6 +256,7 @@ ld.global.u32 %r0, [%a0]; ld.global.u32 %r1, [%a0+512]; add.u32 %r0, %r0, %r1; s
         ),
         ("and.b32 %r0, %t, 31; shfl.sync.bfly.b32 %r0, %r0, 1, 31, -1; st.u32 [%a0], %r0;", "Lanes store"),
         (LAST_BLOCK, "no acquire"),
+        (f"@!%p6 ret; {PARTIAL_SHUFFLE} selp.u32 %r0, %r0, 1, %p5; {SHOW}", "unwritten bytes, but no"),
         (
             "mad.wide.u32 %d0, %b, 4, %a0; ld.u32 %r0, [%d0]; add.u32 %r0, %r0, 1; @%p5 st.u32 [%d0], %r0;",
             "races with a write, but no result",
@@ -282,6 +294,7 @@ def test_the_half_of_a_warp_that_wins_a_store_to_one_place_is_hoppers(check, run
             f".local .b32 own[2]; st.local.u32 [own], 1; ld.local.u32 %r0, [own+4]; {SHOW}",
             "byte 4 of its local",
         ),
+        (f"{PARTIAL_SHUFFLE} {SHOW}", r"thread \(19, .* from lane 20, which takes no part.*\n.*byte 76 of"),
         (f"{GET} mul.f32 %r0, %r0, 0f00000000; {SHOW}", "reaches byte"),
         (f"{GET} setp.gt.s32 %p0, %r0, 5; @%p0 bra E; st.u32 [%d6], 1; E:", r"reaches a branch, at .*\(bra"),
         (f"{GET} and.b32 %r0, %r0, 12; mad.wide.u32 %d0, %r0, 4, %a1; ld.u32 %r0, [%d0];", "an address"),
