@@ -1,8 +1,7 @@
 """Which lane's value stays where several lanes of one store write to one place.
 
 A warp is served in phases of 128 bytes. Within a phase the lowest lane wins, and a later phase overwrites.
-That fits what was measured, in shared memory: the lower half of a warp wins with 4 bytes a lane, and the
-upper half with 16. PTX leaves it open, but Triton's sums depend on it.
+PTX leaves it open, but Triton's sums depend on it.
 """
 
 from collections.abc import Iterator
