@@ -25,11 +25,13 @@ import safetensors
 
 import zeroulp
 from benchmarks import nsight_probes as probes
+from benchmarks.nsight_gpu import OF_INSTRUCTIONS
 from zeroulp.conformance.observe.simulated.session import Call
 from zeroulp.simulator.formats import Array
 from zeroulp.simulator.ptx.arguments import Buffer
 from zeroulp.simulator.ptx.assembler.listing import Listing
 from zeroulp.simulator.ptx.cubins import Cubin
+from zeroulp.simulator.ptx.syntax import Statement
 from zeroulp.simulator.ptx.toolchain import disassemble
 from zeroulp.simulator.ptx.traffic.instrument import Accesses, Traffic
 
@@ -41,6 +43,8 @@ COLUMNS = (
     "L2 Theoretical Sectors Global Ideal",
 )
 """In the order of the simulator's counts."""
+LABELS = dict(zip(OF_INSTRUCTIONS[1:], COLUMNS, strict=True))
+"""A report that was made with no section has the metrics' own names."""
 
 
 class Profiled(NamedTuple):
@@ -64,7 +68,7 @@ def profiled(report: Path, ncu: str | Path = "ncu") -> list[list[Profiled]]:
     for row in filter(None, csv.reader(subprocess.check_output(page, text=True).splitlines())):
         if row[0] == "Address":
             launches.append([])
-            header = row
+            header = [LABELS.get(name, name) for name in row]
         elif row[0].startswith("0x"):
             named = dict(zip(header, row, strict=True))
             counts = [int(named.get(name, "0").replace(",", "").replace("-", "0")) for name in COLUMNS]
@@ -134,31 +138,57 @@ def prepare(folder: Path) -> None:
     (folder / "launches.json").write_text(json.dumps([x.description for x in launches]))
 
 
-def _differences(ours: Simulated, theirs: list[Profiled], cubin: Cubin) -> Iterator[str]:
-    """Both sides are summed for each line of the PTX."""
+class Line(NamedTuple):
+    """Of the PTX, with both sides' sums."""
+
+    number: int
+    statement: Statement | None
+    ours: Array
+    theirs: Array
+    machine_code: str
+
+
+def _lines(ours: Simulated, theirs: list[Profiled], cubin: Cubin) -> Iterator[Line]:
     symbol, statements = ours.description["symbol"], ours.accesses.program.statements
     if cubin.code(symbol) != Cubin.read(ours.cubin).code(symbol):
         raise SystemExit(f"{ours.name} was profiled with other machine code; prepare and profile it again")
-    made = Listing(disassemble(Cubin.read(ours.cubin))[symbol]).on_line
-    counted, opcodes = defaultdict[int, Array](lambda: np.zeros(len(COLUMNS), np.int64)), dict[int, str]()
+    made, zeros = (
+        Listing(disassemble(Cubin.read(ours.cubin))[symbol]).on_line,
+        np.zeros(len(COLUMNS), np.int64),
+    )
+    counted, accesses = defaultdict[int, Array](zeros.copy), dict[int, Statement]()
     for pc, counts in zip(ours.accesses.pcs, ours.accesses.counts, strict=True):
         counted[statements[pc].line] += counts
-        opcodes[statements[pc].line] = statements[pc].opcode
+        accesses[statements[pc].line] = statements[pc]
     for line in sorted({*made, *counted}):
         rows = [
             theirs[x.number] for x in made[line] if x.number < len(theirs) and theirs[x.number].counts.any()
         ]
-        if ((total := sum(x.counts for x in rows)) != counted[line]).any():
-            machine_code = "; ".join(x.text for x in rows) or "nothing"
-            yield f"line {line}, {opcodes.get(line)}: {counted[line]} against {total} of {machine_code}"
+        total = sum((x.counts for x in rows), zeros)
+        yield Line(
+            line, accesses.get(line), counted[line], total, "; ".join(x.text for x in rows) or "nothing"
+        )
+
+
+def _is_pattern(line: Line) -> bool:
+    return bool(line.statement and line.statement.source.line >= probes.FIRST_LINE)
 
 
 def compare(folder: Path) -> None:
+    """Also leaves Nsight Compute's counts of the probes' patterns there, which the tests have a copy of."""
     print("wavefronts, ideal wavefronts, sectors, ideal sectors: the simulator's against Nsight Compute's")
+    patterns = {}
     for ours, theirs in zip(_all_simulated(), profiled(folder / "profile.ncu-rep"), strict=True):
-        print(f"{ours.name}: {ours.accesses.counts.sum(axis=0)} against {sum(x.counts for x in theirs)}")
-        for text in _differences(ours, theirs, Cubin.read((folder / f"{ours.name}.cubin").read_bytes())):
-            print(f"    {text}")
+        lines = [*_lines(ours, theirs, Cubin.read((folder / f"{ours.name}.cubin").read_bytes()))]
+        if ours.description["symbol"] == "probe":
+            lines = [*filter(_is_pattern, lines)]
+            patterns[ours.name] = np.array([x.theirs for x in lines], np.uint8)
+        print(f"{ours.name}: {sum(x.ours for x in lines)} against {sum(x.theirs for x in lines)}")
+        for x in lines:
+            if (x.ours != x.theirs).any():
+                opcode = x.statement.opcode if x.statement else "no access"
+                print(f"    line {x.number}, {opcode}: {x.ours} against {x.theirs} of {x.machine_code}")
+    np.savez_compressed(folder / "nsight_probes.npz", **patterns)
 
 
 if __name__ == "__main__":

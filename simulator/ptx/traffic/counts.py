@@ -15,6 +15,7 @@ from zeroulp.simulator.ptx.jit.values import (
     intrinsic,
     mask_of,
     maximum,
+    minimum,
     select,
 )
 from zeroulp.simulator.ptx.memory import tag_of
@@ -54,6 +55,11 @@ def _count(mask: Value) -> Value:
     return intrinsic("ctpop", mask)
 
 
+def _ideal(actual: Value, mask: Value, size: Value, unit: int) -> Value:
+    """As Nsight Compute has it: the units that the lanes' bytes would fill, unless fewer were needed."""
+    return minimum(actual, (_count(mask) * size + unit - 1) // unit)
+
+
 def _are_in_pairs(keys: Pointer, mask: Value) -> Value:
     """Whether every lane has the address of lane ^ 1, or every lane that of lane ^ 2, if that takes part."""
 
@@ -72,15 +78,15 @@ def count_shared(warp: Warp, mask: Value, size: Value, may_pair: Value, shares_w
     banks = on_stack(pieces.lanes & (constant(LINE_BYTES) // width - 1).to(U32))
     is_paired = (may_pair != 0) & (width > WORD_BYTES) & _are_in_pairs(pieces, mask)
     phase_lanes = select(is_paired, 2 * LINE_BYTES, LINE_BYTES) // width
+    wavefronts = Variable(0)
     for first in span(0, LANES, phase_lanes):
         with when(present := mask & ALL_LANES >> LANES - phase_lanes << first):
-            ways = Variable(0)
-            for lanes in _groups(
-                banks, select(shares_words != 0, _one_of_each(pieces.address, present), present)
-            ):
+            ways, distinct = Variable(0), _one_of_each(pieces.address, present)
+            for lanes in _groups(banks, select(shares_words != 0, distinct, present)):
                 ways.now = maximum(ways.now, _count(lanes))
-            tally.wavefronts += ways.now
-            tally.ideal_wavefronts += 1
+            wavefronts.now += ways.now
+    tally.wavefronts += wavefronts.now
+    tally.ideal_wavefronts += _ideal(wavefronts.now, mask, width, LINE_BYTES)
 
 
 @Routine
@@ -89,6 +95,6 @@ def count_global(warp: Warp, mask: Value, size: Value) -> None:
     tag, launch, tally = tag_of(warp.addresses[first_lane(mask)]), warp.launch, tally_of(warp)
     start = launch.segments[select(tag < launch.segment_count, tag, 0)].start
     addresses = warp.addresses.lanes - (start & _HOST_ALIGNMENT)
-    wanted = _one_of_each(_pieces(addresses, size).address, mask)
-    tally.sectors += _count(_one_of_each(_pieces(addresses, constant(SECTOR_BYTES)).address, wanted))
-    tally.ideal_sectors += (_count(wanted) * size + SECTOR_BYTES - 1) // SECTOR_BYTES
+    sectors = _count(_one_of_each(_pieces(addresses, constant(SECTOR_BYTES)).address, mask))
+    tally.sectors += sectors
+    tally.ideal_sectors += _ideal(sectors, mask, size, SECTOR_BYTES)

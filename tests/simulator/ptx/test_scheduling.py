@@ -1,4 +1,5 @@
 import _thread
+import signal
 import threading
 import tracemalloc
 
@@ -105,7 +106,9 @@ def test_a_long_loop_is_no_deadlock_even_while_another_warp_waits_for_it(run_lin
     assert run_lines(body, block=64)[0] == 3_000_000
 
 
-def test_ctrl_c_stops_a_long_run_that_shows_its_progress(run_lines):
+def test_ctrl_c_stops_a_long_run_that_shows_its_progress(run_lines, request):
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
     shown, before = [], threading.active_count()
 
     def interrupt(fraction):

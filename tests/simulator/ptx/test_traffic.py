@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from benchmarks import nsight_probes as probes
 from zeroulp.simulator.ptx.arguments import Buffer, TiledMap
 from zeroulp.simulator.ptx.kernels import Module
 from zeroulp.simulator.ptx.places import Place
@@ -81,8 +82,22 @@ def test_sectors_are_those_that_the_bytes_lie_in_wherever_the_host_put_the_tenso
     for number in range(40):
         offsets = size * random.integers(-1, 4 << number % 8, 32)
         touched = {offset + byte for offset in offsets[offsets >= 0].tolist() for byte in range(size)}
-        want = [0, 0, len({x // 32 for x in touched}), -(-len(touched) // 32)]
+        sectors = len({x // 32 for x in touched})
+        want = [0, 0, sectors, min(sectors, -(-np.count_nonzero(offsets >= 0) * size // 32))]
         assert count(offsets) == count(offsets, start=16) == want
+
+
+@pytest.mark.parametrize(
+    "opcode", ["st.shared.v4.b32", "atom.shared.exch.b64", "ld.global.u16", "red.global.add.u64"]
+)
+def test_counts_are_nsight_computes_on_an_h100(opcode):
+    kernel, traffic = Module(probes.ptx(opcode), None).kernel("probe"), Traffic()
+    arrays = probes.table(opcode), aligned_zeros(probes.ROOM_BYTES)
+    kernel.launch((1,), (32,), [Buffer.of_array("x", x) for x in arrays], instrument=traffic)
+    (lines,) = (accesses.by_line() for accesses in traffic.programs.values())
+    with np.load(Path(__file__).parents[2] / "data" / "nsight_probes.npz") as file:
+        for number, counts in enumerate(file[f"probe {opcode}"]):
+            assert lines[Place("probe", probes.FIRST_LINE + number)].tolist() == counts.tolist()
 
 
 STORE = "mad.lo.u32 %r0, %b, 64, %t; xor.b32 %r0, %r0, 5; mad.wide.u32 %d0, %r0, 4, %a0;"
