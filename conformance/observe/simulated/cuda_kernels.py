@@ -15,6 +15,7 @@ from zeroulp.conformance.observe.simulated.cuda_text import parameter_names
 from zeroulp.conformance.observe.simulated.cupy_memory import allocations
 from zeroulp.conformance.observe.simulated.host_arrays import host_array
 from zeroulp.conformance.observe.simulated.session import current_session
+from zeroulp.device.stand_in import STAND_IN
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.float_mode import in_default_mode
 from zeroulp.simulator.formats import Array
@@ -65,7 +66,7 @@ class CudaKernel:
             arguments.values,
             shared_bytes=shared_bytes,
             cluster=_sizes("cluster", cluster),
-            reachable=[*arguments.reachable, *further, *allocations()],
+            reachable=[*arguments.reachable, *further, *(allocations() if STAND_IN.get() else ())],
         )
 
     def variable(self, name: str, dtype: DTypeLike = np.uint8) -> Array:

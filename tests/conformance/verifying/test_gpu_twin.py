@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 import zeroulp
+from zeroulp.conformance.observe.simulated.gpu import simulated_gpu
 from zeroulp.conformance.verifying import gpu_launch
 from zeroulp.device.errors import DeviceUnavailable
-from zeroulp.device.machine import Gpu
+from zeroulp.device.machine import Gpu, import_cupy
 
 pytestmark = pytest.mark.usefixtures("simulation")
 X = np.random.default_rng(0).standard_normal((64, 32)).astype(np.float32)
@@ -80,3 +81,10 @@ def test_live_bits_are_the_simulated_ones(cupy):
 def test_live_bits_that_differ_are_seen(cupy):
     with pytest.raises(zeroulp.Undecided, match="other bits on the NVIDIA"):
         zeroulp.verify(placed, lambda x: x, x=X)
+
+
+def test_the_arrays_of_a_simulated_cupy_are_out_of_reach_afterwards(idle_gpu):
+    with simulated_gpu():
+        left_over = import_cupy().asarray(X)
+    with pytest.raises(zeroulp.Undecided, match="other bits on the idle GPU"):
+        zeroulp.verify(scale, lambda x: np.exp(x) * 3, x=left_over.get())
