@@ -7,6 +7,8 @@ from torch.nn import functional as F
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 CASES = {}
+CALLS = {}
+"""For each case its function, and what draws its arguments."""
 SUMMED_BY_ATOMICS = {
     "inductor.index_add.triton_poi_fused_1": ("out_ptr0",),
     "liger_kernel.ops.attn_res._attn_res_bwd_kernel": ("dW_query_ptr", "dW_norm_ptr"),
@@ -23,8 +25,8 @@ class Inputs:
     NaN, infinities and the largest numbers in their last eighth, so that they leave other outputs finite.
     """
 
-    def __init__(self, are_special):
-        self._are_special, self._generator = are_special, torch.Generator().manual_seed(0)
+    def __init__(self, are_special, seed=0):
+        self._are_special, self._generator = are_special, torch.Generator().manual_seed(seed)
 
     def _random(self, *shape):
         return torch.randn(shape, generator=self._generator)
@@ -55,12 +57,12 @@ class Inputs:
 
 
 def add(module, function, arguments, label="", **options):
-    def case(x):
-        x.backward(getattr(import_module(module), function)(*arguments(x), **options))
+    def call(*given):
+        return getattr(import_module(module), function)(*given, **options)
 
     name = f"{module.partition('.')[0]}.{function.removeprefix('liger_')}{label and f'[{label}]'}"
     assert name not in CASES
-    CASES[name] = case
+    CASES[name], CALLS[name] = lambda x: x.backward(call(*arguments(x))), (call, arguments)
 
 
 def liger(function, arguments, label="", **options):
@@ -281,6 +283,7 @@ add(
 
 
 def inductor(name, function, arguments):
+    CALLS[f"inductor.{name}"] = function, arguments
     CASES[f"inductor.{name}"] = lambda x: import_module("corpus_inductor").run_compiled(
         name, function, arguments(x)
     )
