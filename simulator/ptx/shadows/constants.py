@@ -77,6 +77,21 @@ def meant_by(constant: Constant) -> float:
     return math.copysign(next(filter(constant.is_rounded_from, guesses)), constant.value)
 
 
+def is_cut_short(number: float, rounded: Constant) -> bool:
+    """Whether it seems to have only the digits that its float32 needs, as 1.44269504 or an eighth of that.
+
+    Any other is exact, be it a short decimal or worked out in float64.
+    """
+
+    def has_digits(x: float, count: int) -> bool:
+        return float(f"{x:.{count}g}") == x
+
+    if number == rounded.value or (has_digits(number, 12) and not has_digits(number, 6)):
+        return True
+    simplest = meant_by(rounded)
+    return not has_digits(simplest, 9) and not math.isclose(number, simplest, rel_tol=2.0**-48)
+
+
 def float_of(code: int, float_bits: int, type: str, element: int = 0) -> float:
     """An immediate operand, or one element of it, as an instruction of this type reads it."""
     stem = type.removesuffix("x2")

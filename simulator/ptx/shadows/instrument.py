@@ -16,7 +16,7 @@ from zeroulp.simulator.ptx.jit.values import LANES
 from zeroulp.simulator.ptx.machine import Machine
 from zeroulp.simulator.ptx.places import Place
 from zeroulp.simulator.ptx.shadows.code import Code
-from zeroulp.simulator.ptx.shadows.constants import Constant, meant_by
+from zeroulp.simulator.ptx.shadows.constants import Constant, is_cut_short, meant_by
 from zeroulp.simulator.ptx.shadows.findings import Findings, Setting
 from zeroulp.simulator.ptx.shadows.planes import HostPlane, Planes
 from zeroulp.simulator.ptx.shadows.rules import RULES
@@ -87,11 +87,9 @@ class Shadows:
             code.gather(self.findings)
 
     def of_number(self, given: float, place: Place) -> float:
-        """The shadow of a number of Python's that is used as a float32.
-
-        It is a constant like those in the code: whoever wrote it needed no more digits than a float32 has.
-        """
-        if not (constant := Constant(ctypes.c_float(given).value, "f32")).is_long:
+        """The shadow of a number of Python's that is used as a float32."""
+        constant = Constant(ctypes.c_float(given).value, "f32")
+        if not constant.is_long or not is_cut_short(given, constant):
             return given
         self.findings.constants.setdefault(constant, place)
         return self.setting.value_of(constant, meant_by(constant) if given == constant.value else given)

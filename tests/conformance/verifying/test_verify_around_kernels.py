@@ -46,6 +46,12 @@ def test_inside_simulate_an_output_on_the_device_keeps_its_shadows():
 def test_a_number_needs_only_the_digits_of_a_float32(launch):
     assert status_of(lambda x: launch(x, LOG2_E_OF_FLOAT32), lambda x: x * LOG2_E) == "right"
     assert status_of(lambda x: launch(x, 1.442696), lambda x: x * LOG2_E) == "wrong"
+    assert status_of(lambda x: launch(x, 1.44269504 / 128**0.5), lambda x: x * LOG2_E / 128**0.5) == "right"
+
+
+@pytest.mark.parametrize("factor", [0.3, 128**-0.5, LOG2_E, 7**0.3])
+def test_a_number_with_all_its_digits_does_not_widen_the_bound(factor):
+    assert status_of(lambda x: scaled(x, factor), lambda x: x * factor * (1 + 1e-11)) == "wrong"
 
 
 @triton.jit
