@@ -119,7 +119,7 @@ class Following(Poisoning):
             return operation() if operation.is_view else self._followed(operation)
 
     def _followed(self, operation: Operation) -> Any:
-        for x in operation.tensors:
+        for x in operation.read:
             self._note_use(x)
         is_exact = operation.packet in (*ALLOCATE, *_GIVE_EXACT_VALUES)
         result = super().run(operation) if is_exact else self._with_shadows(operation)

@@ -26,6 +26,14 @@ class Operation:
         return tensors_in((self.args, self.kwargs))
 
     @property
+    def read(self) -> list[Any]:
+        """The tensors whose values it may use. `zeros_like` and `new_empty` take only a layout."""
+        aten = torch.ops.aten
+        like = aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like
+        new = aten.new_empty, aten.new_empty_strided, aten.new_zeros, aten.new_ones, aten.new_full
+        return [] if self.packet in (*like, *new) else self.tensors
+
+    @property
     def written(self) -> list[Any]:
         """The arguments that it changes."""
         formal = self.func._schema.arguments

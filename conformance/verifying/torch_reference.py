@@ -92,7 +92,7 @@ class _Widening(Watcher):
             self._own[given[0].untyped_storage()] = None
         if operation.is_view:
             return operation()
-        for x in given:
+        for x in operation.read:
             if x.untyped_storage() in self._codes and operation.packet not in _ONLY_MOVE:
                 habits.uses_codes = habits.uses_codes or self._codes[x.untyped_storage()]
             if x.untyped_storage() not in self._own and may_be_rounded(x):

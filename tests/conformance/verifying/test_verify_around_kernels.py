@@ -102,6 +102,8 @@ def test_such_values_excuse_no_real_mistake():
     assert status_of(lambda x: scaled(TABLE, 0.5), lambda x: x / 6.001) == "wrong"
     assert status_of(lambda x: scaled(TABLE, 0.5), lambda x: TABLE * 0.5000001) == "wrong"
     assert status_of(lambda x: scaled(x / 3, 0.5).numpy(), lambda x: x / 6.000001) == "wrong"
+    assert status_of(lambda x: scaled(x, 0.5) + torch.zeros_like(TABLE), lambda x: x * 0.5000001) == "wrong"
+    assert status_of(lambda x: scaled(x, 0.5), lambda x: x * 0.5000001 + TABLE.new_zeros(1)) == "wrong"
 
 
 def test_a_reference_may_make_narrow_tensors_of_numbers():
