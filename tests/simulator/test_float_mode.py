@@ -142,7 +142,7 @@ def test_a_users_kernel_runs_in_the_users_mode(mode):
 
     with set_to(mode):
         fits = zeroulp.identify(kernel, (4, 8, 32), "bf16", arch="hopper")
-        UserKernel(kernel, "numpy", {}).observe(MODELS["gemm"], {"a": TINY, "b": TINY}, {})
+        UserKernel(kernel, "numpy", {}).launch(MODELS["gemm"], {"a": TINY, "b": TINY})
     assert seen == {MODES[mode]}
     assert fits
     assert str(fits) == str(zeroulp.identify(kernel, (4, 8, 32), "bf16", arch="hopper"))
