@@ -63,6 +63,7 @@ class Comparison:
         """Integers, against a reference that may be unrounded."""
         self.bound = self._noise() if is_float(got) or is_float(want) else np.zeros(())
         self.gap = self._gap(want)
+        self.beyond: Array = self.gap > self.bound
 
     @cached_property
     def counted(self) -> Array:
@@ -99,9 +100,9 @@ class Comparison:
                 gap[bare] = np.where(is_rounded, 0, gap[bare])
         return gap
 
-    @property
-    def beyond(self) -> Array:
-        return np.asarray(self.gap > self.bound)
+    def widen_bound(self, by: Array) -> None:
+        self.bound = self.bound + by
+        self.beyond = self.gap > self.bound
 
     def change_in(self, other: Array) -> Array:
         """How far other shadows are from its own."""

@@ -36,6 +36,8 @@ def judge(trial: Trial, expected: Expected) -> tuple[Verdict, list[Comparison]]:
             advice = "look for a race that the checks miss, or else report this fault of the simulator"
             status, reasons = "undecided", (f"{trial.twin.differences[0]}; {advice}",)
         summaries = {x.name: _summary(x) for x in outputs}
+    for x in outputs:
+        del x.gap  # the runs by line need its room
     blame = Blame(list(run.findings.roundings), partial(by_line, trial, outputs))
     return Verdict(
         status, summaries, reasons, tuple(_remarks(plain, trial.twin)), tuple(plain.launches), blame
@@ -74,7 +76,7 @@ def _decide(
         if any(x.beyond.any() for x in outputs):
             shadows = trial.shadowed(Setting(nudged=constant)).shadows
             for x in outputs:
-                x.bound = x.bound + x.change_in(shadows[x.name])
+                x.widen_bound(x.change_in(shadows[x.name]))
     if not any(x.beyond.any() for x in outputs):
         reasons = tuple(doubts.of_agreement(outputs, expected.habits))
         return "undecided" if reasons else "right", reasons

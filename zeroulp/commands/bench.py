@@ -23,6 +23,7 @@ def bench(keyword: str | None, plot: Path | None, force: bool, *, quiet: bool) -
     if not quiet and ran:
         header = "benchmark", "unit", "ours", "peer", "ratio", "mismatches", "peer and hardware"
         terminal.print_table([header, *map(_row, ran)])
+        terminal.print_table([(f"{m.name}:", m.note) for m in ran if m.peer_name and m.note])
     for note in dict.fromkeys(m.note for m in measured if m.ours is None):
         complain(f"{', '.join(m.name for m in measured if m.note == note)}: {note}")
     if plot and any(m.roofline for m in ran):
