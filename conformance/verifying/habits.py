@@ -18,6 +18,8 @@ class Habits:
     reads_bits: Place | None = None
     asks_limits: Place | None = None
     """For float64's, which is the type of its inputs, or leaves an epsilon to that type."""
+    leaves_torch: bool = False
+    """It gives a tensor's values to NumPy."""
     is_random: Place | None = None
     outside_tensors: dict[int, tuple[Place, float]] = field(default_factory=dict)
     """Narrow floats that were no inputs, by address: a line that uses each, and its type's epsilon."""

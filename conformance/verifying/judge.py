@@ -65,6 +65,11 @@ def _require_alike(run: Run, expected: Expected) -> None:
             raise InputError(
                 f"the kernel's {name:.60} has the shape {x.shape}, but the reference's has {want[name].shape}"
             )
+        if any(np.may_share_memory(x, other) for other in want.values()):
+            raise InputError(
+                f"the kernel's {name:.60} is in the same memory as an output of the reference; "
+                "pass that tensor as an input, so that each gets its own"
+            )
 
 
 def _decide(

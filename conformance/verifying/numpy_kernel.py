@@ -71,9 +71,15 @@ class HostWrites:
         spans = [(x.host, x.host + x.size) for x in regions]
         for region, span in zip(regions, spans, strict=True):
             self.check(span, Place(f"NumPy's work on {region.name:.60} before {calling_line()}"))
+        wholes = [
+            whole
+            for whole in (*self._inputs, *self._left)
+            if any(whole != x and whole[0] <= x[0] and x[1] <= whole[1] for x in spans)
+            and self._is_known(whole)
+        ]
         with self._shadows.watching(machine):
             yield
-        for span in spans:
+        for span in (*spans, *wholes):
             if not self._is_known(span):
                 self._left.pop(span, None)
                 self._left[span] = _bytes(span).copy()

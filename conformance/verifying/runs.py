@@ -1,5 +1,6 @@
 """Calling a kernel and its reference, each time on new copies of the inputs."""
 
+import inspect
 import random
 import sys
 import warnings
@@ -24,8 +25,8 @@ from zeroulp.conformance.verifying.habits import Habits
 from zeroulp.conformance.verifying.values import (
     arrays_in,
     copied,
+    held,
     in_float64,
-    named,
     output_arrays,
     tensors_of,
 )
@@ -77,17 +78,47 @@ def _overlaps(x: Array, others: dict[str, Array]) -> bool:
     )
 
 
+def _changed(before: dict[str, Array], after: dict[str, Array], outputs: dict[str, Array]) -> list[str]:
+    """The inputs that have other values now, and are no outputs."""
+
+    def differ(old: Array, new: Array) -> bool:
+        if new.dtype.names:
+            return any(differ(old[field], new[field]) for field in new.dtype.names)
+        with np.errstate(invalid="ignore"):
+            old = old.astype(new.dtype, copy=False)
+            return not (np.array_equal(bits(old), bits(new)) or np.array_equal(old, new, is_float(new)))
+
+    kept = (name for name in before if name in after)
+    return [
+        name for name in kept if differ(before[name], after[name]) and not _overlaps(after[name], outputs)
+    ]
+
+
+def _require_names(whose: str, function: Callable[..., Any], inputs: dict[str, Any]) -> None:
+    try:
+        signature = inspect.signature(function, follow_wrapped=False)
+    except (ValueError, TypeError):  # compiled code may not tell
+        return
+    try:
+        signature.bind(**inputs)
+    except TypeError as error:
+        raise InputError(
+            f"the {whose} must take the inputs by name ({', '.join(inputs):.200}), but: {error}"
+        ) from None
+
+
 class Trial:
     """A kernel with its inputs. It takes the settings of a `simulate()` round it."""
 
     def __init__(self, kernel: Callable[..., Any], inputs: dict[str, Any]) -> None:
+        _require_names("kernel", kernel, inputs)
         self._kernel, self.inputs = kernel, copied(inputs)
         outer = current_session()
         self._seed, self._autotune, self._checks = outer.seed, outer.autotune, outer.checks
         self.twin = Twin.find()
         self._learnt: dict[int, Code] = {}
         self._has_torch = "torch" in sys.modules
-        self._has_numpy = any(isinstance(x, np.ndarray) for _, x in named(self.inputs)) or not self._has_torch
+        self._has_numpy = any(isinstance(x, np.ndarray) for _, x in held(self.inputs)) or not self._has_torch
         self._compared_inputs: list[str] = []
 
     @contextmanager
@@ -106,13 +137,21 @@ class Trial:
 
     def expected(self, reference: Callable[..., Any]) -> Expected:
         __tracebackhide__ = True
+        _require_names("reference", reference, self.inputs)
+        found = self._expected(reference, reads_numpy=self._has_numpy)
+        if found.habits.leaves_torch and not self._has_numpy:  # reading is too slow to do for nothing
+            return self._expected(reference, reads_numpy=True)
+        return found
+
+    def _expected(self, reference: Callable[..., Any], reads_numpy: bool) -> Expected:
+        __tracebackhide__ = True
         inputs, habits = in_float64(self.inputs), Habits()
         with self._simulating() as session, ExitStack() as stack:
             if self._has_torch:
                 from zeroulp.conformance.verifying import torch_reference
 
                 stack.enter_context(torch_reference.widening(habits))
-            if self._has_numpy:
+            if reads_numpy:
                 stack.enter_context(numpy_reference.reading(habits))
             try:
                 given = reference(**inputs)
@@ -128,14 +167,7 @@ class Trial:
         for name, x in outputs.items():
             if is_float(x) and x.itemsize < 8:
                 habits.rounds = habits.rounds or Place(f"its output {name:.60}, which is {x.dtype}")
-        with np.errstate(invalid="ignore"):
-            self._compared_inputs = [
-                name
-                for name, x in after.items()
-                if not np.array_equal(bits(x), bits(before[name].astype(x.dtype)))
-                and not np.array_equal(x, before[name].astype(x.dtype), equal_nan=is_float(x))
-                and not _overlaps(x, outputs)
-            ]
+        self._compared_inputs = _changed(before, after, outputs)
         outputs |= {_input_label(name): after[name] for name in self._compared_inputs}
         return Expected(outputs, self._compared_inputs, habits)
 
@@ -152,7 +184,8 @@ class Trial:
                 stack.enter_context(numpy_kernel.poisoning(poison))
             given = self._kernel(**inputs)
         after = arrays_in(inputs)
-        outputs = output_arrays("kernel", given) | {_input_label(x): after[x] for x in self._compared_inputs}
+        changed = {_input_label(name): after[name] for name in self._compared_inputs if name in after}
+        outputs = output_arrays("kernel", given) | changed
         return Run(outputs, session.launches)
 
     def plain(self, instrument: Instrument | None = None, mode: Any = None) -> Run:
@@ -167,11 +200,7 @@ class Trial:
 
             mode = Poisoning(PLAIN_POISON)
         run, before = self._call(inputs, instrument, PLAIN_POISON, mode), arrays_in(self.inputs)
-        run.changed_inputs = [
-            name
-            for name, x in arrays_in(inputs).items()
-            if not np.array_equal(bits(x), bits(before[name])) and not _overlaps(x, run.outputs)
-        ]
+        run.changed_inputs = _changed(before, arrays_in(inputs), run.outputs)
         return run
 
     def shadowed(self, setting: Setting) -> Run:

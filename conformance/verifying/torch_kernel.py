@@ -20,6 +20,7 @@ from zeroulp.conformance.verifying.torch_operations import (
     is_plain,
     may_be_rounded,
     tensors_in,
+    wide_type,
 )
 from zeroulp.simulator.formats import Array, find_format
 from zeroulp.simulator.ptx.places import Place
@@ -164,7 +165,8 @@ class Following(Poisoning):
         shadows, is_lost = self._planes.shadows_of(array)
         if is_lost:
             self._shadows.findings.losses[calling_line()] = None
-        return torch.from_numpy(shadows).to(torch.float64 if x.is_floating_point() else x.dtype)
+        made = torch.from_numpy(shadows)
+        return torch.view_as_complex(made) if x.is_complex() else made.to(wide_type(x.dtype))
 
 
 def _forget(planes: "weakref.ref[Any]", start: int, end: int) -> None:
@@ -177,8 +179,7 @@ def _array(x: Any) -> Array:
 
 
 def _widened(x: Any) -> Any:
-    wide = torch.complex128 if x.is_complex() else torch.float64 if x.is_floating_point() else x.dtype
-    return x.to(wide, copy=True)
+    return x.to(wide_type(x.dtype), copy=True)
 
 
 def _results_in_float64(operation: Operation, of_tensor: Any, of_number: Any) -> list[Any] | None:

@@ -69,7 +69,7 @@ class Operation:
                 return replaced[id(x)]
             if isinstance(x, float):
                 return of_number(x)
-            return torch.float64 if isinstance(x, torch.dtype) and x.is_floating_point else x
+            return wide_type(x) if isinstance(x, torch.dtype) else x
 
         return Operation(self.func, *tree_map(change, (self.args, self.kwargs)))
 
@@ -82,13 +82,20 @@ def is_plain(x: Any) -> bool:
     return type(x) in (torch.Tensor, torch.nn.Parameter) and not x.is_meta
 
 
+def wide_type(dtype: Any) -> Any:
+    return torch.complex128 if dtype.is_complex else torch.float64 if dtype.is_floating_point else dtype
+
+
 def is_narrow(x: Any) -> bool:
-    return bool(x.is_floating_point() and x.element_size() < 8)
+    return bool(x.dtype != wide_type(x.dtype))
 
 
 def may_be_rounded(x: Any) -> bool:
     """Whether it is of a narrow float type, and holds more than whole numbers."""
-    return is_narrow(x) and bool(x.detach().double().frac().nan_to_num().any())
+    if not is_narrow(x):
+        return False
+    parts = torch.view_as_real(x.detach().resolve_conj()) if x.is_complex() else x.detach()
+    return bool(parts.double().frac().nan_to_num().any())
 
 
 @contextmanager

@@ -19,6 +19,7 @@ from zeroulp.conformance.verifying.torch_operations import (
     is_narrow,
     may_be_rounded,
     tensors_in,
+    wide_type,
 )
 from zeroulp.simulator.ptx.places import Place
 
@@ -69,6 +70,8 @@ class _Calls(TorchFunctionMode):  # type: ignore[misc]
         options = dict(kwargs or {})
         if func in _FROM_NUMBERS and options.get("dtype") in (torch.float32, torch.float16, torch.bfloat16):
             options["dtype"] = torch.float64
+        if func in (torch.Tensor.numpy, torch.Tensor.__array__):
+            self._habits.leaves_torch = True
         if func in (torch.nn.functional.rms_norm, torch.rms_norm):
             eps = args[_EPS_OF_RMS_NORM] if len(args) > _EPS_OF_RMS_NORM else options.get("eps")
             if eps is None:  # the default is the type's epsilon
@@ -105,7 +108,7 @@ class _Widening(Watcher):
         if any(map(is_narrow, operation.written)):
             habits.rounds = habits.rounds or calling_line()
             return operation()
-        result = operation.widened(lambda x: x.double() if is_narrow(x) else x)()
+        result = operation.widened(lambda x: x.to(wide_type(x.dtype)))()
         self._note_rounding(operation, result)
         return result
 
