@@ -3,14 +3,17 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import ml_dtypes
 import numpy as np
 
 from zeroulp.conformance.diagnosis.words import first_few
 from zeroulp.conformance.verifying.comparison import Comparison, largest
 from zeroulp.conformance.verifying.habits import Habits
+from zeroulp.conformance.verifying.place import place_of
 from zeroulp.conformance.verifying.runs import Run, Trial
 from zeroulp.simulator.formats import Array
 from zeroulp.simulator.ptx.shadows.findings import Setting
+from zeroulp.simulator.ptx.shadows.planes import is_float
 
 WIDEST_BOUND = 2.0**-14
 _MOST_ROUNDING = 0.5
@@ -44,6 +47,24 @@ def of_agreement(outputs: Sequence[Comparison], habits: Habits) -> Iterator[str]
             yield (
                 f"many elements of {x.name} differ, but are too small beside its largest to judge; "
                 "choose inputs of more even sizes"
+            )
+
+
+def of_overflows(trial: Trial, run: Run, outputs: Sequence[Comparison]) -> Iterator[str]:
+    """An infinity may leave no trace, as in a sigmoid. It matters if it does more than all rounding does."""
+    if not run.findings.overflows:
+        return
+    shadows = trial.shadowed(Setting(keeps_overflows=True)).shadows
+    for x in outputs:
+        moved = np.where(x.counted, x.change_in(shadows[x.name]), 0)
+        rest = np.subtract(x.got, shadows[x.name], dtype=np.float64)
+        rounding = largest(rest, x.counted & np.isfinite(rest))
+        if is_float(x.got):  # the rest of a saturated output may happen to be exact
+            rounding = max(rounding, float(ml_dtypes.finfo(x.got.dtype).eps) * x.scale)
+        if (spoilt := (moved > rounding + x.bound) & (abs(x.errors()) > rounding + x.bound)).any():
+            yield (
+                f"a value overflows at {first_few(run.findings.overflows, _MOST_PLACES)}, which spoils "
+                f"{x.name} ({place_of(spoilt)}); widen its format, or choose smaller inputs"
             )
 
 

@@ -83,7 +83,7 @@ def _decide(
             for x in outputs:
                 x.widen_bound(x.change_in(shadows[x.name]))
     if not any(x.beyond.any() for x in outputs):
-        reasons = tuple(doubts.of_agreement(outputs, expected.habits))
+        reasons = (*doubts.of_overflows(trial, run, outputs), *doubts.of_agreement(outputs, expected.habits))
         return "undecided" if reasons else "right", reasons
     if reasons := tuple(dict.fromkeys(doubts.of_any_difference(run, expected.habits, outputs))):
         return "undecided", reasons

@@ -152,6 +152,10 @@ class Following(Poisoning):
                     with np.errstate(invalid="ignore"):
                         error = x.astype(np.float64) - _array(exact[number])
                     shadow = shadow + np.where(np.isfinite(error), error, 0)
+                if (overflows := np.isinf(x)).any() and (overflows := overflows & np.isfinite(shadow)).any():
+                    found.overflows[place] = None
+                    if self._shadows.setting.keeps_overflows:
+                        shadow = np.where(overflows, x.astype(np.float64), shadow)
                 self._planes.set_shadows(x, shadow)
                 if self._planes.has_notes(x):
                     found.roundings[rounding] = None

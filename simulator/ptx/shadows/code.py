@@ -25,6 +25,7 @@ _BEND = 2.0**-16
 _ASKED_OR_LEARNT = (
     "keeps_rounding",
     "rounds",
+    "overflows",
     "flips",
     "losses",
     "ran",
@@ -131,6 +132,7 @@ class Code:
 
         found.has_misfits |= bool(sites["misfits"].any())
         found.roundings |= dict.fromkeys(x for pc, x in self._roundings.items() if sites["rounds"][pc])
+        found.overflows |= dict.fromkeys(places[pc] for pc in np.flatnonzero(sites["overflows"]))
         found.flips |= where("flips")
         found.losses |= where("losses")
         # On a polynomial's line, a rounding to a whole number only reduces the range.

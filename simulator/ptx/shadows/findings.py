@@ -32,6 +32,8 @@ class Setting:
     """Each true function that replaces a polynomial is moved by as much as the two may differ."""
     keeps_fractions: bool = False
     """Not even a conversion to a whole number rounds."""
+    keeps_overflows: bool = False
+    """A value that has become infinite has an infinite shadow."""
     tie_shift: int = 0
     """With 1 or -1, such a conversion goes up or down wherever float64's own noise would decide."""
 
@@ -46,6 +48,8 @@ class Findings:
     roundings: dict[Rounding, None] = field(default_factory=dict)
     """Those that may have changed a value."""
     constants: dict[Constant, Place] = field(default_factory=dict)
+    overflows: dict[Place, None] = field(default_factory=dict)
+    """Where a value was infinite, and its shadow was not."""
     flips: dict[Place, None] = field(default_factory=dict)
     """Where the shadows would have taken another decision."""
     losses: dict[Place, None] = field(default_factory=dict)

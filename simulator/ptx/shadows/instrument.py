@@ -73,7 +73,7 @@ class Shadows:
             self.setting.keeps_fractions,
             self.setting.shakes_functions,
         )
-        own.tie_shift = self.setting.tie_shift
+        own.tie_shift, own.keeps_overflows = self.setting.tie_shift, self.setting.keeps_overflows
         own.planes = machine.allocate(Plane.size * len(planes))
         records = [_describe(own.planes + Plane.size * i, plane) for i, plane in enumerate(planes)]
         machine.launch.extra, machine.launch.start_hook = ctypes.addressof(own), _start.compiled()

@@ -24,7 +24,7 @@ from zeroulp.simulator.ptx.jit.values import (
 )
 from zeroulp.simulator.ptx.operands import Operand
 from zeroulp.simulator.ptx.rounding import is_nan, widened, with_sign
-from zeroulp.simulator.ptx.shadows.state import CHECK_KEY, Notes, WarpShadows, site_of
+from zeroulp.simulator.ptx.shadows.state import CHECK_KEY, LaunchShadows, Notes, WarpShadows, site_of
 from zeroulp.simulator.ptx.state import Warp
 
 _FRACTION, _EXPONENT = 0x7FFFFF, 0x7F800000
@@ -164,11 +164,24 @@ def read(form: Form, operand: Operand, element: Element) -> tuple[Value, Value]:
     return value, select((site_of(warp).has_constants != 0) & ~is_nan(meant), meant, value)
 
 
+def _without_kept_overflows(warp: Warp, lanes: Value, value: Value, shadow: Value) -> Value:
+    """An infinity with no note is its own shadow."""
+    left = Variable(lanes)
+    with when(infinite := lanes & mask_of(abs(value) == float("inf"))):
+        overflows = infinite & mask_of(abs(shadow) < float("inf"))
+        with when((overflows != 0) & (site_of(warp).overflows == 0)):
+            site_of(warp).overflows = 1
+        with when(LaunchShadows(warp.launch.extra).keeps_overflows):
+            left.now = lanes & ~overflows
+    return left.now
+
+
 @Routine
 def write_notes(warp: Warp, byte: Value, mask: Value, values: Value, shadows: Value) -> None:
     """Note the shadows at one address that differ from the values at the other."""
     value, shadow, notes = Pointer(values, F64).lanes, Pointer(shadows, F64).lanes, notes_at(warp, byte)
     lanes = mask & mask_of((value != shadow) & ~(is_nan(value) & is_nan(shadow)))
+    lanes = _without_kept_overflows(warp, lanes, value, shadow)
     masks_of(warp)[byte] = masks_of(warp)[byte] & ~mask | lanes
     with when(lanes == 0):
         give()

@@ -24,6 +24,8 @@ class Site(Record):
     """None has."""
     rounds = Field()
     """It gave a value that is not its shadow."""
+    overflows = Field()
+    """It gave an infinity whose shadow is finite."""
     flips = Field()
     """It took a decision that the shadows would have taken otherwise."""
     losses = Field()
@@ -61,7 +63,8 @@ class LaunchShadows(Record):
     keeps_fractions = Field()
     tie_shift = Field()
     shakes_functions = Field()
-    """These three as in `Setting`."""
+    keeps_overflows = Field()
+    """These four as in `Setting`."""
 
 
 SPARE_BYTES = 16

@@ -230,6 +230,35 @@ def test_an_overflow_is_wrong_though_the_shadows_agree():
         zeroulp.verify(rows(square), lambda x: x * x, x=normal(dtype=torch.float16) * 200)
 
 
+@triton.jit
+def norm_in_f16(x):
+    squares = x.to(tl.float16) * x.to(tl.float16)
+    return x * tl.rsqrt(tl.sum(squares.to(tl.float32), 0))
+
+
+@triton.jit
+def sigmoid_in_f16(x):
+    return 1 / (1 + tl.exp(-x).to(tl.float16).to(tl.float32))
+
+
+@pytest.mark.parametrize(
+    "launch",
+    [rows(norm_in_f16), lambda x: rows(third)(x) * 3 * (x * x).float().sum(1, keepdim=True).rsqrt()],
+    ids=["kernel", "pytorch"],
+)
+def test_an_overflow_that_ends_in_a_finite_output_is_no_pass(launch):
+    x = normal(32, N, dtype=torch.float16)
+    assert zeroulp.verify(launch, lambda x: F.normalize(x), x=x).status == "right"
+    x[5, 7] = 300
+    with pytest.raises(zeroulp.Undecided, match=r"overflows at .*triton.py:\d+.* spoils out \(only row 5"):
+        zeroulp.verify(launch, lambda x: F.normalize(x), x=x)
+
+
+def test_an_overflow_that_leaves_no_trace_is_no_fault():
+    x = normal(dtype=torch.float16) * 50
+    assert zeroulp.verify(rows(sigmoid_in_f16), lambda x: x.sigmoid(), x=x).status == "right"
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int32])
 @pytest.mark.parametrize("value", [0, -1])
 def test_an_output_that_was_never_written_is_wrong(dtype, value):
