@@ -59,7 +59,7 @@ class Comparison:
         """The reference is NaN, and the kernel is not."""
         self.ordinary = _without_masks(self.want, finite)
         self.scale = largest(self.want, self.ordinary)
-        self.is_of_codes = not is_float(got) and is_float(want)
+        self.is_of_codes = got.dtype.kind in "iu" and is_float(want)
         """Integers, against a reference that may be unrounded."""
         self.bound = self._noise() if is_float(got) or is_float(want) else np.zeros(())
         self.gap = self._gap(want)

@@ -33,7 +33,13 @@ def of_agreement(outputs: Sequence[Comparison], habits: Habits) -> Iterator[str]
                 f"the reference is NaN in {count:,} elements of {x.name} where the kernel is not; "
                 "give it the value that is meant there"
             )
-        if (bound := x.relative(x.bound)) > WIDEST_BOUND or (bound and not x.scale):
+        is_wide = (bound := x.relative(x.bound)) > WIDEST_BOUND or (bound and not x.scale)
+        if is_wide and habits.quantises and not is_float(x.got):
+            yield (
+                f"a constant's last digit decides which way an integer of {x.name} is rounded; "
+                "leave the codes unrounded in the reference, or choose other inputs"
+            )
+        elif is_wide:
             yield (
                 f"the bound of {x.name} is too wide to mean anything; choose inputs that cancel less, "
                 "and keep the kernel's constants in float32"
@@ -108,6 +114,9 @@ def of_any_difference(run: Run, habits: Habits, outputs: Sequence[Comparison]) -
     if habits.is_random:
         yield f"the reference draws random numbers at {habits.is_random}; pass them as an input"
     residual = max(x.relative(x.gap) for x in outputs)
+    for constant, place in found.stored_constants.items():
+        if residual < _TABLE_PLACES * constant.last_place / abs(constant.value):
+            yield f"{place} stores a rounded constant, which has no shadow there; pass it as an argument"
     for tensors, other, others_addresses in (
         (habits.outside_tensors, "kernel", run.read),
         (run.outside_tensors, "reference", habits.outside_tensors.keys()),
@@ -160,6 +169,12 @@ def allowances(trial: Trial, run: Run, habits: Habits, outputs: Sequence[Compari
     for shift in (1, -1) if found.ties and habits.quantises else ():
         reason = f"{first_few(found.ties, _MOST_PLACES)} rounds a tie; leave the reference unrounded"
         yield Allowance(reason, {**changes(Setting(tie_shift=shift))})
+    for shift in (1, -1) if found.close_calls else ():
+        yield Allowance(
+            f"{first_few(found.close_calls, _MOST_PLACES)} compares values that are equal but for float64's "
+            "own noise; choose inputs that are further from its threshold",
+            {**changes(Setting(tie_shift=shift))},
+        )
     if found.quantisers and not habits.quantises:
         moved = changes(Setting(keeps_fractions=True))
         yield Allowance(

@@ -8,7 +8,7 @@ import numpy as np
 from zeroulp.conformance.diagnosis.words import first_few
 from zeroulp.conformance.verifying import doubts
 from zeroulp.conformance.verifying.blame import by_line
-from zeroulp.conformance.verifying.comparison import Comparison
+from zeroulp.conformance.verifying.comparison import Comparison, largest
 from zeroulp.conformance.verifying.gpu_twin import Twin
 from zeroulp.conformance.verifying.place import marked_by_kind, place_of
 from zeroulp.conformance.verifying.runs import Expected, Run, Trial
@@ -16,6 +16,7 @@ from zeroulp.conformance.verifying.verdict import Blame, Difference, Output, Sta
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array
 from zeroulp.simulator.ptx.shadows.findings import Setting
+from zeroulp.simulator.ptx.shadows.planes import is_float
 
 _MOST_NAMES = 8
 
@@ -32,6 +33,8 @@ def judge(trial: Trial, expected: Expected) -> tuple[Verdict, list[Comparison]]:
             for name, want in expected.outputs.items()
         ]
         status, reasons = _decide(trial, run, expected, outputs)
+        if status == "right":
+            trial.refuse_junk(plain)
         if status == "right" and trial.twin and trial.twin.differences:
             advice = "look for a race that the checks miss, or else report this fault of the simulator"
             status, reasons = "undecided", (f"{trial.twin.differences[0]}; {advice}",)
@@ -40,7 +43,7 @@ def judge(trial: Trial, expected: Expected) -> tuple[Verdict, list[Comparison]]:
         del x.gap  # the runs by line need its room
     blame = Blame(list(run.findings.roundings), partial(by_line, trial, outputs))
     return Verdict(
-        status, summaries, reasons, tuple(_remarks(plain, trial.twin)), tuple(plain.launches), blame
+        status, summaries, reasons, tuple(_remarks(plain, trial.twin, outputs)), tuple(plain.launches), blame
     ), outputs
 
 
@@ -119,7 +122,11 @@ def _summary(x: Comparison) -> Output:
     )
 
 
-def _remarks(plain: Run, twin: Twin | None) -> Iterator[str]:
+def _remarks(plain: Run, twin: Twin | None, outputs: list[Comparison]) -> Iterator[str]:
+    for x in outputs:
+        if not is_float(x.got) and (changed := np.count_nonzero(x.errors())):
+            most = largest(x.errors())
+            yield f"rounding changes {changed:,} of the integers in {x.name}, by up to {most:,.0f}"
     if twin and twin.equal_launches:
         count = f"{twin.equal_launches} of {len(plain.launches)}"
         yield f"{count} launches also ran on the {twin.gpu.name}, and gave the simulated bits"

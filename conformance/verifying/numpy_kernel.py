@@ -2,6 +2,7 @@
 
 import ctypes
 import hashlib
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from zeroulp.conformance.observe.simulated.patches import patched
-from zeroulp.conformance.verifying.callers import calling_line
+from zeroulp.conformance.verifying.callers import calling_line, is_users
 from zeroulp.simulator.formats import Array
 from zeroulp.simulator.ptx.machine import Machine
 from zeroulp.simulator.ptx.places import Place
@@ -29,13 +30,15 @@ def _digest(span: Span) -> bytes:
 
 
 @contextmanager
-def poisoning(poison: int) -> Iterator[None]:
-    """`np.empty` and `np.empty_like` fill what they give with one byte."""
+def poisoning(poison: int, places: list[Place]) -> Iterator[None]:
+    """`np.empty` and `np.empty_like` fill what they give with one byte. `places` gets the user's calls."""
 
     def filling(allocate: Any) -> Any:
         def allocate_and_fill(*args: Any, **kwargs: Any) -> Any:
             if not (made := allocate(*args, **kwargs)).dtype.hasobject:
                 ctypes.memset(made.ctypes.data, poison, made.nbytes)
+            if is_users(sys._getframe(1)):
+                places.append(calling_line())
             return made
 
         return allocate_and_fill

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+from zeroulp.conformance.diagnosis.words import first_few
 from zeroulp.conformance.observe.simulated.block import simulate
 from zeroulp.conformance.observe.simulated.session import (
     Launch,
@@ -30,7 +31,7 @@ from zeroulp.conformance.verifying.values import (
     output_arrays,
     tensors_of,
 )
-from zeroulp.simulator.errors import InputError
+from zeroulp.simulator.errors import InputError, KernelError
 from zeroulp.simulator.formats import Array, bits
 from zeroulp.simulator.ptx.instruments import Instrument
 from zeroulp.simulator.ptx.places import Place
@@ -41,7 +42,10 @@ from zeroulp.simulator.ptx.shadows.planes import is_float
 
 PLAIN_POISON, SHADOW_POISON = 0xFF, 0xFE
 """What new tensors hold, in a run without shadows and in one with them. The first is a NaN in any format."""
+_POSITIVE_POISON = 0x7B
+"""A large number in any format. A maximum would discard both of the others."""
 _MOST_REPEATS = 8
+_MOST_PLACES = 3
 
 
 @dataclass
@@ -64,6 +68,8 @@ class Run:
     """The addresses of the storages that it used."""
     outside_tensors: dict[int, tuple[Place, float]] = field(default_factory=dict)
     """As in `Habits`."""
+    empty_arrays: list[Place] = field(default_factory=list)
+    """The calls of `np.empty`, whose memory the checks do not know."""
 
 
 def _input_label(name: str) -> str:
@@ -173,20 +179,21 @@ class Trial:
 
     def _call(self, inputs: dict[str, Any], instrument: Instrument | None, poison: int, mode: Any) -> Run:
         __tracebackhide__ = True
-        with self._simulating(is_first=instrument is None) as session, ExitStack() as stack:
+        is_first, empty_arrays = instrument is None and poison == PLAIN_POISON, list[Place]()
+        with self._simulating(is_first) as session, ExitStack() as stack:
             if instrument:
                 session.instrument = instrument
-            else:
+            elif is_first:
                 session.twin = self.twin
             if mode:
                 stack.enter_context(mode)
             if self._has_numpy:
-                stack.enter_context(numpy_kernel.poisoning(poison))
+                stack.enter_context(numpy_kernel.poisoning(poison, empty_arrays))
             given = self._kernel(**inputs)
         after = arrays_in(inputs)
         changed = {_input_label(name): after[name] for name in self._compared_inputs if name in after}
         outputs = output_arrays("kernel", given) | changed
-        return Run(outputs, session.launches)
+        return Run(outputs, session.launches, empty_arrays=empty_arrays)
 
     def plain(self, instrument: Instrument | None = None, mode: Any = None) -> Run:
         """By default with the checks for races and for memory that was never written.
@@ -202,6 +209,19 @@ class Trial:
         run, before = self._call(inputs, instrument, PLAIN_POISON, mode), arrays_in(self.inputs)
         run.changed_inputs = _changed(before, arrays_in(inputs), run.outputs)
         return run
+
+    def refuse_junk(self, plain: Run) -> None:
+        """For outputs that change with what `np.empty` leaves in memory."""
+        __tracebackhide__ = True
+        if not (self._checks and plain.empty_arrays):
+            return
+        for name, x in self._call(copied(self.inputs), None, _POSITIVE_POISON, None).outputs.items():
+            if not np.array_equal(bits(x), bits(plain.outputs[name])):
+                places = first_few(dict.fromkeys(plain.empty_arrays), _MOST_PLACES)
+                raise KernelError(
+                    "uninitialised",
+                    f"{name:.60} changes with the unwritten memory from np.empty, at {places}",
+                )
 
     def shadowed(self, setting: Setting) -> Run:
         __tracebackhide__ = True

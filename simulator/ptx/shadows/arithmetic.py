@@ -66,7 +66,7 @@ FUNCTIONS: dict[str, Function] = {
 }
 _OF_PREDICATES: dict[str, Function] = {"not": operator.invert, "mov": lambda x: x, **LOGIC}
 _TO_WHOLE = {"rni": "roundeven", "rzi": "trunc", "rmi": "floor", "rpi": "ceil"}
-_NEAR_A_TIE = 2.0**-30
+_NEAR_A_TIE, _NOISE = 2.0**-30, 2.0**-44
 
 
 def _clamped(form: Form, function: Function) -> Function:
@@ -191,10 +191,23 @@ def set_true_predicate(form: Form, target: Operand, true: Value) -> None:
         masks[byte] = masks[byte] & ~form.mask | mask_of(target.read(BOOL) ^ true) & form.mask
 
 
+def _compared(form: Form, a: Value, b: Value) -> tuple[Value, Value]:
+    """Two shadows. Where float64's own noise decides between them, the setting may instead."""
+    site, noise = site_of(form.warp), abs(a) * _NOISE
+    is_close = abs(a - b) < noise
+    with when((form.mask & mask_of(is_close & (a != b)) != 0) & (site.close_calls == 0)):
+        site.close_calls = 1
+    shift = LaunchShadows(form.warp.launch.extra).tie_shift.to(F64)
+    return select(is_close, a + 2 * shift * noise, a), b
+
+
 def comparison(form: Form, execute: Execute) -> None:
     elements, join = elements_of(form.choice(FLOATS)), form.option(LOGIC, None)
     compare, (targets, a, b, *further) = OF_FLOATS[form.choice(OF_FLOATS)], form.operands()
-    results = [compare(read(form, a, element)[1], read(form, b, element)[1]) for element in elements]
+    results = [
+        compare(*_compared(form, read(form, a, element)[1], read(form, b, element)[1]))
+        for element in elements
+    ]
     results = [
         LOGIC[join](x, true_predicate(form, further[0])) if join else x for x in (*results, ~results[0])
     ]

@@ -10,8 +10,8 @@ from zeroulp.simulator.ptx.forms import FLOATS, TYPES
 from zeroulp.simulator.ptx.places import Place, places_of
 from zeroulp.simulator.ptx.program import Program
 from zeroulp.simulator.ptx.registers import written
-from zeroulp.simulator.ptx.shadows.constants import Constant, float_of, meant_by
-from zeroulp.simulator.ptx.shadows.dataflow import Dataflow, last_type
+from zeroulp.simulator.ptx.shadows.constants import Constant, float_of, meant_by, seeming_floats
+from zeroulp.simulator.ptx.shadows.dataflow import Dataflow, last_type, only_moves, sources
 from zeroulp.simulator.ptx.shadows.findings import Findings, Rounding, Setting
 from zeroulp.simulator.ptx.shadows.polynomials import CANDIDATE, EVERY_FUNCTION, TERM
 from zeroulp.simulator.ptx.shadows.state import Site
@@ -32,6 +32,7 @@ _ASKED_OR_LEARNT = (
     "misfits",
     "drops_fractions",
     "ties",
+    "close_calls",
 )
 
 
@@ -59,6 +60,18 @@ def _long_constants(statement: Statement) -> Iterator[tuple[int, Constant]]:
                     yield 2 * number + element, constant
 
 
+def _stored_constants(flow: Dataflow, store: Statement) -> Iterator[tuple[int, Constant]]:
+    """Those that come to a store as plain bits, so with no shadow. Each with the statement that has it."""
+    makers = [maker for x in leaves(store.operands[1]) if isinstance(x, Register) for maker in flow.makers[x]]
+    for number in makers:
+        maker = flow.statements[number]
+        if only_moves(maker) and last_type(maker) not in FLOATS:
+            makers += {x for source in sources(maker) for x in flow.makers[source]}.difference(makers)
+            for x in maker.operands[1:]:
+                if isinstance(x, Immediate):
+                    yield from ((number, y) for y in seeming_floats(x.code, TYPES[last_type(maker)].bits))
+
+
 class Code:
     """It lasts from run to run, so that a function that was struck out stays so."""
 
@@ -78,6 +91,12 @@ class Code:
             if statements[pc - 1].opcode != TERM and any(self._flow.users[x] for x in written(statement))
             for found in _long_constants(statement)
         ]
+        self._stored_constants = {
+            constant: self._places[pc]
+            for statement in statements
+            if statement.parts[0] == "st"
+            for pc, constant in _stored_constants(self._flow, statement)
+        }
         self._candidates = [pc for pc, x in enumerate(statements) if x.opcode == CANDIDATE]
         self._replaced = set[int]()
         self.sites = np.zeros(len(statements), np.dtype(Site.host_type))
@@ -133,6 +152,8 @@ class Code:
         found.has_misfits |= bool(sites["misfits"].any())
         found.roundings |= dict.fromkeys(x for pc, x in self._roundings.items() if sites["rounds"][pc])
         found.overflows |= dict.fromkeys(places[pc] for pc in np.flatnonzero(sites["overflows"]))
+        found.stored_constants |= self._stored_constants
+        found.close_calls |= where("close_calls")
         found.flips |= where("flips")
         found.losses |= where("losses")
         # On a polynomial's line, a rounding to a whole number only reduces the range.

@@ -1,6 +1,7 @@
 """What a float constant was rounded from. A guess that is wrong costs only time: see `Setting.nudged`."""
 
 import math
+from collections.abc import Iterator
 from functools import cache
 from typing import NamedTuple
 
@@ -27,6 +28,8 @@ _KNOWN = (
 _RESTS_OF_LOG2_E = np.array([0x32A57060, 0x32A55E34], np.uint32).view(np.float32).tolist()
 """`expf` and `powf` add one to the float32 of log2(e), which is already taken for the whole."""
 _MOST_WHOLE = 1 << 17
+_DIGITS_OF_A_DECAY = 4
+_LEAST_EVERYDAY = 2.0**-50
 
 
 class Constant(NamedTuple):
@@ -47,7 +50,16 @@ class Constant(NamedTuple):
             return False
         if self.unrounded is not None:
             return self.unrounded != self.value
-        return bool(self.value / self.last_place % 2 ** (FORMATS[self.format].fraction_bits // 2 + 1))
+        low_bits = self.value / self.last_place % 2 ** (FORMATS[self.format].fraction_bits // 2 + 1)
+        return bool(low_bits or self.complement)
+
+    @property
+    def complement(self) -> float | None:
+        """The size that is meant, if the compiler took a short decimal from 1, as in `1 - 0.999f`."""
+        rest = 1 - abs(self.value)
+        decimal = round(rest, _DIGITS_OF_A_DECAY)
+        is_folded = self.format == "f32" and 0.5 < rest == float(np.float32(decimal)) != decimal
+        return 1 - decimal if is_folded else None
 
     def is_rounded_from(self, size: float) -> bool:
         return abs(size - abs(self.value)) <= self.last_place * 0.51
@@ -63,6 +75,8 @@ def meant_by(constant: Constant) -> float:
     size = abs(constant.value)
     if size in _RESTS_OF_LOG2_E:
         return 0.0
+    if constant.complement:
+        return math.copysign(constant.complement, constant.value)
     decimals = [float(f"{size:.{digits}g}") for digits in range(1, 10)]
     known = [math.ldexp(x, round(math.log2(size / x))) for x in _KNOWN]
     wholes = [
@@ -75,6 +89,16 @@ def meant_by(constant: Constant) -> float:
     short = FORMATS[constant.format].fraction_bits // 5
     guesses = (*decimals[:short], *known, *fractions, *decimals[short:], size)
     return math.copysign(next(filter(constant.is_rounded_from, guesses)), constant.value)
+
+
+def seeming_floats(code: int, bits: int) -> Iterator[Constant]:
+    """The rounded floats of an everyday size that an integer's bits may stand for."""
+    is_pair = bits == 32 and code >> 16 & 0xFFFF == code & 0xFFFF
+    for format in ("f16", "bf16") if bits == 16 or is_pair else ("f32",):
+        constant = Constant(float_of(code % 2**32, 32, format), format)
+        least = max(_LEAST_EVERYDAY, 2.0 ** FORMATS[format].min_exponent)
+        if bits <= 32 and constant.is_long and least <= abs(constant.value) < _MOST_WHOLE:
+            yield constant
 
 
 def is_cut_short(number: float, rounded: Constant) -> bool:

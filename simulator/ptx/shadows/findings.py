@@ -35,7 +35,7 @@ class Setting:
     keeps_overflows: bool = False
     """A value that has become infinite has an infinite shadow."""
     tie_shift: int = 0
-    """With 1 or -1, such a conversion goes up or down wherever float64's own noise would decide."""
+    """With 1 or -1, such a conversion or a comparison goes up or down where float64's noise decides."""
 
     def value_of(self, constant: Constant, meant: float) -> float:
         return meant + (_NUDGE_PLACES * constant.last_place if constant == self.nudged else 0)
@@ -48,6 +48,8 @@ class Findings:
     roundings: dict[Rounding, None] = field(default_factory=dict)
     """Those that may have changed a value."""
     constants: dict[Constant, Place] = field(default_factory=dict)
+    stored_constants: dict[Constant, Place] = field(default_factory=dict)
+    """Those that are stored as plain bits, and so have no shadows."""
     overflows: dict[Place, None] = field(default_factory=dict)
     """Where a value was infinite, and its shadow was not."""
     flips: dict[Place, None] = field(default_factory=dict)
@@ -57,6 +59,8 @@ class Findings:
     quantisers: dict[Place, None] = field(default_factory=dict)
     """Where a shadow was rounded to a whole number."""
     ties: dict[Place, None] = field(default_factory=dict)
+    close_calls: dict[Place, None] = field(default_factory=dict)
+    """Where two shadows were compared that differ only by float64's own noise."""
     functions: dict[Place, None] = field(default_factory=dict)
     """Where a true function took a polynomial's place."""
     polynomials: dict[Constant, Place] = field(default_factory=dict)

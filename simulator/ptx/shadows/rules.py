@@ -8,13 +8,15 @@ from zeroulp.simulator.ptx.instructions.table import definition_of
 from zeroulp.simulator.ptx.instruments import WATCH, Execute, Rule, Rules
 from zeroulp.simulator.ptx.registers import written
 from zeroulp.simulator.ptx.shadows import arithmetic, atomics, matrices, memory, moves, polynomials
-from zeroulp.simulator.ptx.shadows.constants import float_of
+from zeroulp.simulator.ptx.shadows.constants import Constant, float_of
 from zeroulp.simulator.ptx.shadows.dataflow import Dataflow, last_type, only_moves, sources
 from zeroulp.simulator.ptx.shadows.notes import clear, note_loss, noted_lanes
 from zeroulp.simulator.ptx.syntax import LABEL, Group, Immediate, Operand, Register, Statement
 
 _GUARD, _LOSS, _THRESHOLD = f"{WATCH}guard", f"{WATCH}loss", f"{WATCH}threshold"
+_LOST_CONSTANT = f"{WATCH}constant"
 _NARROW_FRACTION_BITS = 7, 10
+_LEAST_NORMAL = 2.0**-126
 _WHOLE = ("u8", "s8", *INTEGERS)
 _SUMS = ("add", "fma", "mad")
 _SPAN_OF_EXPF = 252
@@ -53,6 +55,7 @@ _ADDED: dict[str, Rule] = {
     _GUARD: arithmetic.guard,
     _THRESHOLD: arithmetic.threshold,
     _LOSS: lambda form, execute: note_loss(form.warp, noted_lanes(form, form.operands())),
+    _LOST_CONSTANT: lambda form, execute: note_loss(form.warp, form.mask),
     polynomials.CANDIDATE: polynomials.candidate,
     polynomials.TERM: polynomials.term,
 }
@@ -144,6 +147,22 @@ def _splits_a_double(flow: Dataflow, statement: Statement) -> bool:
     return any("f64" in maker.parts for maker in makers)
 
 
+def _takes_a_constant_as_bits(flow: Dataflow, statement: Statement) -> bool:
+    """As `hypotf(x, 0.3f)` does. A rounded float that enters as an integer gets no shadow."""
+    if statement.parts[0] not in ("min", "max", "or", "xor") or last_type(statement) not in (
+        "s32",
+        "u32",
+        "b32",
+    ):
+        return False
+    target, *rest = statement.operands
+    constants = (
+        Constant(float_of(x.code % 2**32, 32, "f32"), "f32") for x in rest if isinstance(x, Immediate)
+    )
+    is_rounded = any(x.is_long and abs(x.value) >= _LEAST_NORMAL for x in constants)
+    return is_rounded and isinstance(target, Register) and flow.float_type_of(target) == "f32"
+
+
 def _moved_thresholds(statement: Statement) -> Iterator[Statement]:
     """LLVM drops a rounding to 16 bits before a comparison, and moves the constant by half a place."""
     if statement.parts[0] != "setp" or last_type(statement) != "f32":
@@ -167,6 +186,8 @@ def _rewritten(statements: Sequence[Statement]) -> list[Statement]:
         result += _moved_thresholds(statement)
         if _splits_a_double(flow, statement):
             result.append(statement._replace(opcode=_LOSS, operands=statement.operands[1:]))
+        if _takes_a_constant_as_bits(flow, statement):
+            result.append(statement._replace(opcode=_LOST_CONSTANT, operands=statement.operands[1:]))
         if statement.opcode == LABEL or checked in written(statement):
             checked = None
         result.append(statement)

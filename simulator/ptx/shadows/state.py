@@ -37,6 +37,8 @@ class Site(Record):
     """It rounded a shadow to a whole number."""
     ties = Field()
     """It did so where float64's own noise decides which way."""
+    close_calls = Field()
+    """It compared shadows that differ only by that noise."""
 
 
 class Plane(Record):

@@ -113,3 +113,36 @@ def test_many_small_errors_among_large_values_are_no_pass():
     x = X * np.logspace(-12, 12, X.size, dtype=np.float32)
     with pytest.raises(zeroulp.Undecided, match="too small beside its largest"):
         zeroulp.verify(each("v"), lambda x: x / 3 + 1e-3, x=x)
+
+
+@pytest.mark.parametrize(
+    ("type", "step"), [("int", "atomicMax(y, x[i])"), ("float", "*y = fmaxf(*y, x[i])")], ids=["int", "float"]
+)
+def test_a_maximum_that_starts_from_unwritten_memory_is_refused(type, step):
+    source = f"__global__ void top(const {type}* x, {type}* y) {{ for (int i = 0; i < 1024; i++) {step}; }}"
+    kernel, x = zeroulp.cuda_kernel(source, "top"), X.astype(f"{type}32")
+
+    def launch(x, start=None):
+        y = np.empty((), x.dtype)
+        if start is not None:
+            y[...] = start
+        kernel(1, 1, (x, y))
+        return y
+
+    assert zeroulp.verify(lambda x: launch(x, -99), lambda x: x.max(), x=x).status == "right"
+    with pytest.raises(zeroulp.KernelError, match=r"out changes with .*np.empty, at .*cuda.py:\d+"):
+        zeroulp.verify(launch, lambda x: x.max(), x=x)
+
+
+def test_a_constant_that_enters_as_an_integer_is_no_fault():
+    with pytest.raises(zeroulp.Undecided, match="cannot follow"):
+        zeroulp.verify(each("hypotf(x[i], 0.3f)"), lambda x: np.hypot(x, 0.3), x=X)
+    assert zeroulp.verify(each("hypotf(x[i], 0.5f)"), lambda x: np.hypot(x, 0.5), x=X).status == "right"
+
+
+@pytest.mark.parametrize("decay", [0.9, 0.95, 0.999, 0.9999])
+def test_a_decay_that_the_compiler_takes_from_one_is_known(decay):
+    launch = each(f"(1 - {decay}f) * x[i]")
+    assert zeroulp.verify(launch, lambda x: (1 - decay) * x, x=X).residual < 1e-12
+    with pytest.raises(zeroulp.MismatchError):
+        zeroulp.verify(launch, lambda x: (1 - decay) * x * 1.00001, x=X)

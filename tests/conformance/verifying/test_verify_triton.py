@@ -368,6 +368,76 @@ def test_codes_are_judged_by_the_value_before_their_rounding():
         zeroulp.verify(rows(cut_to_int8, torch.int8), reference, x=normal())
 
 
+def test_codes_that_hang_on_a_constants_last_digit_get_advice_that_helps():
+    x = torch.arange(N, dtype=torch.float32)[None]
+    with pytest.raises(zeroulp.Undecided, match="leave the codes unrounded"):
+        zeroulp.verify(rows(tenths, torch.int32), lambda x: (x * 0.1).add(1e-12).round().int(), x=x)
+
+
+@triton.jit
+def tenths(x):
+    return libdevice.rint(x * 0.1)
+
+
+@triton.jit
+def is_positive(x):
+    return x > 0
+
+
+def test_a_truth_value_is_no_code_for_a_probability():
+    assert zeroulp.verify(rows(is_positive, torch.bool), lambda x: (x > 0).double(), x=normal()).residual == 0
+    with pytest.raises(zeroulp.MismatchError):
+        zeroulp.verify(rows(is_positive, torch.bool), lambda x: x.sigmoid(), x=normal())
+
+
+def test_integers_that_rounding_changes_get_a_remark():
+    x = torch.arange(2 * N).view(2, N)
+    verdict = zeroulp.verify(lambda x: rows(tenths)(x * 10).bfloat16().long(), lambda x: x, x=x)
+    assert "rounding changes 128 of the integers in out, by up to 1" in verdict.remarks
+
+
+@triton.jit
+def smoothed_labels(x):
+    return tl.where(tl.arange(0, x.shape[0]) == 3, 0.9, 0.1 / 255)
+
+
+@triton.jit
+def filled(x):
+    return tl.full(x.shape, 0.1, tl.float32)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("function", "values"),
+    [(smoothed_labels, [0.1 / 255] * 3 + [0.9] + [0.1 / 255] * (N - 4)), (filled, [0.1] * N)],
+    ids=["selected", "filled"],
+)
+def test_a_constant_that_is_stored_and_used_again_is_no_fault(function, values, dtype):
+    def launch(x):
+        return rows(function)(x) * x
+
+    with pytest.raises(zeroulp.Undecided, match=r"triton.py:\d+ stores a rounded constant"):
+        zeroulp.verify(launch, lambda x: torch.tensor(values) * x, x=normal(dtype=dtype))
+    with pytest.raises(zeroulp.MismatchError):
+        zeroulp.verify(launch, lambda x: torch.tensor(values) * x * 1.5, x=normal(dtype=dtype))
+
+
+@triton.jit
+def nucleus(x):
+    return tl.where(tl.cumsum(x / tl.sum(x, 0), 0) <= 1, x, 0)
+
+
+def test_a_comparison_that_float64s_noise_decides_is_no_fault():
+    def reference(x):
+        return torch.where((x / x.sum(1, keepdim=True)).cumsum(1) <= 1, x, 0)
+
+    x = normal(32, N, dtype=torch.float32).abs()
+    with pytest.raises(zeroulp.Undecided, match="equal but for float64's own noise"):
+        zeroulp.verify(rows(nucleus), reference, x=x)
+    with pytest.raises(zeroulp.MismatchError):
+        zeroulp.verify(rows(nucleus), lambda x: reference(x) * 1.0001, x=x)
+
+
 @triton.jit
 def split_product(a, b, c, n: tl.constexpr):
     i, k = tl.arange(0, n), tl.program_id(0) * n
