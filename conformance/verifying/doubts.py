@@ -28,7 +28,9 @@ def of_agreement(outputs: Sequence[Comparison], habits: Habits) -> Iterator[str]
     if not any(x.ordinary.any() for x in outputs):
         yield "the reference has no finite value to compare; choose other inputs"
     for x in outputs:
-        if count := np.count_nonzero(x.undefined):
+        if x.want.size and np.isnan(x.want).all():
+            yield f"all of the reference's {x.name} is NaN, which tests nothing; choose other inputs"
+        elif count := np.count_nonzero(x.undefined):
             yield (
                 f"the reference is NaN in {count:,} elements of {x.name} where the kernel is not; "
                 "give it the value that is meant there"

@@ -146,3 +146,11 @@ def test_a_decay_that_the_compiler_takes_from_one_is_known(decay):
     assert zeroulp.verify(launch, lambda x: (1 - decay) * x, x=X).residual < 1e-12
     with pytest.raises(zeroulp.MismatchError):
         zeroulp.verify(launch, lambda x: (1 - decay) * x * 1.00001, x=X)
+
+
+def test_an_output_that_is_all_nan_is_no_pass_beside_a_good_one():
+    def launch(x):
+        return each("v")(x), each("sqrtf(-1 - v * v)")(x)
+
+    with pytest.raises(zeroulp.Undecided, match=r"all of the reference's out\[1\] is NaN"):
+        zeroulp.verify(launch, lambda x: (x / 3, x * np.nan), x=X)
