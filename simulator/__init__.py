@@ -57,6 +57,7 @@ with default_mode():
     from zeroulp.simulator.models.model import Model
     from zeroulp.simulator.models.quantise.lmdeploy_quantize_fp8 import lmdeploy_quantize_fp8
     from zeroulp.simulator.models.quantise.lmdeploy_quantize_kv import dequantize_kv, lmdeploy_quantize_kv
+    from zeroulp.simulator.models.quantise.quantize import quantize
     from zeroulp.simulator.models.registry import register_model
 
 __all__ = [
@@ -103,6 +104,7 @@ __all__ = [
     "online_softmax",
     "pack_nibbles",
     "paged_cache",
+    "quantize",
     "rcp",
     "register_model",
     "round_to",

@@ -1,7 +1,9 @@
 """Number formats as records, and the one routine that rounds to all of them."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal, TypeAlias
 
 import ml_dtypes
@@ -13,6 +15,8 @@ from zeroulp.simulator.float_mode import in_default_mode
 
 Array: TypeAlias = NDArray[Any]
 FormatName = Literal["f32", "f16", "bf16", "e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz", "e2m1", "e8m0", "u8", "u4"]
+Direction = Literal["rn", "rna", "rz", "rm", "rp"]
+"""As in PTX: to the nearest, with ties to even or away from zero; toward zero; down; up."""
 NibbleOrder = Literal["low_first", "high_first", "halves", "interleaved"]
 
 _CHUNK_ELEMENTS = 1 << 15  # keeps the temporaries of `round_to` in cache
@@ -139,26 +143,64 @@ def round_to(x: ArrayLike, fmt: Format | str, *, saturate: bool = False) -> Arra
     Zero keeps its sign, but for the fnuz formats, which have only +0. e8m0 has no zero and no sign:
     negative values give NaN, and so does zero unless `saturate` lifts it to 2^-127. Its ties go up.
     """
-    fmt, x = get_format(fmt), np.asarray(x)
+    return _rounded(np.asarray(x), get_format(fmt), saturate, lambda part: _WHOLE["rn"])
+
+
+@in_default_mode
+def round_toward(x: ArrayLike, fmt: Format, direction: Direction, *, saturate: bool = False) -> Array:
+    """As `round_to`, in any direction. A finite value that is rounded toward zero never overflows.
+
+    Toward zero, down or up, e8m0 takes the magnitude and gives 2^-127 for zero, as `cvt` does.
+    """
+    if not fmt.has_zero and direction in ("rz", "rm", "rp"):
+        x = np.maximum(np.abs(widen(x)), 2.0**fmt.min_exponent)
+    return _rounded(np.asarray(x), fmt, saturate, lambda part: _WHOLE[direction])
+
+
+@in_default_mode
+def round_stochastically(x: Array, fmt: Format, random: Array, width_bits: int, *, saturate: bool) -> Array:
+    """Each element's random number is added below the result's last bit, and the sum is cut toward zero."""
+
+    def whole(numbers: Array, scaled: Array, negative: Array) -> Array:
+        return np.asarray((np.ldexp(scaled, width_bits).astype(np.int64) + numbers) >> width_bits)
+
+    numbers = random.reshape(-1)
+    return _rounded(x, fmt, saturate, lambda part: partial(whole, numbers[part].astype(np.int64)))
+
+
+_Whole = Callable[[Array, Array], Array]
+"""Makes a whole number of a magnitude in units of the last place, given whether the value is negative."""
+_WHOLE: dict[Direction, _Whole] = {
+    "rn": lambda scaled, negative: np.rint(scaled),
+    "rna": lambda scaled, negative: np.floor(scaled) + (scaled % 1 >= 0.5),
+    "rz": lambda scaled, negative: np.floor(scaled),
+    "rm": lambda scaled, negative: np.where(negative, np.ceil(scaled), np.floor(scaled)),
+    "rp": lambda scaled, negative: np.where(negative, np.floor(scaled), np.ceil(scaled)),
+}
+
+
+def _rounded(x: Array, fmt: Format, saturate: bool, whole_for: Callable[[slice], _Whole]) -> Array:
     out = np.empty(x.shape, fmt.dtype)
     source, codes = x.reshape(-1), bits(out.reshape(-1))
     for start in range(0, x.size, _CHUNK_ELEMENTS):
         part = slice(start, start + _CHUNK_ELEMENTS)
-        codes[part] = _nearest_codes(widen(source[part]), fmt, saturate)
+        codes[part] = _codes(widen(source[part]), fmt, saturate, whole_for(part))
     return out
 
 
-def _nearest_codes(x: Array, fmt: Format, saturate: bool) -> Array:
+def _codes(x: Array, fmt: Format, saturate: bool, whole: _Whole) -> Array:
     magnitude = np.fmin(np.abs(x), 2.0**200)  # beyond every format, and finite
     exponent = exponents(magnitude, fmt)
-    # The scaling is exact, so `rint` is the only rounding. A carry runs on into the exponent field.
-    significand = np.rint(np.ldexp(magnitude, fmt.fraction_bits - exponent)).astype(np.int64)
+    # The scaling is exact, so `whole` is the only rounding. A carry runs on into the exponent field.
+    significand = whole(np.ldexp(magnitude, fmt.fraction_bits - exponent), np.signbit(x)).astype(np.int64)
     code = ((exponent - fmt.min_exponent).astype(np.int64) << fmt.fraction_bits) + significand
     if not fmt.has_zero:
         code = np.maximum(code - 1, 0)
 
-    overflow = fmt.infinity_code or fmt.nan_code
-    code[code > fmt.largest_code] = fmt.largest_code if saturate or overflow is None else overflow
+    if (is_beyond := code > fmt.largest_code).any():
+        overflow = None if saturate else fmt.infinity_code or fmt.nan_code
+        stays_finite = np.isfinite(x) & (whole(np.full(x.shape, 1 - 2.0**-30), np.signbit(x)) == 0)
+        code[is_beyond] = np.where(stays_finite, fmt.largest_code, overflow or fmt.largest_code)[is_beyond]
 
     if fmt.signed:
         negative = np.signbit(x) & ((code != 0) | (fmt.nan_code != fmt.sign_bit))

@@ -40,6 +40,7 @@ class Oracle:
     take: Callable[[Array, Array], Array] = lambda x, rows: x[rows]
     """Some rows of an input, in the memory where this form works."""
     exact_sums: Callable[[Array, Array], Array] = int8_sums.exact_sums
+    div: Callable[[ArrayLike, ArrayLike], Array] = float32.div
     round_to: Callable[..., Array] = formats.round_to
     offload: Callable[[int, TensorCore | None], "Oracle | None"] = lambda multiply_adds, core: None
     """Another form that would rather do a matrix product, if there is one."""

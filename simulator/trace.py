@@ -60,7 +60,7 @@ class Log:
 
     def oracle(self) -> Oracle:
         logged: Any = {"chain": self._chain, "fma": self._fma, "fma16": self._fma16, "sfu": self._sfu}
-        return replace(get_oracle("numpy"), **logged, exact_sums=self._exact_sums)
+        return replace(get_oracle("numpy"), **logged, exact_sums=self._exact_sums, div=self._div)
 
     def add(self, op: str, value: float, **details: Any) -> None:
         self.steps.append({"op": op, **details, "value": value})
@@ -95,6 +95,9 @@ class Log:
 
     def _fma16(self, a: ArrayLike, b: ArrayLike, c: ArrayLike, fmt: Format) -> Array:
         return self._arithmetic(half.fma16(a, b, c, fmt), a, b, c, format=fmt.name, ftz=False)
+
+    def _div(self, a: ArrayLike, b: ArrayLike) -> Array:
+        return self._elementwise("div", float32.div(a, b), [a, b])
 
     def _sfu(self, op: sfu_operations.Op, x: ArrayLike, divisor: ArrayLike | None = None) -> Array:
         operands = [x] if divisor is None else [x, divisor]

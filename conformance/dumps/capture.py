@@ -5,15 +5,19 @@ from dataclasses import dataclass, field, replace
 from math import prod
 from typing import Any
 
+import numpy as np
+
 from zeroulp.conformance.dumps.ignored import ignore_flags
-from zeroulp.conformance.dumps.interpretation import Assumption, Interpretation, Support, settable
+from zeroulp.conformance.dumps.interpretation import TILED, Assumption, Interpretation, Support, settable
 from zeroulp.conformance.dumps.scales import fits, restore_scales
 from zeroulp.conformance.dumps.shapes import drop_spare_axes, orient_b, orient_heads
 from zeroulp.conformance.dumps.tensor_names import listed
 from zeroulp.conformance.dumps.true_types import restore_types
+from zeroulp.conformance.dumps.weights import join_blocks, orient_groups, unpack_words
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.float_mode import in_default_mode
 from zeroulp.simulator.formats import FORMATS, Array, NibbleOrder, find_format, spelt_name, type_name
+from zeroulp.simulator.layouts.scales import from_128x4, padded_128x4
 from zeroulp.simulator.matrices import shape_text
 from zeroulp.simulator.models.codes import as_format, is_codes, is_nibbles, stored_name
 from zeroulp.simulator.models.model import Model, Outline, Problem
@@ -39,6 +43,8 @@ class Capture:
     """Reads its file with further settings, to test the assumptions. Arrays from Python are not tested."""
     nibble_order: NibbleOrder | None = None
     """For outputs that are still packed."""
+    tiled: frozenset[str] = frozenset()
+    """Outputs that are still in tiles of 128×4."""
     unused: list[str] = field(default_factory=list)
     """Tensors and values of its file that could have a part in the result, but have none in the model's."""
     waived: frozenset[str] = frozenset()
@@ -94,12 +100,19 @@ def interpret(model: Model, tensors: Mapping[str, Array], params: Mapping[str, A
     model.require_inputs(tensors)
     names = (*model.inputs, *model.all_outputs)
     state = Interpretation({name: tensors[name] for name in names if name in tensors}, values)
+    if "e2m1" in model.storage.formats.get("b", ()):
+        join_blocks(state)
     drop_spare_axes(state, model.storage.axes)
+    if has_weights := model.storage.takes_weights and "scale_b" in tensors and "scale_a" not in tensors:
+        unpack_words(state)
     restore_types(state, model)
     if model.storage.has_heads:
         orient_heads(state)
     if {"a", "b"} <= tensors.keys():
-        restore_scales(state, model.storage.scalings, orient_b(state, model.storage.library_takes_kn))
+        is_transposed = orient_b(state, model.storage.library_takes_kn)
+        restore_scales(state, model.storage, is_transposed)
+        if has_weights:
+            orient_groups(state, is_transposed)
     outputs = {name: state.tensors[name] for name in model.all_outputs if name in tensors}
     if (rule := model.parameters.get("out_dtype")) and "out" in outputs and "out_dtype" not in values:
         values["out_dtype"] = stored_name(outputs["out"])
@@ -110,7 +123,10 @@ def interpret(model: Model, tensors: Mapping[str, Array], params: Mapping[str, A
             )
     problem = model.bind(state.tensors, {name: x for name, x in values.items() if name in model.parameters})
     order = values.get("nibble_order")
-    return Capture(problem, outputs, notes=state.notes, assumptions=state.assumptions, nibble_order=order)
+    tiled = frozenset(name for name in outputs if values.get(f"{name}_layout") == TILED)
+    return Capture(
+        problem, outputs, notes=state.notes, assumptions=state.assumptions, nibble_order=order, tiled=tiled
+    )
 
 
 def with_originals(capture: Capture, tensors: Mapping[str, Array], b_layout: str | None) -> Capture:
@@ -138,19 +154,34 @@ def typed_outputs(capture: Capture, outline: Outline, notes: list[str] | None = 
     for name, (shape, dtype) in outline.items():
         if (stored := outputs.get(name)) is None:
             continue
-        x, fmt = stored, find_format(dtype)
-        if fmt:
-            x = as_format(name, x, fmt.name, capture.nibble_order if x.size != prod(shape) else None)
-        elif is_codes(x) and x.itemsize == dtype.itemsize:
-            x = x.view(dtype)
-        elif x.dtype.kind == dtype.kind == "i" and (x.astype(dtype) == x).all():
-            x = x.astype(dtype)
-        outputs[name] = x = _shaped(name, x, shape)
+        try:
+            x = _typed(name, stored, dtype, capture.nibble_order if stored.size != prod(shape) else None)
+            outputs[name] = x = (_untiled if name in capture.tiled else _shaped)(name, x, shape)
+        except InputError as error:
+            if name == "out" or not (advice := capture.problem.model.storage.output_advice):
+                raise
+            raise InputError(f"{error}; {advice}") from None
         as_in_a_capture = x.shape == stored.shape and stored_name(stored) == "u8" and is_nibbles(type_name(x))
         if notes is not None and (x.dtype, x.shape) != (stored.dtype, stored.shape) and not as_in_a_capture:
             before, after = (f"{stored_name(y)} {shape_text(y)}" for y in (stored, x))
             notes.append(f"{name} is {before}, read as {after}")
     return outputs
+
+
+def _typed(name: str, x: Array, dtype: np.dtype[Any], order: NibbleOrder | None) -> Array:
+    if fmt := find_format(dtype):
+        return as_format(name, x, fmt.name, order)
+    if is_codes(x) and x.itemsize == dtype.itemsize:
+        return x.view(dtype)
+    return x.astype(dtype) if x.dtype.kind == dtype.kind == "i" and (x.astype(dtype) == x).all() else x
+
+
+def _untiled(name: str, x: Array, shape: tuple[int, ...]) -> Array:
+    """Without the padding, which stands for no element."""
+    rows, cols = prod(shape[:-1]), shape[-1]
+    if x.size != (size := prod(padded_128x4(rows, cols))):
+        raise InputError(f"{name} is {shape_text(x)}, but {list(shape)} in tiles of 128×4 are {size} scales")
+    return from_128x4(x, rows, cols).reshape(shape)
 
 
 def _shaped(name: str, x: Array, shape: tuple[int, ...]) -> Array:

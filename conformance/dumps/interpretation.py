@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any, get_args
+from typing import Any, Literal, get_args
 
 from zeroulp.simulator.formats import FORMATS, Array, NibbleOrder
 from zeroulp.simulator.models.model import Model
@@ -11,6 +11,8 @@ from zeroulp.simulator.models.parameters import Parameter
 
 LAYOUTS = {"b": ("nk", "kn"), "scale_a": ("mk", "km"), "scale_b": ("nk", "kn")}
 """The values of `b_layout` and its like: as the models take the tensor, and transposed."""
+TILED = "128x4"
+PackingName = Literal["awq", "gptq", "gptq_v2", "compressed_tensors"]
 
 
 class Support(Enum):
@@ -54,6 +56,10 @@ def storage_settings(model: Model) -> dict[str, Parameter]:
         choices[f"{name}_dtype"] = (*FORMATS, "tf32", "int8")
         if name in LAYOUTS:
             choices[f"{name}_layout"] = LAYOUTS[name]
+    for name in model.storage.tiled_scales:
+        choices[f"{name}_layout"] = (*LAYOUTS.get(name, ("plain",)), TILED)
+    if model.storage.takes_weights:
+        choices["b_packing"] = get_args(PackingName)
     if model.storage.has_heads:
         choices["qkv_layout"] = ("bhsd", "bshd")
     return {

@@ -1,14 +1,17 @@
 """Scales that are stored as scalars or vectors, transposed or padded."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
 
-from zeroulp.conformance.dumps.interpretation import LAYOUTS, Assumption, Interpretation
+from zeroulp.conformance.dumps.interpretation import LAYOUTS, TILED, Assumption, Interpretation
+from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, bits, type_name, widen
+from zeroulp.simulator.layouts.scales import from_128x4, padded_128x4
 from zeroulp.simulator.matrices import ceil_div, shape_text
-from zeroulp.simulator.models.storage import SCALINGS, Granularity
+from zeroulp.simulator.models.storage import SCALINGS, Granularity, Storage, block_scalings
 
 _SCALES = ("scale_a", "scale_b")
 _ALIGNMENTS = (4, 8, 16, 32, 64, 128, 256)
@@ -43,15 +46,17 @@ def _is_padding(stored: int, size: int) -> bool:
     return stored == size or any(stored == ceil_div(size, unit) * unit for unit in _ALIGNMENTS)
 
 
-def restore_scales(state: Interpretation, scalings: Mapping[str, Granularity], b_transposed: bool) -> None:
+def restore_scales(state: Interpretation, storage: Storage, b_transposed: bool) -> None:
     """Shape both scales as in the scaling that they fit best. If none fits, the model refuses them.
 
     A model that does not describe its scales may have blocks of any size, so they are only ever transposed.
     """
-    tensors = state.tensors
+    tensors, scalings = state.tensors, storage.scalings
     if not tensors.keys() >= {*_SCALES} or min(tensors["a"].ndim, tensors["b"].ndim) < 2:
         return
     candidates = scalings or SCALINGS
+    if scalings and (block := state.values.get("block")):
+        candidates = block_scalings(*block)
     if (asked := state.values.get("scaling", "")) in candidates:
         candidates = {asked: candidates[asked]}
     expects_transposed = {"scale_a": False, "scale_b": b_transposed}
@@ -62,7 +67,17 @@ def restore_scales(state: Interpretation, scalings: Mapping[str, Granularity], b
     if fitting := [pair for pair in pairs if all(pair)]:
         best = min(fitting, key=lambda pair: pair[0][0].cost + pair[1][0].cost)
         for name, readings in zip(_SCALES, best, strict=True):
+            stored = tensors[name].shape
             _take_first(state, name, readings, expects_transposed[name])
+            shape, is_unsaid = tensors[name].shape, f"{name}_layout" not in state.values
+            if name in storage.tiled_scales and is_unsaid and shape != stored == padded_128x4(*shape[-2:]):
+                state.notes.append(f"if {name} is in tiles of 128×4, set {name}_layout to {TILED}")
+    elif tiled := [name for name in _SCALES if state.values.get(f"{name}_layout") == TILED]:
+        given = " and ".join(f"{name} is {shape_text(tensors[name])}" for name in _SCALES)
+        raise InputError(
+            f"{given}, which fits no block's length; in tiles, {tiled[0]} has its rows padded to a multiple "
+            "of 128, and its columns to one of 4"
+        )
 
 
 def _take_first(state: Interpretation, name: str, readings: list[Fit], expects_transposed: bool) -> None:
@@ -91,6 +106,8 @@ def _readings(
     lead, shape = operand.shape[:-2], scaling.shape(name, *operand.shape[-2:])
     if scaling.only_format not in (None, type_name(x)):
         return []
+    if state.values.get(f"{name}_layout") == TILED:
+        return [Fit(0, from_128x4(x, *shape))] if x.size == prod(padded_128x4(*shape)) else []
     if scaling == SCALINGS["tensor"]:
         return [Fit(0, x)] if x.size == 1 else []
     if scaling == SCALINGS["row"] and x.shape == shape[:1]:  # the models take this vector as it is

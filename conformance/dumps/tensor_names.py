@@ -8,11 +8,15 @@ from zeroulp.simulator.errors import InputError
 
 _USUAL = {
     "a": "input inputs x activation activations act hidden_states lhs mat1 mat_a a_q x_q qinput a_fp8 x_fp8",
-    "b": "weight weights w rhs mat2 mat_b b_q w_q qweight b_fp8 w_fp8 weight_packed",
+    "b": "weight weights w rhs mat2 mat_b b_q w_q qweight b_fp8 w_fp8 weight_packed blocks",
     "scale_a": "a_scale a_scales scales_a input_scale input_scales x_scale x_scales act_scale "
     "activation_scale scale_x sa sfa as a_s x_s",
     "scale_b": "b_scale b_scales scales_b weight_scale_inv weight_scale weight_scales w_scale w_scales "
-    "scale_w sb sfb bs b_s w_s",
+    "scale_w sb sfb bs b_s w_s scales",
+    "zero_b": "zeros qzeros b_zero b_zeros zeros_b zero_point weight_zero_point",
+    "g_idx": "weight_g_idx",
+    "tensor_scale": "global_scale per_tensor_scale weight_scale_2 weight_global_scale input_global_scale",
+    "random": "rbits random_bits",
     "x": "input inputs",
     "q": "query queries",
     "k": "key keys k_cache key_cache",

@@ -49,7 +49,8 @@ class _Formats:
         self.allowed = {name: choices for key, choices in groups.items() for name in key.split()}
         self.group = {name: key.split() for key in groups for name in key.split()}
         if out_dtype and out_dtype.choices and "out" not in self.allowed:
-            self.allowed["out"], self.group["out"] = out_dtype.choices, ["out"]
+            stored_as = tuple(name for name in out_dtype.choices if name != "tf32")  # that is an f32
+            self.allowed["out"], self.group["out"] = stored_as, ["out"]
         self.usual_out = out_dtype.default if out_dtype else "f32"
         self.known: dict[str, str] = {}
         self.undecided: list[str] = []

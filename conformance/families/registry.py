@@ -3,7 +3,13 @@
 from zeroulp.conformance.families.attention.family import DECODE, FLASH
 from zeroulp.conformance.families.family import Family
 from zeroulp.conformance.families.matmul.family import DOT, MATMUL
-from zeroulp.conformance.families.quantise.family import CONVERSION, ELEMENTWISE, QUANTISE_FP8, QUANTISE_KV
+from zeroulp.conformance.families.quantise.family import (
+    CONVERSION,
+    ELEMENTWISE,
+    QUANTISE,
+    QUANTISE_FP8,
+    QUANTISE_KV,
+)
 from zeroulp.simulator.models.model import Model
 
 _FAMILIES = {
@@ -11,6 +17,7 @@ _FAMILIES = {
     "dot": DOT,
     "decode": DECODE,
     "flash": FLASH,
+    "quantise": QUANTISE,
     "quantise_fp8": QUANTISE_FP8,
     "quantise_kv": QUANTISE_KV,
     "conversion": CONVERSION,

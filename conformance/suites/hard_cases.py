@@ -37,7 +37,7 @@ def hard_cases(
     model, of_family = found.name, family_of(found).hard_cases
     if not (listed := list(of_family(found, scaling, multiple_of or {})) if of_family else []):
         if scaling or multiple_of:
-            raise InputError(f"scaling and multiple_of are for matrix products; use where for {model}")
+            raise InputError(f"{model} takes no scaling or multiple_of; choose its cases with where")
         listed = list(_from_suites(model))
     if not listed:
         raise InputError(f"there are no hard cases for {model}; borrow those of a model such as gemm")

@@ -41,6 +41,14 @@ def mul(a: ArrayLike, b: ArrayLike, *, ftz: bool = False) -> Array:
     return fma(a, b, -0.0, ftz=ftz)  # adding -0 changes nothing, not even the sign of a zero
 
 
+@in_default_mode
+def div(a: ArrayLike, b: ArrayLike) -> Array:
+    """`div.rn.f32`."""
+    with np.errstate(all="ignore"):
+        quotient = np.asarray(a, np.float32) / np.asarray(b, np.float32)
+    return np.where(np.isnan(quotient), NAN, quotient)
+
+
 def is_tiny(x: ArrayLike) -> Array:
     """Whether a float32 is zero or subnormal."""
     return np.asarray(np.abs(np.asarray(x, np.float32)) < SMALLEST_NORMAL)

@@ -17,7 +17,8 @@ def padded_128x4(rows: int, cols: int) -> tuple[int, int]:
 def offset_128x4(row: _Index, col: _Index, cols: int) -> _Index:
     """Where scale (row, col) of a matrix with `cols` columns lies. A tile is 32 lines of 16 scales."""
     tile = row // TILE_ROWS * -(-cols // TILE_COLS) + col // TILE_COLS
-    return 512 * tile + 16 * (row % 32) + 4 * (row % TILE_ROWS // 32) + col % TILE_COLS
+    offset: _Index = 512 * tile + 16 * (row % 32) + 4 * (row % TILE_ROWS // 32) + col % TILE_COLS
+    return offset
 
 
 def _offsets(rows: int, cols: int) -> Array:

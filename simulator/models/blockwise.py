@@ -25,6 +25,8 @@ class Blockwise(Generic[_R]):
     steps: Steps[_R]
     x: Array
     block: Index
+    as_matrix: bool = False
+    """The steps compute with x as rows of its last axis."""
 
     def outline(self) -> Outline:
         return self.steps.outline(self.x)
@@ -37,7 +39,10 @@ class Blockwise(Generic[_R]):
         within = tuple(i % size for i, size in zip(index, self.block, strict=True))
         spans: Any = (slice(n * size, (n + 1) * size) for n, size in zip(which, self.block, strict=True))
         x = self.x[(*spans, ...)]
-        log = Log(within=within if x.size > 1 else None)
+        followed = within
+        if self.as_matrix:
+            followed = divmod(int(np.ravel_multi_index(within, x.shape)), x.shape[-1])
+        log = Log(within=followed if x.size > 1 else None)
         log.add("load", widen(x[within]).item(), format=type_name(x))
         result: Any = self.steps.run(x, log.oracle())
         outputs = {"out": result} if isinstance(result, np.ndarray) else result._asdict()

@@ -32,6 +32,7 @@ _KINDS = {
 }
 _TRUTH = dict.fromkeys(("true", "1", "yes", "on"), True) | dict.fromkeys(("false", "0", "no", "off"), False)
 _SYNONYMS = {"i8": "int8", "s8": "int8", "tfloat32": "tf32", "sm_90": "sm90"}
+_SYNONYMS |= {"nearest": "rn", "zero": "rz", "down": "rm", "up": "rp", "stochastic": "rs"}
 _PAIR = re.compile(r"(\d+)[,xX×](\d+)")
 
 
@@ -73,7 +74,8 @@ class Parameter:
         if (fmt := find_format(value)) and (fmt.name in self.choices or self.name.endswith("dtype")):
             return fmt.name
         name = spelt_name(value).replace("-", "_")
-        fitting = [x for x in self.choices if str(x).lower().replace("-", "_") == _SYNONYMS.get(name, name)]
+        names = name, _SYNONYMS.get(name)
+        fitting = [x for x in self.choices if str(x).lower().replace("-", "_") in names]
         return fitting[0] if len(fitting) == 1 else value
 
 

@@ -19,7 +19,7 @@ from zeroulp.simulator.models.matmul import (
     triton_dot,
 )
 from zeroulp.simulator.models.model import Model, suggest
-from zeroulp.simulator.models.quantise import lmdeploy_quantize_fp8, lmdeploy_quantize_kv
+from zeroulp.simulator.models.quantise import lmdeploy_quantize_fp8, lmdeploy_quantize_kv, quantize
 
 MODELS: dict[str, Model] = {
     model.name: model
@@ -28,6 +28,7 @@ MODELS: dict[str, Model] = {
         mma.MODEL,
         gemm.MODEL,
         mx_gemm.MODEL,
+        quantize.MODEL,
         torch_scaled_mm.MODEL,
         torch_matmul.MODEL,
         torch_int_mm.MODEL,

@@ -4,12 +4,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.matrices import SCALE_BLOCK, ceil_div
 
 HALVES = ("f16", "bf16")
 FP8 = ("e4m3", "e5m2")
 FLOATS = ("f32", *HALVES)
 ANY_OPERAND = (*FP8, "e2m1", *HALVES, "f32")
+SYMMETRIC_ZERO = 8
+"""The u4 code of 0 in weights that have no zeros of their own."""
 F32_SCALES = dict.fromkeys(("scale_a", "scale_b"), ("f32", "e8m0"))
 
 
@@ -27,12 +30,21 @@ class Granularity(NamedTuple):
         return ceil_div(rows, share) if share else 1, ceil_div(k, self.depth) if self.depth else 1
 
 
+def block_scalings(rows: int, depth: int) -> dict[str, Granularity]:
+    """For blocks of so many rows and values of k."""
+    if min(rows, depth) < 1:
+        raise InputError(f"block is {[rows, depth]}, but must be two counts from 1 up")
+    return {
+        "block": Granularity(1, rows, depth),
+        "row_block": Granularity(1, 1, depth),
+        "block_row": Granularity(rows, 1, depth),
+    }
+
+
 SCALINGS = {
     "tensor": Granularity(None, None, None),
     "row": Granularity(1, 1, None),
-    "block": Granularity(1, SCALE_BLOCK, SCALE_BLOCK),
-    "row_block": Granularity(1, 1, SCALE_BLOCK),
-    "block_row": Granularity(SCALE_BLOCK, 1, SCALE_BLOCK),
+    **block_scalings(SCALE_BLOCK, SCALE_BLOCK),
 }
 
 
@@ -50,5 +62,11 @@ class Storage:
     """`q`, `k`, `v` and `out` are [B, H, S, D]."""
     library_takes_kn: bool = False
     """The call that is modelled takes `b` as [K, N], so a square one is as likely that as [N, K]."""
+    takes_weights: bool = False
+    """`b` may be 4-bit weights, with `scale_b` and `zero_b`, and no `scale_a`."""
+    tiled_scales: tuple[str, ...] = ()
+    """Scales that may be stored in tiles of 128×4."""
+    output_advice: str = ""
+    """For an output of another shape or type than the model's."""
     not_for_both: tuple[str, ...] = ()
     """Formats that the call takes for `a` or for `b`, but not for both at once."""

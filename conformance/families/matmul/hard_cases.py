@@ -11,6 +11,7 @@ import numpy as np
 
 from zeroulp.conformance.families.family import HardCase
 from zeroulp.conformance.families.matmul.inputs import fp8, halves, int8
+from zeroulp.conformance.families.multiples import multiples_of
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, round_to
 from zeroulp.simulator.matrices import SCALE_BLOCK, ceil_div
@@ -35,7 +36,7 @@ def hard_cases(model: Model, scaling: str | None, multiple_of: Mapping[str, int]
     """They are grown to fit `multiple_of`, since a filter would leave a tiled kernel nothing."""
     if "a" not in model.inputs:
         return
-    multiples = _multiples(multiple_of)
+    multiples = multiples_of(multiple_of, "mnk")
     scalings = [*([] if model.inputs.get("scale_a") else [None]), *model.storage.scalings]
     if (scaling := scaling or scalings[0]) not in scalings:
         choices = " or ".join(map(repr, scalings))
@@ -57,15 +58,6 @@ def _formats(model: Model, scaling: str | None) -> Iterator[str]:
             continue
         if fmt not in model.storage.not_for_both:
             yield fmt
-
-
-def _multiples(multiple_of: Mapping[str, int]) -> Shape:
-    if not isinstance(multiple_of, Mapping) or not all(
-        axis in ("m", "n", "k") and type(step) is int and 0 < step <= 1024
-        for axis, step in multiple_of.items()
-    ):
-        raise InputError(f"multiple_of is {multiple_of!r:.60}; give m, n or k a whole number from 1 to 1024")
-    return tuple(multiple_of.get(axis, 1) for axis in "mnk")
 
 
 def _generators(fmt: str, scaling: str | None) -> tuple[Callable[..., Tensors], dict[str, Any]]:

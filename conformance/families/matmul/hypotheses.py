@@ -11,12 +11,13 @@ from zeroulp.conformance.families.matmul.scale_faults import scale_faults
 from zeroulp.conformance.families.matmul.settings import legal_settings
 from zeroulp.conformance.families.matmul.split_faults import split_faults
 from zeroulp.conformance.families.matmul.subject import Multiplying
+from zeroulp.conformance.families.matmul.weight_faults import weight_faults
 
 
 def hypotheses(subject: Multiplying) -> Iterator[Hypothesis]:
     if not (subject.k or "partials" in subject.tensors):
         return
-    of_operands = [scale_faults, format_faults, k_faults, order_faults] if subject.k else []
+    of_operands = [weight_faults, scale_faults, format_faults, k_faults, order_faults] if subject.k else []
     of_sums = [split_faults, *([block_faults] if subject.steps.scales_chains else []), epilogue_faults]
     # In a kernel that is built round a reduction over splits, a piece of K that is missing is a split.
     faults = [*of_sums, *of_operands] if subject.steps.from_zero else [*of_operands, *of_sums]

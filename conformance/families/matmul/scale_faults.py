@@ -11,7 +11,7 @@ from zeroulp.conformance.diagnosis.replay import Hypothesis, Replay
 from zeroulp.conformance.families.matmul.subject import Multiplying, gathered, operand_rows
 from zeroulp.conformance.families.scale_values import VALUE_FAULTS
 from zeroulp.simulator.formats import Array
-from zeroulp.simulator.matrices import ceil_div
+from zeroulp.simulator.layouts.scales import offset_128x4
 from zeroulp.simulator.models.storage import Granularity
 
 Reader = Callable[[Array, Array, Array], Array]
@@ -59,10 +59,7 @@ def _pitched(step: int, i: Array, k: Array, rows: int, blocks: int) -> Array:
 
 
 def _tiled(i: Array, k: Array, rows: int, blocks: int) -> Array:
-    """cuBLAS's layout for block scales: tiles of 128 rows by 4 blocks, with rows 32 apart side by side."""
-    return np.asarray(
-        (i // 128 * ceil_div(blocks, 4) + k // 4) * 512 + i % 32 * 16 + i % 128 // 32 * 4 + k % 4
-    )
+    return offset_128x4(i, k, blocks)
 
 
 def _mislaid(written: Address, read: Address, padding: float, stored: Array, i: Array, k: Array) -> Array:
@@ -196,6 +193,12 @@ def _divided(sides: str, r: Replay) -> Replay:
 
 def _readers(subject: Multiplying, sides: str, scaling: Granularity) -> Iterator[tuple[Kind, str, Reader]]:
     (rows, blocks), depth = subject.tensors[f"scale_{sides[0]}"].shape, scaling.depth or subject.k
+    if subject.steps.kinds and sides == "ab":
+        by_rows, advice = partial(_row_major, 1), "set scale_a_layout and scale_b_layout to 128x4"
+        words = f"are read in swizzled tiles of 128×4; if they are stored so, {advice}"
+        yield "scale_layout", words, partial(_mislaid, by_rows, _tiled, 0)
+        words = "are stored in swizzled tiles of 128×4, but read as if dense and row-major"
+        yield "scale_layout", words, partial(_mislaid, _tiled, by_rows, 0)
     if min(rows, blocks) > 1:
         for words, reader in islice(_layouts(rows, blocks, depth), 3 if sides == "ab" else None):
             yield "scale_layout", f"are {words}", reader

@@ -9,14 +9,27 @@ import numpy as np
 
 from zeroulp.conformance.diagnosis.kinds import LEGAL
 from zeroulp.conformance.diagnosis.replay import Change, Hypothesis, Replay, after, before, choosing, instead
-from zeroulp.conformance.families.quantise.subject import Quantising
+from zeroulp.conformance.families.quantise.overlaps import overlapping_rows
+from zeroulp.conformance.families.quantise.subject import Conversion, Quantising
+from zeroulp.conformance.families.quantise.variants import other_choices, other_recipes
 from zeroulp.conformance.families.scale_values import POWERS_OF_TWO, STORED_FAULTS
-from zeroulp.simulator.formats import Array
-from zeroulp.simulator.models.quantise.lmdeploy_quantize_fp8 import Fp8Steps, Quantized
+from zeroulp.simulator.formats import Array, type_name
+from zeroulp.simulator.layouts.scales import padded_128x4, to_128x4
+from zeroulp.simulator.models.elementwise.convert import Rounding
+from zeroulp.simulator.models.quantise.lmdeploy_quantize_fp8 import Fp8Steps
 from zeroulp.simulator.models.quantise.lmdeploy_quantize_kv import KvSteps
+from zeroulp.simulator.models.quantise.steps import Quantiser, Quantized
 from zeroulp.simulator.oracles import Oracle
 
 _E4M3_LARGEST = np.float32(448)
+_LARGEST = {448: "e4m3's ", 240: "e4m3fnuz's ", 224: "", 57344: "e5m2's ", 127: "int8's "}
+_DIRECTIONS = {
+    "rn": "to the nearest",
+    "rna": "to the nearest, with ties away from zero",
+    "rz": "toward zero",
+    "rp": "up",
+    "rm": "down",
+}
 _range_fault = partial(Hypothesis, "quantiser_range")
 
 
@@ -30,19 +43,19 @@ def _stored(name: str, change: Callable[[Array], Array], r: Replay) -> Replay:
     return replace(r, compute=compute)
 
 
-def _seeing(count: int, period: int) -> Change:
-    """The range is taken over the first `count` values of each `period`."""
-    return before("extremes", lambda x: np.where(np.arange(x.shape[1]) % period < count, x, np.nan))
+def _shared_faults(width: int, unseen: float) -> Iterator[Hypothesis]:
+    """`unseen` is a value that has no part in a range."""
 
+    def seeing(count: int, period: int) -> Change:
+        return before("extremes", lambda x: np.where(np.arange(x.shape[1]) % period < count, x, unseen))
 
-def _shared_faults(width: int) -> Iterator[Hypothesis]:
     for count in (count for count in (8, 16, 32, 64, 96, 127) if count < width):
         text = f"the range is taken over only the first {count} values of each {width}"
-        yield _range_fault(text, _seeing(count, width))
+        yield _range_fault(text, seeing(count, width))
     for period in (2, 4, 8):
-        yield _range_fault(f"the range is taken over only one value in {period}", _seeing(1, period))
-        yield _range_fault(f"the range misses the last value of each {period}", _seeing(period - 1, period))
-    yield _range_fault(f"the range misses the last value of each {width}", _seeing(width - 1, width))
+        yield _range_fault(f"the range is taken over only one value in {period}", seeing(1, period))
+        yield _range_fault(f"the range misses the last value of each {period}", seeing(period - 1, period))
+    yield _range_fault(f"the range misses the last value of each {width}", seeing(width - 1, width))
     for kind, words, change in STORED_FAULTS:
         yield Hypothesis(kind, f"the stored scales {words}", partial(_stored, "out_scale", change))
 
@@ -78,26 +91,78 @@ def fp8_faults(subject: Quantising) -> Iterator[Hypothesis]:
         yield Hypothesis(LEGAL, text, change)
     if subject.block_rows > 1:
         yield Hypothesis(LEGAL, "the factor stays in float32", choosing(factor_format="f32"))
+    general = Quantiser((subject.block_rows, subject.block_width), x_format=type_name(subject.x))
+    recipes = [_by_other_steps(text, x) for text, x in other_recipes(general) if x.power_of_two == "no"]
+    yield from recipes
+    yield from overlapping_rows(subject, recipes)
     for floor in (1e-4, 1e-6, 1e-10, 1e-12):
         text = f"a block's largest magnitude is taken to be at least {floor:g}"
         yield _range_fault(text, choosing(floor=floor))
     text = "a block of zeros is not guarded against, so its factor is infinite"
     yield _range_fault(text, choosing(floor=0.0))
+    for kind, words, rounding in POWERS_OF_TWO:
+        change = after("scale_and_factor", partial(_rounded_scale, rounding))
+        yield Hypothesis(kind, f"the scales {words}", change)
+    yield from _symmetric_faults(subject, 448)
+
+
+def _by_other_steps(text: str, steps: Quantiser) -> Hypothesis:
+    return Hypothesis(LEGAL, text, lambda r: replace(r, steps=steps))
+
+
+def _symmetric_faults(subject: Quantising, right_largest: float) -> Iterator[Hypothesis]:
     text = "a block's largest value is taken, not its largest magnitude"
     yield _range_fault(text, before("extremes", lambda x: np.fmax(x, 0)))
     text = "the largest magnitude is not reset from block to block"
     yield _range_fault(text, after("extremes", partial(np.maximum.accumulate, axis=1)))
-    for largest, whose in ((240, "e4m3fnuz's "), (224, ""), (57344, "e5m2's "), (127, "int8's ")):
-        text = f"blocks are scaled to {whose}{largest}, not to 448"
-        yield Hypothesis("flavour", text, choosing(largest=float(largest)))
-    for kind, words, rounding in POWERS_OF_TWO:
-        change = after("scale_and_factor", partial(_rounded_scale, rounding))
-        yield Hypothesis(kind, f"the scales {words}", change)
-    if (scales := subject.scales) is not None and min(scales.shape) > 1:
-        for moved in (scales.T.reshape(scales.shape), scales.reshape(scales.shape[::-1]).T):
+    for largest, whose in _LARGEST.items():
+        if largest != right_largest:
+            text = f"blocks are scaled to {whose}{largest}, not to {right_largest:g}"
+            yield Hypothesis("flavour", text, choosing(largest=float(largest)))
+    if subject.scales is not None:
+        for words, moved in _moved_scales(subject.scales.reshape(-1, subject.scales.shape[-1])):
             change = partial(_with_scales, moved, subject.block_rows)
-            yield Hypothesis("scale_layout", "the scales are stored transposed", change)
-    yield from _shared_faults(subject.block_width)
+            yield Hypothesis("scale_layout", f"the scales are stored {words}", change)
+    yield from _shared_faults(subject.block_width, 0.0)
+
+
+def _moved_scales(scales: Array) -> Iterator[tuple[str, Array]]:
+    if min(scales.shape) > 1:
+        yield "transposed", scales.T.reshape(scales.shape)
+        yield "transposed", scales.reshape(scales.shape[::-1]).T
+    if padded_128x4(*scales.shape) == scales.shape:
+        words = "in tiles of 128×4; if that is meant, set out_scale_layout to 128x4"
+        yield words, to_128x4(scales).reshape(scales.shape)
+
+
+def _rounding_scales(rounding: Callable[[Array], Array]) -> Callable[..., Array]:
+    return lambda steps, top, f: rounding(f.div(top, steps.top_value))
+
+
+def general_faults(subject: Quantising) -> Iterator[Hypothesis]:
+    steps: Quantiser = subject.steps
+    recipes = [_by_other_steps(text, x) for text, x in other_recipes(steps)]
+    yield from recipes
+    for name, value in other_choices(steps):
+        yield Hypothesis(LEGAL, f"{name} is {value}", choosing(**{name: value}))
+    yield from overlapping_rows(subject, recipes)
+    if steps.tensor_scale is None and steps.apply != "factor":
+        for kind, words, rounding in POWERS_OF_TWO:
+            text = f"the scales, each a block's largest magnitude over {steps.top_value:g}, {words}"
+            yield Hypothesis(kind, text, instead("scales", _rounding_scales(rounding)))
+    if steps.tensor_scale:
+        for words, value in (("ignored", 1.0), ("inverted", float(1 / np.float32(steps.tensor_scale)))):
+            yield Hypothesis("scale_misuse", f"tensor_scale is {words}", choosing(tensor_scale=value))
+    yield from _symmetric_faults(subject, float(steps.top_value))
+
+
+def conversion_faults(subject: Conversion) -> Iterator[Hypothesis]:
+    """The engine knows the other directions of an ordinary rounding to the nearest."""
+    steps = subject.steps
+    if isinstance(steps, Rounding) and (steps.direction != "rn" or subject.out_dtype in ("f32", "e8m0")):
+        for direction, words in _DIRECTIONS.items():
+            text = f"the result is rounded {words}; if that is meant, set rounding to {direction}"
+            yield Hypothesis("rounding", text, choosing(direction=direction))
 
 
 def _with_zero(extremes: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -130,4 +195,4 @@ def kv_faults(subject: Quantising) -> Iterator[Hypothesis]:
     yield zero_fault("the zero is stored negated", partial(_stored, "out_zero", np.negative))
     yield zero_fault("the zero is stored as −minimum/scale, not as the minimum", _as_zero_point)
     yield Hypothesis(LEGAL, "the codes are computed in float32", instead("normalised", _in_float32))
-    yield from _shared_faults(subject.block_width)
+    yield from _shared_faults(subject.block_width, np.nan)

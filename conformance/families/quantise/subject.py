@@ -1,9 +1,13 @@
 """The quantisers and `convert` as subjects. A row is one run along the last axis of x."""
 
+from dataclasses import replace
+from math import prod
+
 import numpy as np
 
 from zeroulp.conformance.diagnosis.replay import Replay, Subject, Window
 from zeroulp.simulator.formats import Array, round_to, widen
+from zeroulp.simulator.models.elementwise.convert import StochasticRounding
 from zeroulp.simulator.models.model import Problem, Tensors
 from zeroulp.simulator.oracles import Oracle
 
@@ -14,10 +18,15 @@ class Conversion(Subject):
         self.steps, self.x = problem.plan.steps, problem.plan.x.reshape(self.height, self.width)
 
     def replay(self, index: int, rows: Array, cols: Array) -> Replay:
-        def store(r: Replay, values: Array) -> Array:
-            return np.asarray(r.steps.run(values, r.oracle))
+        window = Window(rows, cols)
 
-        x = widen(Window(rows, cols).of(self.x))
+        def store(r: Replay, values: Array) -> Array:
+            steps = r.steps
+            if isinstance(steps, StochasticRounding):
+                steps = replace(steps, random=window.of(steps.random.reshape(self.x.shape)))
+            return np.asarray(steps.run(values, r.oracle))
+
+        x = widen(window.of(self.x))
         return self.new_replay(index, rows, cols, {}, lambda _: x, store=store)
 
 
@@ -27,14 +36,15 @@ class Quantising(Subject):
     def __init__(self, problem: Problem, got: Tensors, want: Tensors, oracle: Oracle) -> None:
         plan = problem.plan
         self.steps, self.x = plan.steps, plan.x.reshape(-1, plan.x.shape[-1])
-        *_, self.block_rows, self.block_width = plan.block
+        self.block_rows, self.block_width = prod(plan.block[:-1]), plan.block[-1]
         self.scales = want.get("out_scale")
         super().__init__(got, want, oracle)
 
     def as_matrices(self, outputs: Tensors) -> Tensors:
         """Each row gets the scales of its blocks."""
         by_block = {name: y for name, y in outputs.items() if name != "out" and self.block_rows > 1}
-        by_row = {name: y.repeat(self.block_rows, 0)[: len(self.x)] for name, y in by_block.items()}
+        blocks = np.arange(len(self.x)) // self.block_rows
+        by_row = {name: y.reshape(-1, y.shape[-1])[blocks] for name, y in by_block.items()}
         return super().as_matrices({**outputs, **by_row})
 
     def replay(self, index: int, rows: Array, cols: Array) -> Replay:
@@ -52,3 +62,8 @@ class Quantising(Subject):
 
         tensors = {"x": self.x[needed].astype(np.float32)}
         return self.new_replay(index, rows, cols, tensors, compute, store=store)
+
+
+class GeneralQuantising(Quantising):
+    def replay(self, index: int, rows: Array, cols: Array) -> Replay:
+        return replace(super().replay(index, rows, cols), store=lambda r, x: r.steps.codes(x, r.oracle))

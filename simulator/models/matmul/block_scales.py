@@ -53,7 +53,7 @@ def block_scaled(
         choices = ", or ".join(f"{x} and {y} (blocks of {block})" for block, (x, y) in shapes.items())
         raise InputError(
             f"scale_a is {shape_text(u)} and scale_b is {shape_text(v)}, but in {type_name(u)} they must be "
-            f"{choices}, neither padded nor swizzled"
+            f"{choices}; if they are in tiles of 128×4, set scale_a_layout and scale_b_layout to 128x4"
         )
     kinds = _SCHEMES[type_name(u), block]
     if kind not in (None, *kinds):

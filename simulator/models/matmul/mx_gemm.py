@@ -41,5 +41,11 @@ def mx_gemm(
 
 
 MODEL = product_model(
-    "mx_gemm", mx_gemm, product_storage({"a": (*FP8, "e2m1"), "b": (*FP8, "e2m1"), **MX_SCALES}, MX_SCALINGS)
+    "mx_gemm",
+    mx_gemm,
+    product_storage(
+        {"a": (*FP8, "e2m1"), "b": (*FP8, "e2m1"), **MX_SCALES},
+        MX_SCALINGS,
+        tiled_scales=("scale_a", "scale_b"),
+    ),
 )

@@ -1,19 +1,21 @@
 """Float32 scales and a bias, checked against a product's shape."""
 
 from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal
 
 from numpy.typing import ArrayLike
 
 from zeroulp.simulator.architectures import tensor_core
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array
-from zeroulp.simulator.matrices import SCALE_BLOCK, as_float32, ceil_div, product_shape, shape_text
+from zeroulp.simulator.matrices import as_float32, product_shape, shape_text
 from zeroulp.simulator.models.matmul.product import Product
 from zeroulp.simulator.models.matmul.steps import Gemm
-from zeroulp.simulator.models.storage import SCALINGS
+from zeroulp.simulator.models.storage import SCALINGS, block_scalings
 
 Scaling = Literal["tensor", "row", "block", "row_block", "block_row"]
+Block = tuple[int, int]
+"""How many rows, and how many values of k, share a scale."""
 
 
 def dense_product(
@@ -24,15 +26,17 @@ def dense_product(
     scale_b: ArrayLike | None = None,
     bias: Array | None = None,
     scaling: Scaling | None = None,
+    block: Block | None = None,
 ) -> Product:
     """Of two matrices of floats. Without `scaling`, the shapes of the scales tell it."""
     (m, n, k), tensors = product_shape(a, b), {"a": a, "b": b}
     tensor_core(a, b, steps.arch, steps.instruction, steps.accumulator)
-    if scale_a is not None or scale_b is not None or scaling:
+    if scale_a is not None or scale_b is not None or scaling or block:
         if scale_a is None or scale_b is None:
             raise InputError("scaling needs both scale_a and scale_b; give ones for a side that has none")
         u, v = as_float32("scale_a", scale_a), as_float32("scale_b", scale_b)
-        steps = replace(steps, scaling=SCALINGS[scaling_mode(u, v, m, n, k, scaling)])
+        scalings = block_scalings(*block) if block else SCALINGS
+        steps = replace(steps, scaling=scalings[scaling_mode(u, v, m, n, k, scaling, block)])
         if steps.scales_total:
             u, v = u.reshape(-1, 1), v.reshape(-1, 1)
         tensors |= {"scale_a": u, "scale_b": v}
@@ -44,33 +48,38 @@ def dense_product(
     return Product(steps, tensors)
 
 
-def scaling_mode(scale_a: Array, scale_b: Array, m: int, n: int, k: int, asked: Scaling | None) -> Scaling:
+def scaling_mode(
+    scale_a: Array, scale_b: Array, m: int, n: int, k: int, asked: Scaling | None, block: Block | None = None
+) -> Scaling:
     """What the shapes of the scales mean. Where they could mean two things, the caller must say."""
-    blocks = ceil_div(k, SCALE_BLOCK)
     of_a, of_b = scale_a.shape, scale_b.shape
-    fits: dict[Scaling, bool] = {
+    scalings: Any = block_scalings(*block) if block else SCALINGS
+    wanted: dict[Scaling, Any] = {
+        mode: (x.shape("scale_a", m, k), x.shape("scale_b", n, k))
+        for mode, x in scalings.items()
+        if asked in (None, mode)
+    }
+    if not wanted:
+        raise InputError(f"block does not go with scaling={asked}; leave one out")
+    blocks = scalings["block"].shape("scale_a", m, k)[1]
+    fits = {mode: (of_a, of_b) == shapes for mode, shapes in wanted.items()}
+    also = {
         "tensor": scale_a.size == scale_b.size == 1,
         "row": of_a in ((m, 1), (m,)) and of_b in ((n, 1), (n,)),
-        "block": of_a == (m, blocks) and of_b == (ceil_div(n, SCALE_BLOCK), blocks),
-        # With one block of K or one column, these shapes mean row or block scales.
-        "row_block": (of_a, of_b) == ((m, blocks), (n, blocks)) and (asked is not None or min(blocks, n) > 1),
-        "block_row": (of_a, of_b) == ((ceil_div(m, SCALE_BLOCK), blocks), (n, blocks))
-        and (asked is not None or min(m, n) > 1),
     }
-    modes = [mode for mode, fit in fits.items() if fit and asked in (None, mode)]
+    # With one block of K or one column, these shapes mean row or block scales.
+    unless = {"row_block": (min(blocks, n) <= 1 and not block) or n <= 1, "block_row": min(m, n) <= 1}
+    modes = [mode for mode, fit in fits.items() if also.get(mode, fit) and (asked or not unless.get(mode))]
     if len(modes) > 1 and "tensor" in modes:  # single values: a scale for a tensor has no second axis
         modes = modes[:1] if scale_a.ndim < 2 else modes[1:]
-    if len(modes) == 1:
+    if len({scalings[mode] for mode in modes}) == 1:
         return modes[0]
     given = f"scale_a is {shape_text(scale_a)} and scale_b is {shape_text(scale_b)}"
     if modes:
         raise InputError(f"{given}, which could be {' or '.join(modes)} scales; set scaling to say which")
-    wanted = {
-        "tensor": "[1] and [1]",
-        "row": f"[{m}, 1] and [{n}, 1]",
-        "block": f"[{m}, {blocks}] and [{ceil_div(n, SCALE_BLOCK)}, {blocks}]",
-        "row_block": f"[{m}, {blocks}] and [{n}, {blocks}]",
-        "block_row": f"[{ceil_div(m, SCALE_BLOCK)}, {blocks}] and [{n}, {blocks}]",
-    }
-    choices = ", or ".join(f"{shapes} ({mode})" for mode, shapes in wanted.items() if asked in (None, mode))
-    raise InputError(f"{given}, but for M, N, K = {m}, {n}, {k} they must be {choices}")
+    words = {mode: f"{list(u)} and {list(v)}" for mode, (u, v) in wanted.items()}
+    choices = ", or ".join(
+        f"{'[1] and [1]' if mode == 'tensor' else x} ({mode})" for mode, x in words.items()
+    )
+    advice = "" if block else "; gemm takes blocks of other sizes with block"
+    raise InputError(f"{given}, but for M, N, K = {m}, {n}, {k} they must be {choices}{advice}")

@@ -1,7 +1,7 @@
 """The steps of a matrix product. Every model of this family is these, with some of the choices made."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, widen
 from zeroulp.simulator.matrices import narrow
 from zeroulp.simulator.models.matmul.cuts import Cut, Ks, along, chains_of, k_groups_of
+from zeroulp.simulator.models.matmul.weights import Weights
 from zeroulp.simulator.models.model import Tensors
 from zeroulp.simulator.models.storage import Granularity
 from zeroulp.simulator.oracles import Oracle
@@ -42,6 +43,8 @@ class Gemm:
     """The block-scaled instructions that would do. With any, the tensor core itself applies the scales."""
     as_operand: Callable[[Array], Array] | None = None
     """What the kernel makes of `a` and `b` before the tensor core gets them. It changes no real sum."""
+    weights: Weights | None = field(default=None, compare=False)
+    """The codes that `b` was made from, if it was."""
     promote_every: int | None = None
     split_length: int | None = None
     splits: int = 1
@@ -70,6 +73,11 @@ class Gemm:
         return bool(self.scale_depth and not self.kinds)
 
     @property
+    def chain_scale_depth(self) -> int:
+        """0 unless each chain is scaled as it is added."""
+        return 0 if self.kinds else self.scale_depth or 0
+
+    @property
     def scales_total(self) -> bool:
         return bool(self.scaling and not self.scale_depth)
 
@@ -91,7 +99,7 @@ class Gemm:
         )
 
     def cut(self, k: int) -> Cut:
-        chain_length = self.promote_every or (self.scale_depth if self.scales_chains else None) or k
+        chain_length = self.promote_every or self.chain_scale_depth or k
         if self.split_length:
             return Cut(k, chain_length, self.split_length)
         return Cut.by_tiles(k, chain_length, self.tile_k, self.splits)

@@ -1,7 +1,7 @@
 """LMDeploy's FP8 quantisers for activations and weights."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Unpack
+from typing import Any, Unpack
 
 import numpy as np
 
@@ -13,13 +13,9 @@ from zeroulp.simulator.models.blockwise import Blockwise
 from zeroulp.simulator.models.coverage import HOPPERS_SFU
 from zeroulp.simulator.models.model import Model, Outline
 from zeroulp.simulator.models.plans import OracleOption, planner, runs_plan
+from zeroulp.simulator.models.quantise.steps import Quantized
 from zeroulp.simulator.models.storage import HALVES, Storage
 from zeroulp.simulator.oracles import Oracle
-
-
-class Quantized(NamedTuple):
-    out: Array
-    out_scale: Array
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,6 @@ from zeroulp.conformance.identify.space import Params
 from zeroulp.simulator.architectures import TensorCore
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import F32, Array, bits, exponents, find_format, widen
-from zeroulp.simulator.matrices import SCALE_BLOCK
 from zeroulp.simulator.models.matmul.cuts import Cut
 from zeroulp.simulator.models.matmul.steps import Gemm
 
@@ -30,7 +29,8 @@ class Canon(NamedTuple):
     """Gives each arithmetic one recipe, for products that differ in nothing else."""
 
     k: int
-    scales_chains: bool
+    block_depth: int
+    """Of scales that apply to each chain, or else 0."""
     is_bare: bool
     """Nothing is done to the sums."""
 
@@ -51,9 +51,9 @@ class Canon(NamedTuple):
         self, core: TensorCore, promote_every: int | None, split_length: int | None, switches: Switches
     ) -> Recipe:
         """In it a chain is at most K long, and a split is K long unless the splits group the chains."""
-        k, blocks = self.k, self.scales_chains
+        k, blocks = self.k, self.block_depth
         split = min(split_length or k, k)
-        chain = min(promote_every or (SCALE_BLOCK if blocks else k), split)
+        chain = min(promote_every or blocks or k, split)
         # A widened step ends in a float32 addition, so a chain of one such step is no break at all.
         no_break = core.products if core.widened and core.accumulator == F32 and not blocks else 0
         if chain == no_break or split - chain <= no_break:
@@ -74,7 +74,7 @@ def check_length(k: int, pins: Params) -> None:
         )
 
 
-def cuts(k: int, step: int, blocks: bool, pins: Params) -> Iterator[tuple[int | None, int | None]]:
+def cuts(k: int, step: int, blocks: int, pins: Params) -> Iterator[tuple[int | None, int | None]]:
     """Values of promote_every and split_length, the fewest chains first."""
 
     def axis(name: str, values: list[int]) -> list[int | None]:
@@ -82,10 +82,10 @@ def cuts(k: int, step: int, blocks: bool, pins: Params) -> Iterator[tuple[int | 
         return [x for x in wanted if x is None or x >= k or (x > 0 and x % step == 0)]
 
     lengths = list(reversed(range(step, k, step)))
-    inner = axis("promote_every", [64, 32, 16, 8, 4] if blocks else list(_INNER_INTERVALS))
+    inner = axis("promote_every", [blocks >> n for n in range(1, 6)] if blocks else list(_INNER_INTERVALS))
     for split in axis("split_length", lengths):
         for interval in inner if split or blocks else axis("promote_every", lengths):
-            chain = interval or (SCALE_BLOCK if blocks else 0)
+            chain = interval or blocks
             useful = not split or (chain < split and not (blocks and split % chain))
             if useful or ("split_length" in pins and (interval is None or "promote_every" in pins)):
                 yield interval, split

@@ -43,6 +43,7 @@ from zeroulp.simulator.oracles import Oracle
 
 _PROBING = "zeroulp.identify(function, ...) builds inputs that do."
 _SEARCHED_FIELDS = (
+    "weights",  # not searched, but made anew with each plan
     *("arch", "instruction", "accumulator", "promote_every", "split_length", "splits", "tile_k", "k_groups"),
     *Switches._fields,
 )
@@ -123,7 +124,9 @@ class _Kin:
         self.capture, self.pins, self.oracle = with_typed_outputs(capture, [params], oracle), pins, oracle
         self.product = _product_of(capture.problem.with_params(**params))
         steps, x = self.product.steps, self.product.operands
-        self.canon = Canon(self.product.k, steps.scales_chains, not (steps.scaling or has_epilogue(steps, x)))
+        self.canon = Canon(
+            self.product.k, steps.chain_scale_depth, not (steps.scaling or has_epilogue(steps, x))
+        )
         has_stages = steps.alpha != 1 or steps.gated_silu or x.keys() & {"c", "scale_bias"}
         factors = {name: x[name] for name in x.keys() - {"indices"}}
         idle = set() if any_input or has_stages else idle_switches(factors, self.capture.outputs["out"])
@@ -173,7 +176,7 @@ class _Kin:
         for core, switches in itertools.product(cores, options):
             # A lone chain is added to zero, where fusion changes only the sign of an underflow.
             needs_two_chains = not (switches.fused or "fused" in pins or self.may_underflow)
-            for interval, split in cuts(k, core.products, self.canon.scales_chains, pins):
+            for interval, split in cuts(k, core.products, self.canon.block_depth, pins):
                 recipe = self.canon.of_lengths(core, interval, split, switches)
                 if needs_two_chains and recipe.cut.chain_length == k:
                     continue
