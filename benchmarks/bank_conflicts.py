@@ -4,13 +4,13 @@ python -m benchmarks.bank_conflicts [SEED]
 """
 
 import sys
-from typing import get_args
 
 import numpy as np
 
-from benchmarks.bank_probe import cycles_per_load
+from benchmarks.bank_probe import KERNELS, cycles_per_load
 from benchmarks.needs import cupy_on_hopper
-from zeroulp.simulator.layouts.banks import Access, SharedTile, access_shape, bank_conflicts
+from zeroulp.simulator.layouts.accesses import ACCESSES
+from zeroulp.simulator.layouts.banks import SharedTile, bank_conflicts
 
 LANE = np.arange(32)
 RANDOM_PATTERNS = 1000
@@ -49,7 +49,7 @@ SHARING = {
 
 def named_patterns(access):
     tiles = {f"{along} of {tile}": tile.addresses(access, along) for a, along, tile in TILES if a == access}
-    return tiles | {name: piece * access_shape(access)[1] for name, piece in SHARING.items()}
+    return tiles | {name: piece * ACCESSES[access].width_bytes for name, piece in SHARING.items()}
 
 
 def random_pattern(rng, access):
@@ -59,12 +59,12 @@ def random_pattern(rng, access):
         part = LANE // rng.choice([8, 16, 32, 32]) == rng.choice([0, 0, 1])
         piece = np.where(part, piece[LANE & ~rng.choice([1, 1, 2, 2, 4, 8, 16])], piece)
     piece[rng.integers(0, 32, rng.choice([0, 0, 0, 1, 2]))] = rng.integers(64)
-    return piece * access_shape(access)[1]
+    return piece * ACCESSES[access].width_bytes
 
 
 def main(seed):
     rng, wrong = np.random.default_rng(seed), 0
-    for access in get_args(Access):
+    for access in KERNELS:
         named = named_patterns(access)
         patterns = [np.resize(addresses, 32) for addresses in named.values()]
         patterns += [random_pattern(rng, access) for _ in range(RANDOM_PATTERNS)]

@@ -23,6 +23,9 @@ OPCODES = [
         f"cp.async.{kind}.shared.global {size}"
         for kind, size in (("ca", 4), ("ca", 8), ("ca", 16), ("cg", 16))
     ),
+    # An opcode's place seeds its patterns, so new ones go last.
+    *(f"ldmatrix.sync.aligned.m8n8.x{count}.trans.shared.b16" for count in (1, 2)),
+    *(f"stmatrix.sync.aligned.m8n8.x{count}.trans.shared.b16" for count in (1, 2, 4)),
 ]
 
 

@@ -229,7 +229,10 @@ def identify(
 
 @app.command()
 def layout(
-    name: Annotated[str | None, typer.Argument(help="Such as smem.swizzle128. Without it, a list.")] = None,
+    name: Annotated[
+        str | None,
+        typer.Argument(help="Such as smem.swizzle128, or as CuTe or Triton prints it. Without it, a list."),
+    ] = None,
     out: Annotated[
         Path | None,
         typer.Option("-o", "--out", metavar="FILE", help="The .svg, .png or .html to write.", readable=False),

@@ -1,39 +1,38 @@
 """The layouts by name, with the settings that each takes."""
 
 import difflib
-import numbers
-import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache, partial
 from itertools import product
 from typing import Any, get_args
 
-import numpy as np
-
-from zeroulp.reports.layouts import kernels
+from zeroulp.reports.layouts import foreign, kernels
+from zeroulp.reports.layouts.offsets import Request, scales_128x4
 from zeroulp.reports.layouts.picture import Picture
+from zeroulp.reports.layouts.settings import LONGEST_TEXT, checked_setting
 from zeroulp.reports.layouts.shared_memory import shared_tile
 from zeroulp.reports.text import with_params
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import NibbleOrder
-from zeroulp.simulator.layouts.attention import HEAD_SIZES, TILE_TOKENS, paged_cache, simt_attention
-from zeroulp.simulator.layouts.banks import Access, Along
-from zeroulp.simulator.layouts.core import Layout, wgmma_accumulator
-from zeroulp.simulator.layouts.mma import Rearrangement, ldmatrix, mma_fragment, stmatrix, threadblock_swizzle
+from zeroulp.simulator.layouts.attention import TILE_TOKENS, paged_cache, simt_attention
+from zeroulp.simulator.layouts.core import Layout
+from zeroulp.simulator.layouts.cute import is_cute, parse_cute
+from zeroulp.simulator.layouts.fragments import (
+    MMA_TYPES,
+    WGMMA_TYPES,
+    Instruction,
+    fragment,
+    parse_instruction,
+)
+from zeroulp.simulator.layouts.mma import Rearrangement, ldmatrix, stmatrix, threadblock_swizzle
 from zeroulp.simulator.layouts.scaled_gmma import ScaledGmma
-from zeroulp.simulator.models.parameters import Parameter
+from zeroulp.simulator.layouts.triton.encodings import Shared
+from zeroulp.simulator.layouts.triton.text import is_triton, parse_triton
 
-_ACCUMULATOR = re.compile(r"wgmma\.m64n([1-9]\d{0,5})k32\.acc")
-_LARGEST_SETTING = 1 << 20
-_LISTS = ("addresses", "offsets", "page_table")
-_CHOICES = {
-    "access": get_args(Access),
-    "along": get_args(Along),
-    "element_bytes": (1, 2, 4, 8, 16),
-    "head_size": HEAD_SIZES,
-    "raster": ("row", "column"),
-}
+_ACCESS_SETTINGS = {"element_bytes": None, **asdict(Request())}
+_UNSHOWN = ("addresses", "active", "memory")
+"""Settings that are too long for the first note."""
 
 
 @dataclass(frozen=True)
@@ -46,14 +45,17 @@ class Item:
 
 
 def layout(name: str | Layout, /, **settings: Any) -> Picture:
-    """A layout of the catalogue, or your own. It prints as a table and shows as a picture in a notebook."""
-    item = _plain(name.name, "", lambda: name) if isinstance(name, Layout) else _find(name)
+    """A layout of the catalogue, one that CuTe or Triton printed, or your own.
+
+    It prints as a table, and shows as a picture in a notebook.
+    """
+    item = _find(name)
     if unknown := settings.keys() - item.settings.keys():
         takes = f"it takes {', '.join(item.settings)}" if item.settings else "it takes none"
-        raise InputError(f"{item.name} has no setting {min(unknown)!r:.60}; {takes}")
-    given = {key: _checked(item, key, value) for key, value in settings.items()}
+        raise InputError(f"{item.name:.60} has no setting {min(unknown)!r:.60}; {takes}")
+    given = {key: checked_setting(item.settings, key, value) for key, value in settings.items()}
     picture = item.draw(item.name, **{**item.settings, **given})
-    about = with_params(item.about, {key: value for key, value in given.items() if key != "addresses"}) + "."
+    about = with_params(item.about, {key: value for key, value in given.items() if key not in _UNSHOWN}) + "."
     return replace(picture, notes=[about, *picture.notes]) if item.about else picture
 
 
@@ -63,12 +65,24 @@ def catalogue() -> dict[str, Item]:
 
 
 def _find(name: object) -> Item:
+    if isinstance(name, Layout):
+        return Item(name.name, "", partial(foreign.own_picture, layout=name), _ACCESS_SETTINGS)
     if not isinstance(name, str):
-        raise InputError(f"a layout is a name or a Layout, not {name!r:.60}")
-    if match := _ACCUMULATOR.fullmatch(name):
-        return _accumulator(int(match[1]))
+        raise InputError(f"a layout is a name, a printed layout or a Layout, not {name!r:.60}")
+    if len(name) > LONGEST_TEXT:
+        raise InputError(
+            f"a layout has at most {LONGEST_TEXT:,} characters; give only the lines that define it"
+        )
+    name = name.strip()
     if name in catalogue():
         return catalogue()[name]
+    if instruction := parse_instruction(name):
+        return _fragment(name, instruction)
+    if is_triton(name):
+        return _of_triton(name)
+    if is_cute(name):
+        draw = partial(foreign.cute_picture, layout=parse_cute(name))
+        return Item(" ".join(name.split()), "", draw, _ACCESS_SETTINGS | {"tile": None})
     text = name[:100].lower()
     near = [known for known in catalogue() if text in known][:4]
     near = near or difflib.get_close_matches(text, catalogue())
@@ -76,20 +90,13 @@ def _find(name: object) -> Item:
     raise InputError(f"unknown layout {name!r:.60}; {hint}`zeroulp layout` lists them")
 
 
-def _checked(item: Item, key: str, value: Any) -> Any:
-    default, choices = item.settings[key], _CHOICES.get(key, ())
-    if isinstance(value, np.ndarray | range):
-        value = np.asarray(value).tolist()
-    may_be_list = key in _LISTS or (key == "swizzle" and "access" in item.settings)
-    if may_be_list and isinstance(value, list | tuple):
-        if all(isinstance(x, numbers.Integral) and abs(int(x)) <= _LARGEST_SETTING for x in value):
-            return tuple(map(int, value))
-    elif key not in _LISTS or value is None:
-        value = Parameter(key, default, type(choices[0] if choices else default), choices).check(value)
-        if isinstance(value, int) and not 0 <= value <= _LARGEST_SETTING:
-            raise InputError(f"{key} is {value!r:.60}, but must be from 0 to {_LARGEST_SETTING}")
-        return value
-    raise InputError(f"{key} is {value!r:.60}, but must be a list of whole numbers up to {_LARGEST_SETTING}")
+def _of_triton(text: str) -> Item:
+    printed = parse_triton(text)
+    if isinstance(printed.encoding, Shared):
+        draw = partial(foreign.triton_shared_picture, printed=printed)
+        return Item(printed.title, "", draw, {"shape": None, **_ACCESS_SETTINGS})
+    settings = dict.fromkeys(("shape", "element_bytes", "access", "active", "memory"))
+    return Item(printed.title, "", partial(foreign.triton_register_picture, printed=printed), settings)
 
 
 def _plain(name: str, about: str, make: Callable[..., Layout], colour_by: str = "", **settings: Any) -> Item:
@@ -101,16 +108,23 @@ def _plain(name: str, about: str, make: Callable[..., Layout], colour_by: str = 
     return Item(name, about, draw, settings)
 
 
-def _accumulator(n: int) -> Item:
-    name = wgmma_accumulator(n).name
-    return _plain(name, "The accumulator of wgmma, for any N from 8 to 256", lambda: wgmma_accumulator(n))
+def _fragment(name: str, instruction: Instruction) -> Item:
+    layout, operand = fragment(instruction), instruction.operand
+    if instruction.family == "mma":
+        about = f"Fragment {operand.upper()} of mma.sync, for {instruction.dtype}"
+    else:
+        part = "Fragment A" if operand == "a" else "The accumulator"
+        about = f"{part} of wgmma, for {instruction.dtype} and any N"
+    return _plain(name, about, lambda: layout)
 
 
 def _instructions() -> Iterator[Item]:
-    yield _accumulator(128)
-    for (dtype, types), operand in product((("f16", "f16 and bf16"), ("int8", "int8")), "abc"):
-        make: Callable[[], Layout] = partial(mma_fragment, operand, dtype)
-        yield _plain(make().name, f"Fragment {operand.upper()} of mma.sync, for {types}", make)
+    names = [f"wgmma.m64n128k{k}.{operand}" for k, operand in product(WGMMA_TYPES, ("acc", "a"))]
+    names += [f"mma.m{m}n8k{k}.{operand}" for (m, k), operand in product(MMA_TYPES, "abc")]
+    for name in names:
+        instruction = parse_instruction(name)
+        assert instruction is not None
+        yield _fragment(name, instruction)
     for move, verb in ((ldmatrix, "from"), (stmatrix, "to")):
         for count, transposed in product((1, 2, 4), (False, True)):
             make = partial(move, count, transposed)
@@ -124,8 +138,16 @@ def _shared_memory() -> Iterator[Item]:
         name = f"smem.swizzle{width}" if width else "smem.plain"
         how = f"with the {width}-byte swizzle" if width else "row by row"
         tile = {"rows": 16, "columns": (width or 128) // 2, "element_bytes": 2, "padding_bytes": 0}
-        load = {"swizzle": width, "access": "ldmatrix.x4", "along": "column", "addresses": None}
+        load = {
+            "swizzle": width,
+            "access": "ldmatrix.x4",
+            "along": "column",
+            "addresses": None,
+            "active": None,
+        }
         yield Item(name, f"A tile in shared memory, {how}", shared_tile, tile | load)
+    about = "Block scales as Blackwell takes them, in tiles of 128 × 4"
+    yield Item("scales.128x4", about, scales_128x4, {"rows": 128, "columns": 8})
 
 
 def _kernels() -> Iterator[Item]:

@@ -19,7 +19,7 @@ def grid_of(layout: Layout) -> Grid:
     source, target = layout.source, layout.target
     if {name for name, _ in source} & {name for name, _ in target}:
         source = tuple((f"source {name}", size) for name, size in source)
-    table = _table(layout)
+    table = checked_table(layout)
     coordinates = (*np.indices(table[0].shape), *table)
     values = {name: x.ravel() for (name, _), x in zip(source + target, coordinates, strict=True)}
     if len(values) < len(coordinates):
@@ -41,10 +41,11 @@ def thread_grid(
 ) -> Grid:
     """Coloured by warp, or within one warp by quad of lanes, or else by the holder's first coordinate."""
     names = tuple(name for name, _ in holder)
-    thread = names[:2] if names[:2] == ("warp", "lane") else names[:1]
+    threads = ("block", "warp", "lane"), ("warp", "lane"), names[:1]
+    thread = next(leading for leading in threads if names[: len(leading)] == leading)
     colour, legend = (values["lane"] // 4, "quad") if thread == ("lane",) else (values[names[0]], names[0])
     cells = len(np.unique(values[axes[0][0]] * axes[1][1] + values[axes[1][0]]))
-    colour_tells = holder[0][1] <= len(COLOURS) and cells == len(colour)
+    colour_tells = holder[0][1] <= len(COLOURS) and cells == len(colour) and len(thread) < 3
     label = thread[-1:] if colour_tells else thread
     return Grid(axes, holder, values, thread, label, names[len(thread) :], colour, legend, cell=cell)
 
@@ -52,7 +53,7 @@ def thread_grid(
 def formulas(layout: Layout) -> list[str]:
     """Each target coordinate that is a sum of multiples of the source's digits, in Python's notation."""
     index, found = np.indices([size for _, size in layout.source]), []
-    for (name, _), table in zip(layout.target, _table(layout), strict=True):
+    for (name, _), table in zip(layout.target, checked_table(layout), strict=True):
         total, terms = np.zeros_like(table), []
         for axis, (source, size) in enumerate(layout.source):
             line = np.moveaxis(table, axis, 0).reshape(size, -1)[:, 0] - table.flat[0]
@@ -85,7 +86,7 @@ def _digits(line: list[int]) -> Iterator[tuple[int, int, int]]:
         divisor *= radix
 
 
-def _table(layout: Layout) -> list[Array]:
+def checked_table(layout: Layout) -> list[Array]:
     if not (layout.source and layout.target):
         raise InputError(f"{layout.name} needs at least one axis in its source and one in its target")
     shape = [size for _, size in layout.source]

@@ -13,6 +13,7 @@ from PIL import Image, ImageDraw, ImageFont
 from zeroulp.reports.layouts.grid import Grid
 from zeroulp.reports.layouts.scene import Rectangle, Scene, Text
 from zeroulp.reports.palette import PAPER
+from zeroulp.reports.text import printable
 
 _ANCHORS = {"start": "ls", "middle": "ms", "end": "rs"}
 
@@ -53,8 +54,8 @@ def _texts(row: Sequence[Text]) -> str:
     )
 
 
-def html(scene: Scene, grids: Sequence[Grid]) -> str:
-    """One offline page that answers on hover and tap."""
+def html(title: str, notes: Sequence[str], figures: Sequence[Scene], grids: Sequence[Grid]) -> str:
+    """One offline page that answers on hover and tap. Its text is HTML, so that it wraps to any screen."""
     from zeroulp.reports.templating import render  # Jinja is slow to import
 
     tables = [
@@ -67,9 +68,16 @@ def html(scene: Scene, grids: Sequence[Grid]) -> str:
         }
         for grid in grids
     ]
-    data = {"grids": tables, "bands": [band._asdict() for band in scene.bands]}
+    data = {"grids": tables, "bands": [band._asdict() for scene in figures for band in scene.bands]}
     fields = grids[0].holder[: len(grids[0].thread)]
-    return render("layout.html", title=scene.title, svg=svg(scene), fields=fields, data=data)
+    return render(
+        "layout.html",
+        title=printable(title),
+        notes=[printable(note) for note in notes],
+        figures=[(scene.title, svg(scene)) for scene in figures],
+        fields=fields,
+        data=data,
+    )
 
 
 def png(scene: Scene) -> bytes:

@@ -76,26 +76,45 @@ class _Lettering(NamedTuple):
 
 
 def compose(title: str, notes: Sequence[str], grids: Sequence[Grid], mark: tuple[int, ...]) -> Scene:
-    letterings = [_letter(grid, () if number else mark) for number, grid in enumerate(grids)]
-    fits = [(grid, fit, _band_columns(grid, fit)) for grid, fit in zip(grids, letterings, strict=True)]
-    room = max(_NARROW, *(columns * fit.cell_width for _, fit, columns in fits))
+    """One picture, with its text."""
+    letterings, room = _measure(grids, mark)
     scene = Scene(printable(title), _LEFT + room + _RIGHT)
     scene.paragraph(title, _TITLE_SIZE)
     for note in notes:
         scene.paragraph(note)
-    for number, (grid, lettering, columns) in enumerate(fits):
+    for number, (grid, lettering) in enumerate(zip(grids, letterings, strict=True)):
         scene.height += 12
         scene.paragraph(f"{grid.caption} {lettering.key}".strip(), fill=FAINT_INK)
-        _draw_legend(scene, grid)
-        width = max(lettering.cell_width, min(room // columns, 160 * grid.cell[1]))
-        height = _row_height(grid)
-        for first in range(0, grid.shape[1], columns):
-            count = min(columns, grid.shape[1] - first)
-            scene.bands.append(Band(number, _LEFT, scene.height + 20, width, height, first, count))
-            _draw_band(scene, grid, lettering, scene.bands[-1])
-            scene.height += 24 + grid.shape[0] * height
+        _draw_grid(scene, number, grid, lettering)
     scene.height += _MARGIN
     return scene
+
+
+def figures(grids: Sequence[Grid], mark: tuple[int, ...]) -> list[Scene]:
+    """A picture of each grid alone, with its caption as the title, for a page that sets the text itself."""
+    (letterings, room), scenes = _measure(grids, mark), []
+    for number, (grid, lettering) in enumerate(zip(grids, letterings, strict=True)):
+        scenes.append(Scene(printable(f"{grid.caption} {lettering.key}".strip()), _LEFT + room + _RIGHT, 0))
+        _draw_grid(scenes[-1], number, grid, lettering)
+    return scenes
+
+
+def _measure(grids: Sequence[Grid], mark: tuple[int, ...]) -> tuple[list[_Lettering], int]:
+    """Each grid's lettering, and the pixels across that the widest needs."""
+    letterings = [_letter(grid, () if number else mark) for number, grid in enumerate(grids)]
+    widths = (_band_columns(grid, fit) * fit.cell_width for grid, fit in zip(grids, letterings, strict=True))
+    return letterings, max(_NARROW, *widths)
+
+
+def _draw_grid(scene: Scene, number: int, grid: Grid, lettering: _Lettering) -> None:
+    _draw_legend(scene, grid)
+    columns, room = _band_columns(grid, lettering), scene.width - _LEFT - _RIGHT
+    width, height = max(lettering.cell_width, min(room // columns, 160 * grid.cell[1])), _row_height(grid)
+    for first in range(0, grid.shape[1], columns):
+        count = min(columns, grid.shape[1] - first)
+        scene.bands.append(Band(number, _LEFT, scene.height + 20, width, height, first, count))
+        _draw_band(scene, grid, lettering, scene.bands[-1])
+        scene.height += 24 + grid.shape[0] * height
 
 
 def _row_height(grid: Grid) -> int:

@@ -1,18 +1,16 @@
-"""Pictures of shared memory: a tile, the banks that it lands in, and the cycles of one load from it."""
+"""Pictures of shared memory: a tile, the banks that it lands in, and the cycles of one access to it."""
 
 from dataclasses import replace
 
 import numpy as np
 
-from zeroulp.reports.layouts.grid import Grid, check_size
+from zeroulp.reports.layouts.grid import Grid, check_size, span
 from zeroulp.reports.layouts.picture import Picture
 from zeroulp.reports.text import count
-from zeroulp.simulator.formats import Array
 from zeroulp.simulator.layouts.banks import (
     BANKS,
     LINE_BYTES,
     WORD_BYTES,
-    Access,
     Along,
     BankConflicts,
     SharedTile,
@@ -30,13 +28,14 @@ def shared_tile(
     element_bytes: int,
     padding_bytes: int,
     swizzle: int | tuple[int, ...],
-    access: Access,
+    access: str,
     along: Along,
-    addresses: tuple[int, ...] | None,
+    addresses: tuple[int | None, ...] | None,
+    active: tuple[int, ...] | None,
 ) -> Picture:
     tile = SharedTile(rows, columns * element_bytes, padding_bytes, swizzle)
     check_size(rows, tile.row_bytes)
-    load = bank_conflicts(tile.addresses(access, along) if addresses is None else addresses, access)
+    served = bank_conflicts(tile.addresses(access, along) if addresses is None else addresses, access, active)
     row, byte = (index.ravel() for index in np.indices((rows, tile.row_bytes)))
     offset = tile.offsets(row, byte)
     line, bank = np.divmod(offset // WORD_BYTES, BANKS)
@@ -51,10 +50,9 @@ def shared_tile(
         grid = Grid(axes, holder, values, ("offset",), (label,), (detail,), chunk, "chunk")
         return replace(grid, caption=caption, together=piece)
 
-    pattern = f"lanes going {'down the columns' if along == 'column' else 'along the rows'}"
     padding = f", with {count(padding_bytes, 'byte')} of padding after each row" if padding_bytes else ""
     notes = [
-        f"{access}, {pattern if addresses is None else 'at the given addresses'}: {_verdict(load)}.",
+        *describe_access(served, describe_walk(along if addresses is None else None)),
         f"{rows} × {columns} elements of {count(element_bytes, 'byte')}{padding}. Offsets are in bytes."
         f" A chunk is {CHUNK_BYTES} bytes of a row, and a line is {LINE_BYTES} bytes"
         f" of memory: {BANKS} banks of {WORD_BYTES}.",
@@ -63,14 +61,28 @@ def shared_tile(
     grids = [
         side("The tile, and where each part goes.", (("row", rows), ("column", columns)), "bank", "line"),
         side("Shared memory, and what it holds.", (("line", lines), ("bank", BANKS)), "row", "column"),
-        _cycles(load),
+        cycles_grid(served, 1),
     ]
-    return Picture(name, notes, grids, load)
+    return Picture(name, notes, grids, served)
 
 
-def _verdict(load: BankConflicts) -> str:
-    conflict = "conflict-free" if load.ways == 1 else f"{load.ways}-way bank conflict"
-    return f"{conflict}, {count(load.cycles, 'cycle')} for {count(load.phases, 'phase')}"
+def describe_walk(along: Along | None) -> str:
+    if along is None:
+        return "at the given addresses"
+    return f"lanes going {'down the columns' if along == 'column' else 'along the rows'}"
+
+
+def describe_access(served: BankConflicts, pattern: str) -> list[str]:
+    access, is_partial = served.access, len(served.lanes) < served.access.lanes
+    active = f", with only {span(served.lanes.tolist())} active" if is_partial else ""
+    conflict = "conflict-free" if served.ways == 1 else f"{served.ways}-way bank conflict"
+    cost = f"{count(served.cycles, 'cycle')} for {count(served.phases, 'phase')}"
+    notes = [f"{access.name}, {pattern}{active}: {conflict}, {cost}."]
+    if is_partial and access.may_pair:
+        notes.append(
+            "For wide loads by part of a warp, an H100 differed from this count in 4 of 125 patterns."
+        )
+    return notes
 
 
 def _describe_swizzle(swizzle: int | tuple[int, ...], element_bytes: int) -> str:
@@ -85,18 +97,18 @@ def _describe_swizzle(swizzle: int | tuple[int, ...], element_bytes: int) -> str
     return f"{text}."
 
 
-def _cycles(load: BankConflicts) -> Grid:
-    def by_byte(values: Array) -> Array:
-        return np.repeat(np.broadcast_to(values, load.word.shape).ravel(), WORD_BYTES)
-
-    offset = (load.word[..., None] * WORD_BYTES + np.arange(WORD_BYTES)).ravel()
+def cycles_grid(served: BankConflicts, element_bytes: int) -> Grid:
+    """With an entry for each element, or for each word of a longer one, and offsets in elements."""
+    step = min(element_bytes, WORD_BYTES)
+    within = np.arange(0, served.access.width_bytes, step)
+    address, part = served.addresses[:, None] + within, within // WORD_BYTES
     values = {
-        "cycle": by_byte(load.cycle),
-        "bank": by_byte(load.word % BANKS),
-        "phase": by_byte(load.phase),
-        "lane": by_byte(np.arange(len(load.word))[:, None]),
-        "offset": offset,
+        "cycle": served.cycle[:, part].ravel(),
+        "bank": served.word[:, part].ravel() % BANKS,
+        "phase": served.phase[:, part].ravel(),
+        "lane": served.lanes.repeat(len(within)),
+        "offset": address.ravel() // element_bytes,
     }
-    axes, holder = (("cycle", load.cycles), ("bank", BANKS)), (("offset", int(offset.max()) + 1),)
-    caption = "The load: the lane that each bank serves in each cycle."
+    axes, holder = (("cycle", served.cycles), ("bank", BANKS)), (("offset", int(values["offset"].max()) + 1),)
+    caption = "The access: the lane that each bank serves in each cycle."
     return Grid(axes, holder, values, ("offset",), ("lane",), (), values["phase"], "phase", caption)

@@ -1,45 +1,34 @@
-"""Shared memory's banks: the cycles in which one warp's load is served, and tiles to try loads on."""
+"""Shared memory's banks: the cycles in which one warp's access is served, and tiles to try accesses on."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array
+from zeroulp.simulator.layouts.accesses import LANES, Access, find_access
 from zeroulp.simulator.layouts.core import swizzle
 
 BANKS, WORD_BYTES = 32, 4
 LINE_BYTES = BANKS * WORD_BYTES
-Access = Literal["ld4", "ld8", "ld16", "ldmatrix.x1", "ldmatrix.x2", "ldmatrix.x4"]
 Along = Literal["row", "column"]
-
-_ACCESSES = {  # how many lanes give an address, and the bytes at each
-    "ld4": (32, 4),
-    "ld8": (32, 8),
-    "ld16": (32, 16),
-    "ldmatrix.x1": (8, 16),
-    "ldmatrix.x2": (16, 16),
-    "ldmatrix.x4": (32, 16),
-}
-
-
-def access_shape(access: str) -> tuple[int, int]:
-    """How many lanes give an address, and how many bytes are read at each."""
-    if not isinstance(access, str) or access not in _ACCESSES:
-        raise InputError(f"access is {access!r:.60}; use one of {', '.join(_ACCESSES)}")
-    return _ACCESSES[access]
+Addresses = Iterable[int | None] | Array
 
 
 @dataclass(frozen=True, eq=False)
 class BankConflicts:
-    """How one load is served. The arrays are [lane, word of that lane]."""
+    """How one access is served. The last three arrays are [active lane, word of that lane]."""
 
     ways: int
     """The cycles of the slowest phase: 1 means conflict-free."""
     phases: int
     cycles: int
+    access: Access
+    lanes: Array
+    """The active ones."""
+    addresses: Array
     word: Array
     phase: Array
     cycle: Array
@@ -48,50 +37,99 @@ class BankConflicts:
         return f"BankConflicts(ways={self.ways}, phases={self.phases}, cycles={self.cycles})"
 
 
-def bank_conflicts(addresses: ArrayLike, access: Access = "ld4") -> BankConflicts:
-    """Count the cycles of one warp's load, from each lane's byte address. Measured on an H100.
+def bank_conflicts(
+    addresses: Addresses, access: str = "ld4", active: Iterable[int] | None = None
+) -> BankConflicts:
+    """Count the cycles of one warp's load or store, from each lane's byte address. Measured on an H100.
 
-    Lanes are served in phases of 128 bytes. Within one, a bank gives one word a cycle, to all who want it.
+    Lanes are served in phases of 128 bytes. Within one, a bank serves one word a cycle, to all who want it.
+    A lane sits out if its address is None or if `active` omits it, and a phase with no lane costs nothing.
     """
-    lanes, width_bytes = access_shape(access)
-    start = _checked(addresses, access)
-    phase_lanes = LINE_BYTES // width_bytes
-    if not access.startswith("ldmatrix") and _in_pairs(start):
-        phase_lanes *= 2
-    word = start[:, None] // WORD_BYTES + np.arange(width_bytes // WORD_BYTES)
-    phase = np.broadcast_to(np.arange(lanes)[:, None] // phase_lanes, word.shape)
+    kind = find_access(access)
+    lanes, start = _active_lanes(addresses, kind, active)
+    words = max(kind.width_bytes // WORD_BYTES, 1)
+    phase_lanes = BANKS // words * (2 if kind.may_pair and _in_pairs(lanes, start) else 1)
+    word = start[:, None] // WORD_BYTES + np.arange(words)
+    _, phase = np.unique(lanes // phase_lanes, return_inverse=True)
 
     cycle, lengths = np.empty_like(word), list[int]()
-    for first in range(0, lanes, phase_lanes):
+    for number in range(phase.max() + 1):
         queues: list[list[int]] = [[] for _ in range(BANKS)]
-        for (lane, part), wanted in np.ndenumerate(word[first : first + phase_lanes]):
-            queue = queues[wanted % BANKS]
-            if wanted not in queue:
-                queue.append(wanted)
-            cycle[first + lane, part] = sum(lengths) + queue.index(wanted)
+        for row in np.flatnonzero(phase == number):
+            for part, wanted in enumerate(word[row]):
+                queue = queues[wanted % BANKS]
+                if wanted not in queue:
+                    queue.append(wanted)
+                cycle[row, part] = sum(lengths) + queue.index(wanted)
         lengths.append(max(map(len, queues)))
-    return BankConflicts(max(lengths), len(lengths), sum(lengths), word, phase, cycle)
+    phase = np.broadcast_to(phase[:, None], word.shape)
+    return BankConflicts(max(lengths), len(lengths), sum(lengths), kind, lanes, start, word, phase, cycle)
 
 
-def _in_pairs(start: Array) -> bool:
-    """Whether every lane shares its address with lane ^ 1, or every lane with lane ^ 2."""
-    lane = np.arange(len(start))
-    return any((start == start[lane ^ distance]).all() for distance in (1, 2))
+def _in_pairs(lanes: Array, start: Array) -> bool:
+    """Whether every lane has the address of lane ^ 1, or every lane that of lane ^ 2, if that takes part."""
+    of_lane = dict(zip(lanes.tolist(), start.tolist(), strict=True))
+    return any(
+        all(of_lane.get(lane ^ distance, address) == address for lane, address in of_lane.items())
+        for distance in (1, 2)
+    )
 
 
-def _checked(addresses: ArrayLike, access: str) -> Array:
-    lanes, width_bytes = access_shape(access)
+def _is_below(value: object, limit: int) -> bool:
+    return isinstance(value, int | np.integer) and not isinstance(value, bool) and 0 <= int(value) < limit
+
+
+def _active_lanes(addresses: Addresses, access: Access, active: Iterable[int] | None) -> tuple[Array, Array]:
+    """Their numbers and their addresses."""
     given = np.array(addresses, dtype=object)
-    whole = all(isinstance(x, int | np.integer) and 0 <= x < 1 << 32 for x in given.flat)
-    if given.shape not in ((lanes,), (32,)) or not whole:
-        raise InputError(f"{access} needs {lanes} addresses, one for each lane, in bytes from 0 to 2^32 - 1")
-    start = given[:lanes].astype(np.int64)
-    if (misaligned := np.flatnonzero(start % width_bytes)).size:
+    whole = all(x is None or _is_below(x, 1 << 32) for x in given.flat)
+    if given.shape not in ((access.lanes,), (LANES,)) or not whole:
         raise InputError(
-            f"lane {misaligned[0]} reads at byte {start[misaligned[0]]}, but {access} needs multiples of "
-            f"{width_bytes}; change the padding or the access"
+            f"{access.name} needs {access.lanes} addresses, one for each lane, in bytes from 0 to 2^32 - 1"
         )
-    return start
+    chosen = range(LANES) if active is None else list(active) if isinstance(active, Iterable) else [None]
+    if not all(_is_below(lane, LANES) for lane in chosen):
+        raise InputError(f"active is {active!r:.60}, but must be a list of lanes from 0 to 31")
+    lanes = np.array([lane for lane in range(access.lanes) if lane in chosen and given[lane] is not None])
+    if access.moves_matrices and (len(lanes) < access.lanes or len(set(chosen)) < LANES):
+        raise InputError(f"the whole warp takes part in {access.name}, so no lane can be inactive")
+    if not len(lanes):
+        raise InputError("no lane is active; give at least one an address")
+    start = given[lanes].astype(np.int64)
+    if (misaligned := np.flatnonzero(start % access.width_bytes)).size:
+        raise InputError(
+            f"lane {lanes[misaligned[0]]} is at byte {start[misaligned[0]]}, but {access.name} needs "
+            f"multiples of {access.width_bytes}; change the padding or the access"
+        )
+    return lanes, start
+
+
+def lane_addresses(offsets: Array, element_bytes: int, access: Access, along: Along) -> Array:
+    """Each lane's address when lanes go down the first column, or along the first row, then the next.
+
+    `offsets` is [row, column], in elements. Each lane takes a piece of a row, or the start of an element.
+    """
+    run = max(access.width_bytes // element_bytes, 1)
+    shape = len(offsets), offsets.shape[1] // run
+    if shape[0] * shape[1] < access.lanes:
+        raise InputError(
+            f"{access.name} takes {access.lanes} pieces of {access.width_bytes} bytes, but the tile has "
+            f"{shape[0] * shape[1]}; give more rows or columns, or a smaller access"
+        )
+    row, piece = np.unravel_index(np.arange(access.lanes), shape, order="C" if along == "row" else "F")
+    return piece_addresses(
+        offsets[row[:, None], piece[:, None] * run + np.arange(run)], element_bytes, access
+    )
+
+
+def piece_addresses(pieces: Array, element_bytes: int, access: Access) -> Array:
+    """Each lane's address, from the offsets of the elements that it moves: [lane, element]."""
+    if (np.diff(pieces) != 1).any():
+        raise InputError(
+            f"the layout breaks up the {access.width_bytes} bytes that a lane of {access.name} moves; "
+            "change the swizzle, the size of an element or the access"
+        )
+    return pieces[:, 0] * element_bytes
 
 
 @dataclass(frozen=True)
@@ -130,20 +168,7 @@ class SharedTile:
         line, within = np.divmod(plain, self.swizzle)
         return np.asarray(swizzle(self.swizzle, int(line.max()) + 1)(line, within)[0])
 
-    def addresses(self, access: Access, along: Along) -> Array:
-        """Each lane's address when lanes go down the first column, or along the first row, then the next."""
-        lanes, width_bytes = access_shape(access)
-        shape = self.rows, self.row_bytes // width_bytes
-        if shape[0] * shape[1] < lanes:
-            raise InputError(
-                f"{access} reads {lanes} pieces of {width_bytes} bytes, but the tile has "
-                f"{shape[0] * shape[1]}; give more rows or columns, or a smaller access"
-            )
-        row, piece = np.unravel_index(np.arange(lanes), shape, order="C" if along == "row" else "F")
-        offsets = self.offsets(row[:, None], piece[:, None] * width_bytes + np.arange(width_bytes))
-        if (np.diff(offsets) != 1).any():
-            raise InputError(
-                f"the swizzle breaks up the {width_bytes} bytes that a lane of {access} reads; "
-                "change the swizzle, the padding or the access"
-            )
-        return offsets[:, 0]
+    def addresses(self, access: str, along: Along) -> Array:
+        """See `lane_addresses`."""
+        row, byte = np.indices((self.rows, self.row_bytes))
+        return lane_addresses(self.offsets(row, byte), 1, find_access(access), along)

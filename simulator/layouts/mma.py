@@ -19,9 +19,14 @@ def mma_fragment(operand: Literal["a", "b", "c"], dtype: Literal["f16", "bf16", 
     """
     if operand not in ("a", "b", "c") or dtype not in ("f16", "bf16", "int8"):
         raise InputError("operand must be a, b or c, and dtype must be f16, bf16 or int8")
-    depth = 32 if dtype == "int8" else 16
-    run = 2 if operand == "c" else depth // 8  # neighbours along a row that one lane holds
-    rows, width = 8 if operand == "b" else 16, 8 if operand == "c" else depth
+    return warp_fragment(operand, 16, 32, 8) if dtype == "int8" else warp_fragment(operand, 16, 16, 16)
+
+
+@cache
+def warp_fragment(operand: str, m: int, depth: int, element_bits: int) -> Layout:
+    """As `mma_fragment`, for any m×8×depth instruction in which the whole warp makes one product."""
+    run = 2 if operand == "c" else max(32 // element_bits, 1)  # neighbours along a row that one lane holds
+    rows, width = 8 if operand == "b" else m, 8 if operand == "c" else depth
 
     def place(lane: Array, element: Array) -> tuple[Array, Array]:
         across, down = np.divmod(element // run, rows // 8)
@@ -29,7 +34,7 @@ def mma_fragment(operand: Literal["a", "b", "c"], dtype: Literal["f16", "bf16", 
 
     target = ("column" if operand == "b" else "row", rows), ("column" if operand == "c" else "k", width)
     return Layout(
-        f"mma.m16n8k{depth}.{operand}", (("lane", 32), ("element", rows * width // 32)), target, place
+        f"mma.m{m}n8k{depth}.{operand}", (("lane", 32), ("element", rows * width // 32)), target, place
     )
 
 

@@ -13,6 +13,7 @@ from PIL import Image
 import zeroulp
 from zeroulp.reports.layouts.catalogue import catalogue
 from zeroulp.reports.layouts.from_layout import formulas
+from zeroulp.reports.layouts.scene import figures
 from zeroulp.reports.palette import COLOURS, INK
 from zeroulp.simulator import (
     Descriptor,
@@ -29,9 +30,9 @@ ACCUMULATOR = "wgmma.m64n128k32.acc"
 SVG = "{http://www.w3.org/2000/svg}"
 
 
-def centre(picture, row, column, mark=()):
+def centre(scene, row, column):
     """The pixel in the middle of a cell of the first grid."""
-    band = next(band for band in picture._scene(mark).bands if column < band.first_column + band.columns)
+    band = next(band for band in scene.bands if column < band.first_column + band.columns)
     x = band.x + (column - band.first_column) * band.cell_width + band.cell_width // 2
     return x, band.y + row * band.cell_height + band.cell_height // 2
 
@@ -61,10 +62,10 @@ def test_svg_and_png_show_the_right_lane_and_warp(n, tmp_path):
     with Image.open(tmp_path / "a.png") as image:
         for row, column in (3, 2), (25, n - 3), (63, n - 1):
             warp, lane, _ = wgmma_accumulator(n).inverse(row, column)
-            x, y = centre(picture, row, column)
+            x, y = centre(picture._scene(), row, column)
             _, nearest = min((abs(left - x), text) for left, base, text in texts if 0 < base - y < 8)
             assert int(re.search(r"\d+", nearest)[0]) == lane
-            x, y = centre(picture, row, column, mark=(1, 6))
+            x, y = centre(picture._scene((1, 6)), row, column)
             colour = "#" + bytes(image.getpixel((x, y + 6))).hex()
             assert colour == (INK if (warp, lane) == (1, 6) else COLOURS[warp])
 
@@ -150,6 +151,11 @@ def test_a_swizzle_does_what_its_note_says(width):
         (["rows=32", "columns=32", "element_bytes=4", "access=ld4"], 32),
         (["rows=32", "columns=32", "element_bytes=4", "access=ld4", "swizzle=5,2,5"], 1),
         (["access=ld8", "along=row"], 1),
+        (["access=stmatrix.x4.trans"], 8),
+        (["access=stmatrix.sync.aligned.m8n8.x2.trans.shared.b16", "swizzle=128"], 1),
+        (["rows=32", "access=st2"], 32),
+        (["rows=32", "access=st4", "active=0-3,9"], 5),
+        (["access=st4", "addresses=0,128,-," + "4," * 29], 2),
         (["access=ldmatrix.x1", "addresses=0,128,256,16,32,48,64,80"], 3),
     ],
     ids=str,
@@ -192,6 +198,14 @@ def test_a_users_layout_is_drawn_and_its_names_stay_text(tmp_path):
         ("smem.plain --set swizzle=5,2,5", "breaks up the 16 bytes"),
         ("attention.pages --set page_table=3", "must be a list"),
         ("schedule.v5 --set tile_m=0", "start at 1"),
+        ("smem.plain --set active=0-7", "the whole warp takes part"),
+        ("smem.plain --set access=st4 --set active=30-32", "lanes from 0 to 31"),
+        ("smem.plain --set access=st4 --set active=0xff", "such as 0,2,8-15"),
+        ("mma.m16n8k12.a", "it has m8n8k4"),
+        ("mma.m16n8k4.f16.a", "takes tf32, f64, not f16"),
+        ("mma.sp.m16n8k32.a", "give a dense shape"),
+        ("wgmma.m64n64k16.b", "stays in shared memory"),
+        ("wgmma.m64n40k32.s8.acc", "a multiple of 16"),
     ],
 )
 def test_bad_input_is_refused_in_a_line(cli, tmp_path, arguments, message):
@@ -199,6 +213,16 @@ def test_bad_input_is_refused_in_a_line(cli, tmp_path, arguments, message):
     assert (done.code, done.out, len(done.err.splitlines())) == (2, "", 1)
     assert message in done.err
     assert not list(tmp_path.iterdir())
+
+
+def test_scales_lie_in_tiles_of_128_by_4(cli):
+    assert cli("layout", "scales.128x4", "--at", "33,5").out == "row 33, column 5, offset 533\n"
+    picture = zeroulp.layout("scales.128x4", rows=130, columns=9)
+    scope = dict(picture.grids[0].values)
+    exec(picture.notes[1], scope)
+    np.testing.assert_array_equal(scope["offset"], picture.grids[0].values["offset"])
+    assert picture.held_by(3 * 512 + 16) == [{"row": 129, "column": 0, "offset": 3 * 512 + 16}]
+    assert picture.held_by(2 * 512 + 1) == []  # padding
 
 
 def test_the_list_names_what_can_be_drawn(cli):
@@ -213,27 +237,47 @@ def test_drawing_loads_neither_matplotlib_nor_numba(tmp_path):
     assert not {"matplotlib", "numba"} & set(loaded.split())
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
-def test_the_page_answers_in_a_browser(tmp_path):
-    picture, page = zeroulp.layout(ACCUMULATOR), tmp_path / "a.html"
-    picture.save(page)
-    x, y = centre(picture, 25, 13)
+def seen_in_browser(picture, folder, script, body_width="auto"):
+    """What the script leaves in `seen`."""
+    picture.save(page := folder / "a.html")
     user = f"""<script>
-      const seen = [], corner = svg.getBoundingClientRect();
-      const look = () => seen.push([answer.textContent, overlay.getAttribute("d").split("M").length - 1]);
-      const place = {{clientX: corner.x + {x}, clientY: corner.y + {y}}};
-      svg.dispatchEvent(new PointerEvent("pointermove", place));
-      look();
-      [fields[0].value, fields[1].value] = [3, 31];
-      fields[1].dispatchEvent(new Event("input"));
-      look();
+      const seen = [];
+      document.body.style.width = "{body_width}";
+      {script}
       document.title = JSON.stringify(seen);
     </script>"""
     page.write_text(page.read_text() + user)
-    flags = ["headless", "no-sandbox", "no-first-run", "dump-dom", f"user-data-dir={tmp_path / 'profile'}"]
+    flags = ["headless", "no-sandbox", "no-first-run", "dump-dom", f"user-data-dir={folder / 'profile'}"]
     flags += [f"disable-{x}" for x in ("gpu", "quic", "background-networking", "component-update", "sync")]
     command = ["chromium", *(f"--{flag}" for flag in flags), page.as_uri()]
     dom = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout
-    hover, asked = json.loads(unescape(re.search("<title>(.*?)</title>", dom)[1]))
+    return json.loads(unescape(re.search("<title>(.*?)</title>", dom)[1]))
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
+def test_the_page_answers_in_a_browser(tmp_path):
+    picture = zeroulp.layout(ACCUMULATOR)
+    x, y = centre(figures(picture.grids, ())[0], 25, 13)
+    script = f"""
+      const corner = svgs[0].getBoundingClientRect();
+      const look = () => seen.push([answer.textContent, overlays[0].getAttribute("d").split("M").length - 1]);
+      const place = {{clientX: corner.x + {x}, clientY: corner.y + {y}}};
+      svgs[0].dispatchEvent(new PointerEvent("pointermove", place));
+      look();
+      [fields[0].value, fields[1].value] = [3, 31];
+      fields[1].dispatchEvent(new Event("input"));
+      look();"""
+    hover, asked = seen_in_browser(picture, tmp_path, script)
     assert hover == ["warp 1, lane 6, register 7, row 25, column 13", 64]
     assert asked[0].startswith("warp 3, lane 31, register 0–63, row 55,63, column 6–7,14–15")
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
+def test_the_pages_text_wraps_on_a_phone(tmp_path):
+    picture = zeroulp.layout("((_8,_2),(_8,_2,_2,_2),(_1,_1)):((_64,_512),(_1,_8,_16,_32),(_0,_0))")
+    script = """
+      for (const x of document.querySelectorAll("header, main, h1, p, figcaption"))
+        seen.push([x.textContent, x.getBoundingClientRect().left + x.scrollWidth]);"""
+    seen = dict(seen_in_browser(picture, tmp_path, script, "320px"))
+    assert {picture.name, *picture.notes} <= seen.keys()
+    assert max(seen.values()) <= 320

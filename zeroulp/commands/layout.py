@@ -31,11 +31,7 @@ def layout(
         return _list(quiet)
     if out:
         require_replaceable(out, "layout", force)
-    values = {
-        key: _numbers(key, value) if isinstance(value, str) and "," in value else value
-        for key, value in parse_settings(None, settings).items()
-    }
-    picture, answers = catalogue.layout(name, **values), {}
+    picture, answers = catalogue.layout(name, **parse_settings(None, settings)), {}
     holder = () if thread is None else _numbers("--thread", thread)
     if at is not None:
         answers["at"] = picture.at(*_numbers("--at", at))
