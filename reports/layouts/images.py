@@ -3,6 +3,7 @@
 import hashlib
 import importlib.util
 import io
+from base64 import urlsafe_b64encode
 from collections.abc import Iterable, Sequence
 from functools import cache
 from html import escape
@@ -22,7 +23,9 @@ def svg(scene: Scene) -> str:
     """Each distinct row is defined once. Its id is a digest, so that pictures can share a notebook."""
     rows = [(y, _paths(row)) for y, row in scene.rectangles.items()]
     rows += [(y, _texts(row)) for y, row in scene.texts.items()]
-    ids = {row: "z" + hashlib.sha256(row.encode()).hexdigest()[:10] for _, row in rows}
+    ids = {
+        row: "z" + urlsafe_b64encode(hashlib.sha256(row.encode()).digest()[:6]).decode() for _, row in rows
+    }
     return "\n".join(
         [
             f'<svg xmlns="http://www.w3.org/2000/svg" xmlns:xlink="http://www.w3.org/1999/xlink" role="img" '

@@ -111,14 +111,12 @@ def scales_128x4(name: str, rows: int, columns: int) -> Picture:
     check_size(rows, columns)
     row, column = (index.ravel() for index in np.indices((rows, columns)))
     offset, padded = offset_128x4(row, column, columns), padded_128x4(rows, columns)
-    values, quarter = {"row": row, "column": column, "offset": offset}, row % TILE_ROWS // 32
+    values, tile = {"row": row, "column": column, "offset": offset}, offset // (TILE_ROWS * TILE_COLS)
     axes, holder = (("row", rows), ("column", columns)), (("offset", padded[0] * padded[1]),)
     notes = [
         f"offset = 512 * (row // 128 * {padded[1] // TILE_COLS} + column // 4) + 16 * (row % 32)"
         " + 4 * (row % 128 // 32) + column % 4",
         f"A column is a block along K. The matrix is stored padded to {padded[0]} × {padded[1]} scales.",
     ]
-    grid = Grid(
-        axes, holder, values, ("offset",), ("offset",), (), quarter, "quarter", together=offset - column
-    )
+    grid = Grid(axes, holder, values, ("offset",), ("offset",), (), tile, "tile", together=offset - column)
     return Picture(name, notes, [grid])

@@ -37,9 +37,9 @@ def shared_offsets(encoding: Shared, shape: Sequence[int], element_bytes: int) -
     """Each element's offset, in elements. Dimensions before the layout's own count whole buffers."""
     if block_vectors(encoding) if isinstance(encoding, InCluster) else encoding.block:
         raise InputError("shared memory is drawn for one block; give its shape, and leave the cluster out")
-    rank = len(shape) if isinstance(encoding, MmaShared) else len(usual_shape(encoding, element_bytes))
-    if isinstance(encoding, MmaShared) and len(shape) > encoding.rank:
-        rank = encoding.rank
+    rank = len(usual_shape(encoding, element_bytes))
+    if isinstance(encoding, MmaShared):  # its rank may go unstated
+        rank = min(rank, len(shape))
     buffers, own = prod(shape[:-rank]), list(shape[-rank:])
     check_shape(own, rank)
     bases = _bases(encoding, own)
