@@ -120,6 +120,20 @@ class Cause:
 
 
 @dataclass(frozen=True)
+class Unexplained:
+    """The elements of `out` that lie beyond the bound on rounding, and the furthest of them."""
+
+    count: Size
+    is_complete: bool
+    """Otherwise the count stopped early."""
+    index: list[Count]
+    got: float | str
+    exact: Finite
+    bound: Rms
+    """On the distance from `exact`, before the rounding to the output's format."""
+
+
+@dataclass(frozen=True)
 class LineRounding:
     """What a line's roundings to one format do to one output."""
 
@@ -233,6 +247,9 @@ class Result:
     capture: str = ""
     """Where a failure is saved, relative to the report's folder."""
     inspection: Inspection | None = None
+    within_rounding: bool | None = None
+    """Whether another order of the arithmetic could give the outputs that differ. None if no bound tells."""
+    unexplained: Unexplained | None = None
 
     @property
     def has_passed(self) -> bool:

@@ -6,7 +6,7 @@ from typing import Literal
 
 from zeroulp.conformance.accuracy import error_budget, error_profile
 from zeroulp.conformance.compare import compare
-from zeroulp.conformance.diagnosis.engine import diagnose
+from zeroulp.conformance.diagnosis.engine import diagnose, with_rounding
 from zeroulp.conformance.dumps.capture import Capture, IncompleteError, typed_outputs
 from zeroulp.conformance.families.registry import family_of
 from zeroulp.conformance.gpu_oracle import predict_with
@@ -55,6 +55,7 @@ def judge(
 
     problem = expected.problem
     family = family_of(problem.model if problem else None)
+    result = with_rounding(result, got, want, problem, family, oracle)
     if known_cause is None:
         result = diagnose(result, got, want, problem, family, oracle, expected.tile)
     elif result.mismatches:

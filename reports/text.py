@@ -10,7 +10,15 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:  # every command starts with this module, and msgspec is slow to import
-    from zeroulp.conformance.results import Cause, Comparison, Difference, FaultResult, Result, Status
+    from zeroulp.conformance.results import (
+        Cause,
+        Comparison,
+        Difference,
+        FaultResult,
+        Result,
+        Status,
+        Unexplained,
+    )
 
 _UNFINISHED: dict[Status, str] = {"stale": "stale", "not run": "not run", "error": "in error"}
 _HEADLINES: dict[Status, tuple[str, str]] = {
@@ -40,6 +48,10 @@ _SPECIAL = {
     "infinity_sign": "infinity of the wrong sign",
     "zero_sign": "zero of the wrong sign",
 }
+_WITHIN_ROUNDING = (
+    "every output is within rounding of the exact result, so this is probably a kernel that we do not model; "
+    "that is no pass, but zeroulp.verify can judge a kernel from its source"
+)
 
 
 def printable(text: object) -> str:
@@ -100,9 +112,24 @@ def _card(origin: Mapping[str, str]) -> str:
 
 
 def findings(result: Result) -> list[tuple[str, str]]:
-    """The place and the causes, each as a label and a sentence."""
-    places = [("place", sentence) for sentence in result.place]
-    return places + [(_label(cause), cause.text) for cause in result.causes]
+    """The place and the causes, each as a label and a sentence. Without a proof, rounding comes first."""
+    found = [("place", sentence) for sentence in result.place]
+    if result.within_rounding is not None and not any(cause.proved for cause in result.causes):
+        found.insert(
+            0, ("rounding", _WITHIN_ROUNDING if result.within_rounding else _beyond(result.unexplained))
+        )
+    return found + [(_label(cause), cause.text) for cause in result.causes]
+
+
+def _beyond(found: Unexplained | None) -> str:
+    if found is None:
+        return "no rounding explains some of the outputs"
+    number = f"{found.count:,}" if found.is_complete else f"{found.count:,} or more"
+    got = found.got if isinstance(found.got, str) else f"{found.got:.7g}"
+    return (
+        f"no rounding explains {number} of the outputs: out{found.index} is {got}, "
+        f"but any order of this arithmetic gives {found.exact:.7g} ± {found.bound:.2g}"
+    )
 
 
 def _label(cause: Cause) -> str:

@@ -13,6 +13,7 @@ from zeroulp.conformance.diagnosis.kinds import GUESSES, LEGAL
 from zeroulp.conformance.diagnosis.moves import move_faults, unwritten
 from zeroulp.conformance.diagnosis.place import Tiles, extent, is_rearranged
 from zeroulp.conformance.diagnosis.replay import Hint, Hypothesis, Subject
+from zeroulp.conformance.diagnosis.rounding import Bands, weigh_rounding
 from zeroulp.conformance.diagnosis.search import Search
 from zeroulp.conformance.diagnosis.stores import gain_faults, store_faults
 from zeroulp.conformance.results import Cause, Comparison, Result
@@ -34,6 +35,19 @@ class KnownFaults:
     """The legal variants and the faults to try on such a subject."""
     telltales: Mapping[str, Hint] = field(default_factory=dict)
     """Outputs that its kernels have beyond their models', and what a mismatch in each shows."""
+    bands: Bands | None = None
+    """Its bound on what rounding can do to `out`."""
+
+
+def with_rounding(
+    result: Result, got: Tensors, want: Tensors, problem: Problem | None, family: KnownFaults, oracle: Oracle
+) -> Result:
+    """The result with `within_rounding`, if `out` differs and the family has a bound."""
+    if not (problem and family.bands and any(x.tensor == "out" and x.mismatches for x in result.tensors)):
+        return result
+    with np.errstate(all="ignore"):
+        subject = subject_of(problem, family, got, {"out": want["out"]}, oracle)
+        return weigh_rounding(result, subject, family.bands, want["out"].shape)
 
 
 def diagnose(
@@ -56,7 +70,7 @@ def diagnose(
         subject = subject_of(problem, family, got, {name: want[name] for name in own}, oracle)
         tiles = Tiles(subject, tile or subject.usual_tile, tile is None) if subject.usual_tile else None
         explained = problem is None and own[0] in family.telltales
-        found = [] if explained else _causes(subject, problem, family, tiles)
+        found = [] if explained else _causes(subject, problem, family, tiles, result.within_rounding)
     shown = [Cause(*hint, failed == [name]) for name, hint in family.telltales.items() if name in failed]
     if not shown and set(failed) - set(own):  # the replays say nothing of those
         found = [replace(cause, proved=False) for cause in found]
@@ -128,7 +142,11 @@ def _randomised(subject: Subject, problem: Problem | None, family: KnownFaults) 
 
 
 def _causes(
-    subject: Subject, problem: Problem | None, family: KnownFaults, tiles: Tiles | None
+    subject: Subject,
+    problem: Problem | None,
+    family: KnownFaults,
+    tiles: Tiles | None,
+    within_rounding: bool | None,
 ) -> list[Cause]:
     randomised = partial(_randomised, subject, problem, family)
     search = Search(subject, list(hypotheses(subject, family)), tiles.shape if tiles else None, randomised)
@@ -136,4 +154,6 @@ def _causes(
         return found
     near = list(islice(search.near_misses(), 2))
     hinted = [(kind, text) for kind, text in hints(subject) if not (near and kind in GUESSES)]
+    if within_rounding is False:
+        hinted = [(kind, text) for kind, text in hinted if kind != LEGAL]
     return [_UNKNOWN, *near, *(Cause(kind, text, False, kind == LEGAL) for kind, text in hinted)]

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from zeroulp.conformance.diagnosis.replay import Hypothesis
+from zeroulp.conformance.families.attention.bound import decode_bands, flash_bands
 from zeroulp.conformance.families.attention.cache_faults import cache_faults
 from zeroulp.conformance.families.attention.decode import Decoding
 from zeroulp.conformance.families.attention.flash import Flashing, flash_faults
@@ -20,9 +21,10 @@ def _decode_faults(subject: Decoding) -> Iterator[Hypothesis]:
 DECODE = Family(
     Decoding,
     _decode_faults,
+    bands=decode_bands,
     search_spaces=decode_spaces,
     core_parameters=("arch",),
     readings=cache_readings,
     sample=cache_sample,
 )
-FLASH = Family(Flashing, flash_faults, search_spaces=flash_spaces)
+FLASH = Family(Flashing, flash_faults, bands=flash_bands, search_spaces=flash_spaces)

@@ -1,6 +1,7 @@
 """The family of matrix products, and that of the separate dot products which test a tensor core."""
 
 from zeroulp.conformance.families.family import Family
+from zeroulp.conformance.families.matmul.bound import product_bands
 from zeroulp.conformance.families.matmul.hard_cases import hard_cases
 from zeroulp.conformance.families.matmul.hypotheses import hypotheses
 from zeroulp.conformance.families.matmul.search.cores import CORE_PARAMETERS
@@ -13,6 +14,7 @@ _DIRTY_LOCKS = "the split-K locks are not back at zero, so the next launch on th
 MATMUL = Family(
     Multiplying,
     hypotheses,
+    bands=product_bands,
     search_spaces=product_spaces,
     core_parameters=CORE_PARAMETERS,
     hard_cases=hard_cases,
