@@ -3,7 +3,6 @@
 from zeroulp.simulator.float_mode import default_mode
 
 with default_mode():
-    from zeroulp.simulator.arithmetic.float32 import add, fma, mul
     from zeroulp.simulator.arithmetic.half import ex2_16, tanh16
     from zeroulp.simulator.arithmetic.logarithms import lg2, logf
     from zeroulp.simulator.arithmetic.special_functions import (
@@ -18,7 +17,7 @@ with default_mode():
     )
     from zeroulp.simulator.arithmetic.trigonometry import cos, sin, tanh
     from zeroulp.simulator.errors import InputError
-    from zeroulp.simulator.formats import FORMATS, Format, pack_nibbles, round_to, unpack_nibbles
+    from zeroulp.simulator.formats import FORMATS, Format, pack_nibbles, unpack_nibbles
     from zeroulp.simulator.layouts.attention import paged_cache, simt_attention
     from zeroulp.simulator.layouts.banks import bank_conflicts
     from zeroulp.simulator.layouts.core import Descriptor, Layout, swizzle, wgmma_accumulator
@@ -41,7 +40,6 @@ with default_mode():
     from zeroulp.simulator.models.attention.torch_flash_attention import torch_flash_attention
     from zeroulp.simulator.models.elementwise.convert import convert
     from zeroulp.simulator.models.elementwise.sfu import sfu
-    from zeroulp.simulator.models.matmul.chain import chain
     from zeroulp.simulator.models.matmul.gemm import gemm
     from zeroulp.simulator.models.matmul.int8 import Visit, gemm_int8_with_visitor
     from zeroulp.simulator.models.matmul.lmdeploy_epilogue import lmdeploy_epilogue
@@ -59,6 +57,7 @@ with default_mode():
     from zeroulp.simulator.models.quantise.lmdeploy_quantize_kv import dequantize_kv, lmdeploy_quantize_kv
     from zeroulp.simulator.models.quantise.quantize import quantize
     from zeroulp.simulator.models.registry import register_model
+    from zeroulp.simulator.watched import add, chain, fma, mul, round_to
 
 __all__ = [
     "FORMATS",

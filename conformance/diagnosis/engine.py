@@ -12,11 +12,12 @@ from zeroulp.conformance.diagnosis.hints import hints
 from zeroulp.conformance.diagnosis.kinds import GUESSES, LEGAL
 from zeroulp.conformance.diagnosis.moves import move_faults, unwritten
 from zeroulp.conformance.diagnosis.place import Tiles, extent, is_rearranged
-from zeroulp.conformance.diagnosis.replay import Hint, Hypothesis, Subject
+from zeroulp.conformance.diagnosis.replay import Hint, Hypothesis, Subject, both
 from zeroulp.conformance.diagnosis.rounding import Bands, weigh_rounding
-from zeroulp.conformance.diagnosis.search import Search
+from zeroulp.conformance.diagnosis.search import Search, outputs_under
 from zeroulp.conformance.diagnosis.stores import gain_faults, store_faults
 from zeroulp.conformance.results import Cause, Comparison, Result
+from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, find_format
 from zeroulp.simulator.layouts.core import Layout
 from zeroulp.simulator.models.model import Problem, Tensors
@@ -107,9 +108,9 @@ def hypotheses(subject: Subject, family: KnownFaults) -> Iterator[Hypothesis]:
     """Of two that say the same, the earlier is named."""
     yield from move_faults(subject)
     if subject.steps is not None:
-        yield from store_faults(subject)
+        yield from store_faults(subject) if subject.has_last_rounding else ()
         yield from family.hypotheses(subject)
-        yield from gain_faults(subject)
+        yield from gain_faults(subject) if subject.has_last_rounding else ()
     yield from unwritten(subject)
 
 
@@ -137,8 +138,29 @@ def _randomised(subject: Subject, problem: Problem | None, family: KnownFaults) 
         }
         return Subject(right, right, subject.oracle)
     problem = replace(problem, inputs={name: _random_like(x, draw) for name, x in problem.inputs.items()})
-    right = problem.predict(subject.oracle)
+    try:
+        right = problem.predict(subject.oracle)
+    except Exception as error:  # a user's model can raise anything on values that it did not expect
+        raise InputError(f"the model does not run on random inputs: {error}") from None
     return subject_of(problem, family, right, right, subject.oracle)
+
+
+def _beside(
+    variant: Hypothesis,
+    subject: Subject,
+    family: KnownFaults,
+    tile: tuple[int, int] | None,
+    randomised: Callable[[], Subject],
+) -> list[Cause]:
+    """The fits for what a legal variant leaves wrong. Only that gives their place and their evidence."""
+    try:
+        rest = subject.expecting(outputs_under(variant, subject))
+    except InputError:
+        return []
+    if not rest.wrong.any():
+        return []
+    pairs = [replace(both(variant, h), is_filling=h.is_filling) for h in hypotheses(rest, family)]
+    return Search(rest, pairs, tile, randomised).single_fits(len(pairs))
 
 
 def _causes(
@@ -149,8 +171,19 @@ def _causes(
     within_rounding: bool | None,
 ) -> list[Cause]:
     randomised = partial(_randomised, subject, problem, family)
-    search = Search(subject, list(hypotheses(subject, family)), tiles.shape if tiles else None, randomised)
-    if found := search.exact_fits():
+    tile = tiles.shape if tiles else None
+    search = Search(subject, list(hypotheses(subject, family)), tile, randomised)
+    if found := search.single_fits():
+        return found
+    variant = search.likeliest_variant()
+    found = _beside(variant, subject, family, tile, randomised) if variant else []
+    if found and found[0].proved:
+        return found
+    # A fit beside the variant has met more rivals than a pair does, so no pair's bug overrules its doubts.
+    pairs = search.pair_fits()
+    if pairs and (not found or pairs[0].legal):
+        return pairs
+    if found:
         return found
     near = list(islice(search.near_misses(), 2))
     hinted = [(kind, text) for kind, text in hints(subject) if not (near and kind in GUESSES)]

@@ -27,7 +27,33 @@ def _ratio_hint(ratios: Array) -> Hint | None:
                 return "scale_misuse", f"{counted} are close to {middle:.4g} times the right value"
             text = f"{counted} are off by a factor of their {noun}'s, as with another {noun}'s scale"
             return "scale_index", text
-    return None
+    return _outer_hint(ratios)
+
+
+def _row_medians(x: Array) -> Array:
+    """Of the finite values, or NaN where a row has none."""
+    is_finite = np.isfinite(x)
+    ordered = np.sort(np.where(is_finite, x, np.nan))
+    return np.asarray(ordered[np.arange(len(x)), is_finite.sum(axis=1) // 2])
+
+
+def _outer_hint(ratios: Array) -> Hint | None:
+    """For ratios that are a gain of the row's times a gain of the column's."""
+    known = np.isfinite(ratios)
+    if min(ratios.shape) < 4 or ratios.size < 64 or known.mean() < 0.5:
+        return None
+    of_columns = ratios[known.sum(axis=1).argmax()]
+    for _ in range(2):
+        of_rows = _row_medians(ratios / of_columns)[:, None]
+        of_columns = _row_medians((ratios / of_rows).T)
+    gains = of_rows * of_columns
+    steady = np.abs(ratios / gains - 1) < np.minimum(np.abs(gains - 1), 1) / 8
+    if steady.sum() <= 0.8 * np.count_nonzero(known & (ratios != 0)) or steady.sum() < 3 * sum(ratios.shape):
+        return None
+    return "scale_index", (
+        f"in {steady.sum():,} of {known.sum():,} sampled wrong outputs each row and each column has "
+        "its own gain, as where the wrong scales are read, or one scale for a tensor is read as a vector"
+    )
 
 
 def _is_patchy(subject: Subject) -> bool:

@@ -1,13 +1,15 @@
 """Running part of a problem again, as the model would or as a faulty kernel might."""
 
 from collections.abc import Callable, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
+from inspect import getmembers
 from typing import Any
 
 import numpy as np
 
-from zeroulp.conformance.diagnosis.kinds import Kind
+from zeroulp.conformance.diagnosis.kinds import LEGAL, Kind
 from zeroulp.conformance.diagnosis.words import listed
 from zeroulp.conformance.samples import evenly_spaced
 from zeroulp.simulator.formats import Array, bits, type_name
@@ -23,7 +25,7 @@ def equal_parts(tensors: Sequence[Tensors], height: int) -> list[Part]:
     return [Part(range(i * height, (i + 1) * height), x, i * height) for i, x in enumerate(tensors)]
 
 
-def _unchanged(_: "Replay", x: Array) -> Array:
+def unchanged(_: "Replay", x: Array) -> Array:
     return x
 
 
@@ -49,7 +51,7 @@ class Replay:
     """The whole of `out` as the model gives it."""
     compute: Callable[["Replay"], Array | dict[str, Array]]
     """The sums. With several outputs it gives all by name, and only `out` passes through the later stages."""
-    finish: Callable[["Replay", Array], Array] = _unchanged
+    finish: Callable[["Replay", Array], Array] = unchanged
     store: Callable[["Replay", Array], Array] = _narrowed
 
     @property
@@ -72,7 +74,7 @@ class Replay:
         return replace(self, finish=lambda replay, x: change(self.finish(replay, x)))
 
     def giving(self, out: Array) -> "Replay":
-        return replace(self, compute=lambda _: out, finish=_unchanged, store=_unchanged)
+        return replace(self, compute=lambda _: out, finish=unchanged, store=unchanged)
 
     def run(self) -> dict[str, Array]:
         sums = self.compute(self)
@@ -127,6 +129,17 @@ class Hypothesis:
     """A gain or an addend that was read off the errors, if it says no more than that."""
 
 
+def both(first: Hypothesis, second: Hypothesis) -> Hypothesis:
+    """The second changes a replay before the first does."""
+    return Hypothesis(
+        second.kind if first.kind == LEGAL else first.kind,
+        f"{first.text}, and {second.text}",
+        lambda r: first.change(second.change(r)),
+        fitted_values=first.fitted_values + second.fitted_values,
+        constant=second.constant if first.constant is None else first.constant,
+    )
+
+
 @dataclass(frozen=True)
 class Window:
     """Rows and columns of the output, both ascending."""
@@ -150,6 +163,8 @@ class Subject:
 
     steps: Any = None
     """The model's frozen object, which replays run."""
+    has_last_rounding = True
+    """Whether replays give the float32 result, before it is stored."""
     by_columns = True
     """Whether a replay can leave out columns. Only then may there be just one output."""
     screened_rows = 8
@@ -172,6 +187,14 @@ class Subject:
         height = max(out.size // max(out.shape[-1], 1), 1) if out.ndim else 1
         return {name: x.reshape(height, -1) for name, x in outputs.items()}
 
+    def expecting(self, want: Tensors) -> "Subject":
+        """The same kernel's outputs against other matrices."""
+        other = copy(self)
+        for name, _ in getmembers(type(self), lambda member: isinstance(member, cached_property)):
+            vars(other).pop(name, None)
+        other.want = want
+        return other
+
     def owner(self, index: Sequence[int]) -> str:
         """Where an element of an output lies, in the operator's terms."""
         return ""
@@ -182,7 +205,7 @@ class Subject:
 
     def replay(self, index: int, rows: Array, cols: Array) -> Replay:
         right = Window(rows, cols).of(self.want["out"])
-        return self.new_replay(index, rows, cols, {}, lambda _: right, store=_unchanged)
+        return self.new_replay(index, rows, cols, {}, lambda _: right, store=unchanged)
 
     def new_replay(
         self, index: int, rows: Array, cols: Array, x: Tensors, *stages: Any, **named: Any

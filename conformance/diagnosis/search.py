@@ -1,6 +1,6 @@
 """Finding the hypotheses that reproduce a kernel's bits: screened on a few outputs, then proved on all."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 
@@ -9,13 +9,14 @@ import numpy as np
 from zeroulp.conformance.diagnosis.evidence import Evidence, weigh
 from zeroulp.conformance.diagnosis.kinds import LEGAL, LOST_WORK
 from zeroulp.conformance.diagnosis.place import Region, regions
-from zeroulp.conformance.diagnosis.replay import Hypothesis, Replay, Subject, Window, spread
+from zeroulp.conformance.diagnosis.replay import Hypothesis, Replay, Subject, Window, both, spread
 from zeroulp.conformance.results import Cause
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, bits, widen
 from zeroulp.simulator.models.model import Tensors
 
 _MOST_ATTEMPTS = 16
+_MOST_VARIANTS = 8
 _BAND_ELEMENTS = 1 << 21
 _RACE = Cause("race", "if that place moves from run to run, a barrier is missing", False)
 
@@ -80,25 +81,34 @@ class Search:
         self._small = Sample(subject, subject.screen)
         self._screened = [self._small.fit(hypothesis) for hypothesis in hypotheses]
 
-    def exact_fits(self) -> list[Cause]:
-        """What can be said of those that give every bit, alone or in pairs. Empty if none does."""
+    def single_fits(self, times_tried: int = 1) -> list[Cause]:
+        """What can be said of those that give every bit alone. Empty if none does."""
+        return self._weighed(self._screened, len(self._screened) * times_tried)
+
+    def pair_fits(self) -> list[Cause]:
+        """The same for one that comes near, together with any other."""
         hypotheses = [fit.hypothesis for fit in self._screened]
-        if found := self._weighed(self._screened, len(hypotheses)):
-            return found
         near = [fit.hypothesis for fit in sorted(self._screened, key=_merit) if fit.nearer > 0.5]
         for first in near[:2]:
             # A second fault could be made to absorb a few stray outputs, so it needs evidence of its own.
             rest = self._evidence_beyond(first, len(hypotheses))
             fits = {
-                other: self._small.fit(_both(first, other))
+                other: self._small.fit(both(first, other))
                 for other in hypotheses
                 if other is not first and (other.kind == LEGAL or (rest and rest.suffices(other)))
             }
             seconds = [other for other, fit in fits.items() if fit.reproduced == 1]
-            rivals = (_both(h, other) for other in seconds[:1] for h in near if h not in (first, other))
+            rivals = (both(h, other) for other in seconds[:1] for h in near if h not in (first, other))
             if found := self._weighed([*fits.values(), *map(self._small.fit, rivals)], len(hypotheses) ** 2):
                 return found
         return []
+
+    def likeliest_variant(self) -> Hypothesis | None:
+        """The legal variant that leaves the fewest mismatches, if it mends more outputs than it spoils."""
+        legal = [fit for fit in self._screened if fit.hypothesis.kind == LEGAL and fit.reproduced]
+        best = sorted(legal, key=lambda fit: fit.differing.sum())[:_MOST_VARIANTS]
+        fits = sorted((self._large.fit(fit.hypothesis) for fit in best), key=lambda fit: fit.differing.sum())
+        return fits[0].hypothesis if fits and fits[0].differing.sum() < self._large.wrong.sum() else None
 
     @cached_property
     def _large(self) -> Sample:
@@ -117,11 +127,21 @@ class Search:
                 candidates = [h for h in candidates if h.is_filling]
             if not candidates:
                 continue
-            holds, evidence = cache(partial(self._holds, region)), self._evidence(region, tried)
-            if found := weigh(candidates, evidence, holds, self._is_same_fault, region.words):
+            places = dict.fromkeys(candidates, region)
+            if not region.words and self._has_blank_edge:  # a missing store there rivals any fault
+                places |= {
+                    fit.hypothesis: Region(self._subject.box) for fit in fits if fit.hypothesis.is_filling
+                }
+            holds, evidence = cache(partial(self._holds, places)), self._evidence(region, tried)
+            if found := weigh(list(places), evidence, holds, self._is_same_fault, region.words):
                 may_race = region.words and found[0].kind in LOST_WORK
                 return [*found, *([_RACE] if may_race else [])]
         return []
+
+    @cached_property
+    def _has_blank_edge(self) -> bool:
+        subject = self._subject
+        return subject.by_columns and subject.one_value is not None and subject.is_at_edge
 
     def _evidence(self, region: Region, tried: int) -> Evidence:
         """Of the region alone, which was drawn round the mismatches. A large one is sampled."""
@@ -148,23 +168,21 @@ class Search:
 
     def _is_same_fault(self, first: Hypothesis, second: Hypothesis) -> bool:
         """Whether they agree on random inputs too. Bugs of two kinds must also show there."""
-        subject, window = self._randomised(), self._large.window
         try:
+            subject, window = self._randomised(), self._large.window
             x, y = map(Sample(subject, window).outputs, (first, second))
         except InputError:
             return False
         agree = all(np.array_equal(bits(x[name]), bits(y[name])) for name in x.keys() & y.keys())
         return agree and (first.kind in (second.kind, LEGAL) or bool(subject.differing(x, window).any()))
 
-    def _holds(self, region: Region, hypothesis: Hypothesis) -> bool | None:
-        """On every output of the region. A band at a time, so that a false one fails early."""
+    def _holds(self, places: Mapping[Hypothesis, Region], hypothesis: Hypothesis) -> bool | None:
+        """On every output of its region. A band at a time, so that a false one fails early."""
         if self._attempts >= _MOST_ATTEMPTS:
             return None
         self._attempts += 1
-        rows, cols = region.window.rows, region.window.cols
-        step = max(_BAND_ELEMENTS // len(cols), 1) if self._subject.by_columns else 256
-        for start in range(0, len(rows), step):
-            band = Window(rows[start : start + step], cols)
+        region = places[hypothesis]
+        for band in _bands(self._subject, region.window):
             try:
                 outputs = Sample(self._subject, band).outputs(hypothesis)
             except InputError:
@@ -195,18 +213,24 @@ class Search:
             yield Cause(fit.hypothesis.kind, text, False, fit.hypothesis.kind == LEGAL)
 
 
+def _bands(subject: Subject, window: Window) -> Iterator[Window]:
+    step = max(_BAND_ELEMENTS // len(window.cols), 1) if subject.by_columns else 256
+    for start in range(0, len(window.rows), step):
+        yield Window(window.rows[start : start + step], window.cols)
+
+
+def outputs_under(hypothesis: Hypothesis, subject: Subject) -> dict[str, Array]:
+    """All of them, as matrices."""
+    bands = [Sample(subject, band).outputs(hypothesis) for band in _bands(subject, subject.everywhere)]
+    outputs = {
+        name: np.concatenate([x[name] for x in bands]) for name in subject.want.keys() & bands[0].keys()
+    }
+    if any(x.shape != subject.want[name].shape for name, x in outputs.items()):
+        raise InputError("it changes the shape of an output")
+    return {**subject.want, **outputs}
+
+
 def _widened(window: Window, area: Window, height: int, width: int) -> Window:
     """With up to so many more rows and columns, spread over the area."""
     rows, cols = spread(area.rows, height), spread(area.cols, width)
     return Window(np.union1d(window.rows, rows), np.union1d(window.cols, cols))
-
-
-def _both(first: Hypothesis, second: Hypothesis) -> Hypothesis:
-    kind = second.kind if first.kind == LEGAL else first.kind
-    return Hypothesis(
-        kind,
-        f"{first.text}, and {second.text}",
-        lambda r: first.change(second.change(r)),
-        fitted_values=first.fitted_values + second.fitted_values,
-        constant=second.constant if first.constant is None else first.constant,
-    )

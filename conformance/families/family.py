@@ -19,7 +19,7 @@ class HardCase(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Family(KnownFaults, KnownRecipes):
-    """The defaults are what a model gets that has no family."""
+    """The defaults are what outputs get that have no model."""
 
     sample: Callable[[Problem, Tensors, tuple[int, ...]], Sample] = sample_of
     """The part of an output of this shape whose error is measured, given the operands' originals."""

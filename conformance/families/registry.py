@@ -3,6 +3,7 @@
 from zeroulp.conformance.families.attention.family import DECODE, FLASH
 from zeroulp.conformance.families.family import Family
 from zeroulp.conformance.families.matmul.family import DOT, MATMUL
+from zeroulp.conformance.families.own.family import OWN
 from zeroulp.conformance.families.quantise.family import (
     CONVERSION,
     ELEMENTWISE,
@@ -22,9 +23,9 @@ _FAMILIES = {
     "quantise_kv": QUANTISE_KV,
     "conversion": CONVERSION,
     "elementwise": ELEMENTWISE,
-    None: Family(),
+    None: OWN,
 }
 
 
 def family_of(model: Model | None) -> Family:
-    return _FAMILIES[model.family if model else None]
+    return _FAMILIES[model.family] if model else Family()

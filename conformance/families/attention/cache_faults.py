@@ -11,7 +11,7 @@ from zeroulp.conformance.diagnosis.kinds import Kind
 from zeroulp.conformance.diagnosis.moves import filled
 from zeroulp.conformance.diagnosis.replay import Change, Hypothesis, Replay, around
 from zeroulp.conformance.diagnosis.stores import other_flavours
-from zeroulp.conformance.families.attention.common_faults import setting
+from zeroulp.conformance.families.attention.common_faults import PAGES, setting
 from zeroulp.conformance.families.attention.decode import Decoding, KvHead, cache_names, heads_of
 from zeroulp.conformance.families.scale_values import VALUE_FAULTS
 from zeroulp.conformance.samples import evenly_spaced
@@ -33,7 +33,6 @@ Source = Callable[..., Array]
 """Takes a sequence's positions, and gives those that are read in their place."""
 
 _SIDES = {"K": "k", "V": "v", "K and V": "kv"}
-_PAGES = (16, 32, 64, 128, 256)
 _CONFUSED_CODES = {"u4": ["e2m1"], "e2m1": ["u4"], "u8": ["e4m3"]}
 _SCALE_PARTS = (("scale", "zero"), ("scale",))
 
@@ -83,7 +82,7 @@ def _length_faults(subject: Decoding) -> Iterator[Hypothesis]:
     yield fault("one token too many is read, and it holds zeros", _reading(_one_more))
     yield fault("one token too many is read, the next sequence's first", _with_next_token)
     yield fault("the last token counts twice", _reading(lambda t: np.append(t, t[-1])))
-    for size in _PAGES:
+    for size in PAGES:
         text = f"the length is rounded down to a multiple of {size}"
         yield fault(text, _reading(lambda t, n: t[: len(t) // n * n], size))
         text = f"the length is rounded up to a multiple of {size}, over slots that hold zeros"
@@ -128,7 +127,7 @@ def _crossed(sides: str, suffixes: list[str], r: Replay) -> Replay:
 def _page_faults(subject: Decoding) -> Iterator[Hypothesis]:
     fault, last = partial(Hypothesis, "page_address"), len(subject.parts) - 1
     of_v = cache_names(subject.parts[0].tensors, "v")
-    for size in (size for size in _PAGES if size < max(subject.lengths)):
+    for size in (size for size in PAGES if size < max(subject.lengths)):
         each = f"each page of {size} tokens"
         yield fault(f"{each} is read from the sequence's first page", _reading(np.remainder, size))
         yield fault(f"{each} is read from the page before it", _reading(_lagging, size))

@@ -12,6 +12,14 @@ from zeroulp.conformance.diagnosis.words import spelled
 
 LOG2_E = log2(e)
 FINITE_INFINITIES = (-5e4, -1e4, -65504, -1e9)
+PAGES = (16, 32, 64, 128, 256)
+WRONG_BASES = {
+    "the splits are merged with log2 taken for the natural logarithm": LOG2_E,
+    "the splits are merged with the natural logarithm taken for log2": 1 / LOG2_E,
+}
+"""With the factor that each puts on a split's log-sum-exp."""
+LIKELY_SPLITS = (2, 3, 4, 8, 16)
+"""A fault in the merge shows only with the kernel's own count, so it is tried with each of these too."""
 
 
 def setting(kind: Kind, words: str, /, **params: Any) -> Hypothesis:

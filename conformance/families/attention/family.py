@@ -7,14 +7,19 @@ from zeroulp.conformance.families.attention.bound import decode_bands, flash_ban
 from zeroulp.conformance.families.attention.cache_faults import cache_faults
 from zeroulp.conformance.families.attention.decode import Decoding
 from zeroulp.conformance.families.attention.flash import Flashing, flash_faults
+from zeroulp.conformance.families.attention.foreign_pages import foreign_pages
 from zeroulp.conformance.families.attention.sample import cache_sample
 from zeroulp.conformance.families.attention.search import cache_readings, decode_spaces, flash_spaces
-from zeroulp.conformance.families.attention.softmax_faults import legal_softmaxes, softmax_faults
+from zeroulp.conformance.families.attention.softmax_faults import (
+    legal_softmaxes,
+    merges_of_other_splits,
+    softmax_faults,
+)
 from zeroulp.conformance.families.family import Family
 
 
 def _decode_faults(subject: Decoding) -> Iterator[Hypothesis]:
-    for listed in (legal_softmaxes, softmax_faults, cache_faults):
+    for listed in (legal_softmaxes, softmax_faults, cache_faults, foreign_pages, merges_of_other_splits):
         yield from listed(subject)
 
 

@@ -15,13 +15,15 @@ from zeroulp.conformance.diagnosis.replay import (
     Window,
     around,
     before,
+    both,
     equal_parts,
 )
 from zeroulp.conformance.diagnosis.stores import through
 from zeroulp.conformance.diagnosis.words import listed
 from zeroulp.conformance.families.attention.common_faults import (
     FINITE_INFINITIES,
-    LOG2_E,
+    LIKELY_SPLITS,
+    WRONG_BASES,
     setting,
     softmax_scale_faults,
 )
@@ -76,6 +78,15 @@ def _masked(lead: int, r: Replay) -> Replay:
     return r.put(limits=(r.rows + lead).clip(0, len(r.tensors["k"])))
 
 
+def _masked_by_share(lead: int, share: int, r: Replay) -> Replay:
+    """As where the rows of several heads are taken to be interleaved."""
+    return r.put(limits=(r.rows // share + lead).clip(0, len(r.tensors["k"])))
+
+
+def _masked_by_tile(lead: int, height: int, r: Replay) -> Replay:
+    return r.put(limits=(r.rows % height + lead).clip(0, len(r.tensors["k"])))
+
+
 def _cut(keys: int, r: Replay) -> Replay:
     return r.put(limits=np.minimum(r.tensors["limits"], keys))
 
@@ -93,6 +104,12 @@ def _mask_faults(subject: Flashing) -> Iterator[Hypothesis]:
         yield mask(f"there is no causal mask ({parameter}=false)", keys)
         yield mask("the causal mask hides the diagonal", lead - 1)
         yield mask("the causal mask shows one key too many", lead + 1)
+        for share in sorted({2, 4, 8, subject.plan.group, subject.sizes[1]} - {1}):
+            text = f"the causal mask of query i is that of query i / {share}"
+            yield _place_fault(text, partial(_masked_by_share, lead, share))
+        for height in (height for height in (16, 32, 64, 128) if height < subject.sizes[2]):
+            text = f"the causal mask counts each query from the start of its block of {height}"
+            yield _place_fault(text, partial(_masked_by_tile, lead, height))
     else:
         yield mask("there is a causal mask (causal=true)", bottom_right)
     if is_top_left:
@@ -119,8 +136,13 @@ def _finite_mask(value: float, step: Any, steps: Flash, state: Running, scores: 
     return step(steps, state, np.where(scores == -np.inf, np.float32(value), scores), *rest)
 
 
-def _in_base_2(combine: Any, steps: Flash, outputs: Array, lses: Array) -> Any:
-    return combine(steps, outputs, lses * np.float32(LOG2_E))
+def _in_other_base(factor: float, combine: Any, steps: Flash, outputs: Array, lses: Array) -> Any:
+    return combine(steps, outputs, lses * np.float32(factor))
+
+
+def _merge_faults() -> Iterator[Hypothesis]:
+    for words, factor in WRONG_BASES.items():
+        yield Hypothesis("merge_weights", words, around("combine", _in_other_base, factor))
 
 
 def flash_faults(subject: Flashing) -> Iterator[Hypothesis]:
@@ -146,5 +168,9 @@ def flash_faults(subject: Flashing) -> Iterator[Hypothesis]:
     for name in ("f16", "bf16") if plan.steps.splits > 1 else ():
         text = f"each split's output is kept in {name}"
         yield Hypothesis("narrow_partials", text, before("combine", partial(through, name=name)))
-    text = "the splits are merged with log2 taken for the natural logarithm"
-    yield Hypothesis("merge_weights", text, around("combine", _in_base_2))
+    yield from _merge_faults()
+    for splits in (
+        count for count in LIKELY_SPLITS if count != plan.steps.splits and count * 64 <= plan.k.shape[2]
+    ):
+        variant = setting(LEGAL, "the keys are split in another way", splits=splits)
+        yield from (both(variant, fault) for fault in _merge_faults())

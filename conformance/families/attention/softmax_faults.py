@@ -9,16 +9,18 @@ from typing import Any
 import numpy as np
 
 from zeroulp.conformance.diagnosis.kinds import LEGAL
-from zeroulp.conformance.diagnosis.replay import Hypothesis, Replay, after, around, choosing, instead
+from zeroulp.conformance.diagnosis.replay import Hypothesis, Replay, after, around, both, choosing, instead
 from zeroulp.conformance.diagnosis.stores import through
 from zeroulp.conformance.families.attention.common_faults import (
     FINITE_INFINITIES,
+    LIKELY_SPLITS,
     LOG2_E,
+    WRONG_BASES,
     setting,
     softmax_scale_faults,
 )
 from zeroulp.conformance.families.attention.decode import Decoding
-from zeroulp.simulator.formats import Array
+from zeroulp.simulator.formats import Array, widen
 from zeroulp.simulator.layouts.attention import TILE_TOKENS
 from zeroulp.simulator.matrices import ceil_div
 from zeroulp.simulator.models.attention.decode_steps import MAX_SPLITS, Cache, Decode
@@ -26,6 +28,12 @@ from zeroulp.simulator.models.attention.softmax import SoftmaxState, SoftmaxStep
 
 Parts = list[SoftmaxState]
 _merge_fault = partial(Hypothesis, "merge_weights")
+_FACTORS: dict[str, Callable[[float], float]] = {
+    "lacks the factor log2(e)": lambda c: c / LOG2_E,
+    "has the factor log2(e) twice": lambda c: c * LOG2_E,
+    "lacks the softmax scale": lambda c: LOG2_E,
+    "lacks the softmax scale and log2(e)": lambda c: 1.0,
+}
 
 
 def _summed(steps: Decode, step: SoftmaxStep, total: Array, rescale: Any, weights: Array) -> SoftmaxStep:
@@ -98,19 +106,17 @@ def _wrong_rescale(factor: Any, step: Any, steps: Decode, maximum: Array, total:
     return _summed(steps, right._replace(rescale=rescale), total, rescale, right.weights)
 
 
+def _exponent_faults(step: str, what: str) -> Iterator[Hypothesis]:
+    for words, factor in (_FACTORS | {"is left out, so that all weigh the same": lambda c: 1e-37}).items():
+        yield _merge_fault(f"the exponent that merges {what} {words}", around(step, _with_factor, factor))
+
+
 def _weight_faults() -> Iterator[Hypothesis]:
-    factors: dict[str, Callable[[float], float]] = {
-        "lacks the factor log2(e)": lambda c: c / LOG2_E,
-        "has the factor log2(e) twice": lambda c: c * LOG2_E,
-        "lacks the softmax scale": lambda c: LOG2_E,
-        "lacks the softmax scale and log2(e)": lambda c: 1.0,
-    }
-    for words, factor in (factors | {"is left out, so that all weigh the same": lambda c: 1e-37}).items():
-        for step, what in (("merge", "the splits"), ("join", "a block's warps")):
-            yield _merge_fault(f"the exponent that merges {what} {words}", around(step, _with_factor, factor))
-        if words in factors:
-            text = f"the exponent that rescales between tiles {words}"
-            yield _merge_fault(text, around("step", _wrong_rescale, factor))
+    yield from _exponent_faults("merge", "the splits")
+    yield from _exponent_faults("join", "a block's warps")
+    for words, factor in _FACTORS.items():
+        text = f"the exponent that rescales between tiles {words}"
+        yield _merge_fault(text, around("step", _wrong_rescale, factor))
     for missed in (["output"], ["sum"], ["output", "sum"]):
         text = f"a new maximum does not rescale the running {' and '.join(missed)}"
         yield _merge_fault(text, around("step", _missed_rescale, missed))
@@ -134,8 +140,36 @@ def _averaged(finish: Any, steps: Decode, parts: Parts) -> Any:
     return sum_in_order(outputs, steps.form) / np.float32(len(parts))
 
 
-def _split_faults() -> Iterator[Hypothesis]:
+def _by_log_sums(factor: float, finish: Any, steps: Decode, parts: Parts) -> Any:
+    """Normalised outputs, each weighted by its log-sum-exp times this factor."""
+    if len(parts) == 1:
+        return finish(steps, parts)
+    output, maximum, total = (widen(np.stack(x)) for x in zip(*parts, strict=True))
+    logs = (maximum * steps.scale_log2 + np.log2(total)) * factor
+    weights = np.exp2(logs - logs.max(axis=0))
+    weights /= weights.sum(axis=0)
+    return (output * (weights / total)[..., None]).sum(axis=0).astype(np.float32)
+
+
+def _normalised_merge_faults() -> Iterator[Hypothesis]:
     yield _merge_fault("the splits' normalised outputs are averaged", around("finish", _averaged))
+    for text, factor in WRONG_BASES.items():
+        yield _merge_fault(text, around("finish", _by_log_sums, factor))
+
+
+def merges_of_other_splits(subject: Decoding) -> Iterator[Hypothesis]:
+    tiles = ceil_div(len(subject.steps.visible(max(subject.lengths))), TILE_TOKENS)
+    for splits in () if subject.steps.partials or tiles < 2 else LIKELY_SPLITS:
+        if splits != subject.steps.splits and splits < 2 * tiles:
+            variant = setting(LEGAL, "the tokens are split in another way", splits=splits)
+            yield from (
+                both(variant, fault)
+                for fault in (*_normalised_merge_faults(), *_exponent_faults("merge", "the splits"))
+            )
+
+
+def _split_faults() -> Iterator[Hypothesis]:
+    yield from _normalised_merge_faults()
     for text, kept in (
         ("the first split is dropped", slice(1, None)),
         ("the last split is dropped", slice(-1)),

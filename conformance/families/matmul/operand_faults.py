@@ -8,6 +8,7 @@ import numpy as np
 
 from zeroulp.conformance.diagnosis.moves import swap_bits
 from zeroulp.conformance.diagnosis.replay import Hypothesis, Replay
+from zeroulp.conformance.families.matmul.overruns import past_row_ends
 from zeroulp.conformance.families.matmul.subject import Multiplying, gathered, operand_rows
 from zeroulp.simulator.formats import Array, bits, find_format
 from zeroulp.simulator.matrices import SCALE_BLOCK
@@ -42,12 +43,11 @@ def _twice(piece: range, r: Replay) -> Replay:
 
 
 def _reads_on(depth: int, r: Replay) -> Replay:
-    """Past the end of a row come the next one's values, and past the last row zeros."""
     longer = {}
     for side in "ab":
-        whole, k = bits(r.whole[side]), r.whole[side].shape[1]
-        row, column = np.divmod(operand_rows(side, r)[:, None] * k + np.arange(k + -k % depth), k)
-        longer[side] = (whole[row % len(whole), column] * (row < len(whole))).view(r.whole[side].dtype)
+        whole, rows = r.whole[side], operand_rows(side, r)
+        more = past_row_ends(whole, rows, -whole.shape[1] % depth)
+        longer[side] = np.hstack([bits(whole)[rows], bits(more)]).view(whole.dtype)
     return r.put(**longer)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from itertools import product
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from zeroulp.conformance.diagnosis.words import spelled
 from zeroulp.conformance.families.matmul.operand_faults import along_k
 from zeroulp.conformance.families.matmul.subject import Multiplying
 from zeroulp.conformance.families.matmul.switches import SWITCH_WORDS, open_switches
+from zeroulp.simulator.architectures import Instruction
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.matrices import SCALE_BLOCK, ceil_div
 from zeroulp.simulator.models.matmul import gemm
@@ -57,7 +58,7 @@ def legal_settings(subject: Multiplying) -> Iterator[Hypothesis]:
         yield from _tilings(subject)
     yield from _switches(subject)
     if subject.core and subject.k:
-        yield from (*_promotions(subject), *_split_lengths(subject))
+        yield from (*_instructions(subject), *_promotions(subject), *_split_lengths(subject))
     if (depth := subject.steps.scale_depth) and subject.k and subject.k % depth == 0:
         backwards = np.arange(subject.k).reshape(-1, depth)[::-1].ravel()
         text = "the blocks of K are added from the last to the first"
@@ -73,6 +74,26 @@ def _switches(subject: Multiplying) -> Iterator[Hypothesis]:
     for change in sorted(changes, key=len):
         words = " and ".join(SWITCH_WORDS[name][value] for name, value in change.items())
         yield from setting(subject, LEGAL, words, **change)
+
+
+def _instructions(subject: Multiplying) -> Iterator[Hypothesis]:
+    """The model's settings that feed the tensor core another way, then instructions that add otherwise."""
+    steps = subject.steps
+    for name, candidates in subject.problem.model.searched.items():
+        for value in () if callable(candidates) else candidates:
+            if (other := subject.steps_with(**{name: value})) and other.as_operand != steps.as_operand:
+                yield from setting(subject, LEGAL, "the tiles take another instruction", **{name: value})
+    for instruction in get_args(Instruction):
+        try:
+            core = replace(steps, instruction=instruction).core(steps.operands(subject.tensors))
+        except InputError:
+            continue
+        if (
+            core
+            and subject.core
+            and replace(subject.core, instruction=instruction, evidence=core.evidence) != core
+        ):
+            yield from setting(subject, LEGAL, f"the instruction is {instruction}", instruction=instruction)
 
 
 def _promotions(subject: Multiplying) -> Iterator[Hypothesis]:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from zeroulp.conformance.diagnosis.replay import Hint, Replay, Subject, Window, spread
+from zeroulp.conformance.families.matmul.overruns import are_products_of, past_row_ends
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, type_name, widen
 from zeroulp.simulator.layouts.tiles import mma_tile, wgmma_tile
@@ -89,7 +90,24 @@ class Multiplying(Subject):
         leanings = (next(self.leaning(width)) for width in (128, 64, 32, 16) if width < self.k)
         piece, cosine, factor = max(leanings, key=lambda found: found[1], default=(range(0), 0, 0))
         text = f"K from {piece.start} to {piece.stop - 1} seems to count {1 + factor:.3g} times"
-        return ("k_tail", text) if cosine > 0.98 else None
+        return ("k_tail", text) if cosine > 0.98 else self._overrun_hint()
+
+    def _overrun_hint(self) -> Hint | None:
+        """No dump holds what follows a B that is stored as [K, N], but it holds what follows A's rows."""
+        part = self.parts[self.focus]
+        if not self.k or self.steps.gated_silu:
+            return None
+        window = Window(spread(np.array(part.rows[:-1], int), 512), spread(self.box.cols, 32))
+        errors = widen(window.of(self.got["out"])) - widen(window.of(self.want["out"]))
+        x = self.steps.gather(part.tensors, window.rows - part.origin, window.cols)
+        for depth in (depth for depth in (16, 32, 64, 128, 256) if self.k % depth):
+            more = widen(past_row_ends(part.tensors["a"], window.rows - part.origin, -self.k % depth))
+            if are_products_of(errors, more * widen(x["scale_a"][:, -1:]) if "scale_a" in x else more):
+                return "padding_leak", (
+                    f"the errors follow the {more.shape[1]} values past the end of each row of A, as if "
+                    f"the last {depth}-deep tile of K were not masked and read what lies behind B"
+                )
+        return None
 
     @cached_property
     def _residual(self) -> tuple[Array, Array]:
