@@ -168,6 +168,8 @@ class Subject:
     by_columns = True
     """Whether a replay can leave out columns. Only then may there be just one output."""
     screened_rows = 8
+    bounded_rows = 256
+    """How many rows, and columns, get their bounds on rounding at once."""
     usual_tile: Layout | None = None
     """Who holds which output in such kernels, if they work in tiles."""
     promotes_sums = False

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,9 +11,9 @@ from zeroulp.conformance.diagnosis.replay import Replay, Subject, Window
 from zeroulp.conformance.results import Result, Unexplained
 from zeroulp.simulator.formats import Array, bits, find_format, widen
 
-_TILE = 256
-_COUNTED_TILES = 8
-"""One output beyond its bound settles the answer, so the count stops after so many tiles."""
+_COUNTED_OUTPUTS = 1 << 18
+"""One output beyond its bound settles the answer, so the count stops after so many are looked at."""
+_SAMPLED = 64
 _TELLING_SHARE = 1 / 8
 
 
@@ -46,11 +47,12 @@ def _is_inside(got: Array, centre: Array, radius: Array) -> Array:
 
 def _tiles(subject: Subject) -> Iterator[Window]:
     """They cover the mismatches, and each lies in one part."""
-    width = _TILE if subject.by_columns else subject.width
+    side = subject.bounded_rows
+    width = side if subject.by_columns else subject.width
     for part in subject.parts:
         wrong = subject.wrong[part.rows.start : part.rows.stop]
         rows = np.flatnonzero(wrong.any(axis=1))
-        for some in np.split(rows, range(_TILE, len(rows), _TILE)) if len(rows) else ():
+        for some in np.split(rows, range(side, len(rows), side)) if len(rows) else ():
             cols = np.flatnonzero(wrong[some].any(axis=0)) if subject.by_columns else subject.everywhere.cols
             for start in range(0, len(cols), width):
                 yield Window(some + part.rows.start, cols[start : start + width])
@@ -68,6 +70,9 @@ def _unexplained(subject: Subject, window: Window, bands: Bands) -> tuple[Array,
         left[left.copy()] = ~(is_known & _is_inside(got[left], band.centre[left], radius))
         if not left.any():
             break
+        rest = Window(window.rows[left.any(axis=1)], window.cols[left.any(axis=0)])
+        if subject.by_columns and 4 * len(rest.rows) * len(rest.cols) < left.size:
+            return _unexplained(subject, rest, bands)  # so that the dear bands are small
     places = window.rows[:, None] * subject.width + window.cols
     return places[left], got[left], band.centre[left], band.radius[left]
 
@@ -75,12 +80,20 @@ def _unexplained(subject: Subject, window: Window, bands: Bands) -> tuple[Array,
 def weigh_rounding(result: Result, subject: Subject, bands: Bands, shape: tuple[int, ...]) -> Result:
     """The result with `within_rounding`. Only `out`, which has this shape, has a bound."""
     is_explained = all(tensor.tensor == "out" for tensor in result.tensors if tensor.mismatches)
-    count, is_complete = 0, True
+    count, seen, is_complete = 0, 0, True
+    windows = _tiles(subject)
+    if subject.by_columns and len(subject.box.rows) * len(subject.box.cols) > _COUNTED_OUTPUTS:
+        # A sample settles most large failures. If it does not, it has counted nothing.
+        windows = chain(
+            [subject.around_mismatches(_SAMPLED, _SAMPLED, subject.parts[subject.focus].rows)], windows
+        )
+        seen = _COUNTED_OUTPUTS
     worst: list[tuple[float, int, float, float]] = []
-    for number, window in enumerate(_tiles(subject)):
-        if count and number >= _COUNTED_TILES:
+    for window in windows:
+        if count and seen >= _COUNTED_OUTPUTS:
             is_complete = False
             break
+        seen += len(window.rows) * len(window.cols)
         places, got, centre, radius = _unexplained(subject, window, bands)
         is_explained = is_explained and not len(places)
         beyond = np.isfinite(centre + radius) & ~_is_inside(got, centre, radius)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from zeroulp.simulator.formats import Array, Format, find_format, widen
+from zeroulp.simulator.formats import Array, Format
 
 FLOAT32_CUT = 2.0**-23
 """The relative error of a float32 that is cut toward zero, which is twice that of one rounded to nearest."""
@@ -33,9 +33,8 @@ def sum_error(terms: int) -> float:
     return loss / (1 - loss) if loss < 1 else np.inf
 
 
-def as_aligned(x: Array) -> Array:
+def as_aligned(values: Array, fmt: Format | None) -> Array:
     """The values as large as a tensor core takes them to be: a subnormal has the least normal exponent."""
-    values, fmt = widen(x), find_format(x.dtype)
     if fmt is None or not fmt.exponent_bits:
         return values
     return np.asarray(np.sign(values) * np.maximum(np.abs(values), 2.0**fmt.min_exponent))

@@ -187,7 +187,7 @@ def test_a_bound_as_wide_as_the_outputs_vouches_for_no_large_error():
 
 
 def test_a_large_failure_stops_counting():
-    x = {"a": normal("f16", 600, 16), "b": normal("f16", 1100, 16)}
+    x = {"a": normal("f16", 300, 16), "b": normal("f16", 1100, 16)}
     result = weighed(zeroulp.predict("gemm", **x) + 1, "gemm", **x)
     assert f"no rounding explains {result.unexplained.count:,} or more of the outputs" in describe(result)[1]
 

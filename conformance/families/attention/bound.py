@@ -55,9 +55,8 @@ class _Attention:
     """For a quantised cache, those of K and V in 16 bits. Its products are rounded to 16 bits too."""
 
     def _big(self, x: Array) -> Array:
-        return np.abs(as_aligned(x.astype(np.float32).astype(self.fmt.dtype))) * (
-            1 + 2 * relative_error(self.fmt)
-        )
+        """With room for a rounding to the format."""
+        return np.abs(as_aligned(x, self.fmt)) * (1 + 2 * relative_error(self.fmt))
 
     @cached_property
     def is_seen(self) -> Array:

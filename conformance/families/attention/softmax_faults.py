@@ -160,7 +160,7 @@ def _normalised_merge_faults() -> Iterator[Hypothesis]:
 def merges_of_other_splits(subject: Decoding) -> Iterator[Hypothesis]:
     tiles = ceil_div(len(subject.steps.visible(max(subject.lengths))), TILE_TOKENS)
     for splits in () if subject.steps.partials or tiles < 2 else LIKELY_SPLITS:
-        if splits != subject.steps.splits and splits < 2 * tiles:
+        if ceil_div(tiles, splits) != ceil_div(tiles, subject.steps.splits) and splits < 2 * tiles:
             variant = setting(LEGAL, "the tokens are split in another way", splits=splits)
             yield from (
                 both(variant, fault)

@@ -25,7 +25,7 @@ from zeroulp.conformance.families.error_units import (
 from zeroulp.conformance.families.matmul.subject import Multiplying
 from zeroulp.conformance.families.matmul.switches import has_epilogue
 from zeroulp.simulator.architectures import ARCHITECTURES, TensorCore, get_architecture
-from zeroulp.simulator.formats import BF16, F16, F32, Array, Format, type_name, widen
+from zeroulp.simulator.formats import BF16, F16, F32, Array, Format, find_format, type_name, widen
 from zeroulp.simulator.matrices import ceil_div
 from zeroulp.simulator.models.matmul.steps import Gemm
 from zeroulp.simulator.models.model import Tensors
@@ -67,8 +67,10 @@ class _Products:
 
     def __init__(self, steps: Gemm, x: Tensors) -> None:
         self.x, self.k = x, x["a"].shape[1]
-        self.a, self.b = steps.real_operands(x)
-        self.big_a, self.big_b = steps.real_operands({**x, **{side: as_aligned(x[side]) for side in "ab"}})
+        self.unscaled = {name: widen(x[name]) for name in ("a", "b", "scale_a", "scale_b") if name in x}
+        self.a, self.b = steps.real_operands(self.unscaled)
+        aligned = {side: as_aligned(self.unscaled[side], find_format(x[side].dtype)) for side in "ab"}
+        self.big_a, self.big_b = steps.real_operands(self.unscaled | aligned)
         self.total, self.magnitude = self.a @ self.b.T, np.abs(self.big_a) @ np.abs(self.big_b).T
 
     @cached_property
@@ -88,6 +90,8 @@ class _Products:
 
     def operand_loss(self) -> Array | float:
         """A float32 operand is cut or rounded to tf32, and a subnormal of float32 may be flushed."""
+        if not {type_name(self.x[side]) for side in "ab"} & {"f32", "bf16"}:
+            return 0.0
         a, b = np.abs(self.a), np.abs(self.b)
         of_a, of_b = (
             values * np.where(np.abs(widen(x)) < FLUSHED, 1, _TF32_CUT * (x.dtype == F32.dtype))
@@ -99,7 +103,7 @@ class _Products:
         """What underflow loses, times all that may multiply it later. Overflow has no bound."""
         gains = []
         for side in "ab":
-            factors = (widen(self.x[name]) for name in (side, f"scale_{side}") if name in self.x)
+            factors = (self.unscaled[name] for name in (side, f"scale_{side}") if name in self.x)
             gains.append(np.prod([np.abs(x).max(axis=1, initial=1) for x in factors], axis=0))
         reach = np.outer(*gains) * (self.k + 1)
         return np.where(reach < OVERFLOW, 4 * reach * FLUSHED, np.inf)

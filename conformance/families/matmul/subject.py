@@ -18,6 +18,8 @@ from zeroulp.simulator.models.matmul.steps import Gemm
 from zeroulp.simulator.models.model import Problem, Tensors
 from zeroulp.simulator.oracles import Oracle
 
+_BOUNDED_ELEMENTS = 1 << 22  # of an operand, in float64
+
 
 def operand_rows(side: str, r: Replay) -> Array:
     """The rows of `a` or `b` that the replay multiplies."""
@@ -61,6 +63,7 @@ class Multiplying(Subject):
         product: Product = problem.plan
         given = product.as_given()  # so that a cause counts K as the user does
         self.problem, self.steps, self.core, self.k = problem, product.steps, product.core, given.k
+        self.bounded_rows = min(max(_BOUNDED_ELEMENTS // max(self.k, 1), 16), 1024)
         x = dict(product.tensors)
         self.unindexed = x["a"] if "indices" in x else None
         if "indices" in x:
