@@ -1,13 +1,14 @@
 """Outputs that hold the wrong element's value, or no result at all. These need no model."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import combinations, permutations, product
 
 import numpy as np
 
 from zeroulp.conformance.diagnosis.kinds import Kind
-from zeroulp.conformance.diagnosis.replay import Hypothesis, Replay, Subject, Window
+from zeroulp.conformance.diagnosis.replay import Hypothesis, Replay, Subject, Window, unchanged
 from zeroulp.conformance.diagnosis.words import first_few
 from zeroulp.simulator.formats import Array, bits, widen
 
@@ -15,6 +16,8 @@ Move = Callable[[Array, Array], tuple[Array, Array]]
 """From an element's row and column to those of the value that it holds."""
 
 _AXES = ("row", "column")
+_NEAR = 2.0**-6
+"""A move that leaves so little of the errors may need only a legal variant beside it."""
 
 
 def swap_bits(index: Array, low: int, high: int) -> Array:
@@ -89,9 +92,24 @@ def _fetch(right: Array, move: Move, rows: Array, cols: Array) -> Array:
 
 
 def _moved(move: Move, replay: Replay) -> Replay:
-    part = replay.parts[replay.index]
-    right = replay.right[part.origin : part.rows.stop]
-    return replay.giving(_fetch(right, move, replay.rows[:, None], replay.cols))
+    subject, part = replay.subject, replay.parts[replay.index]
+    right, places = replay.right[part.origin : part.rows.stop], (replay.rows[:, None], replay.cols)
+
+    def compute(now: Replay) -> Array:
+        if now.steps is subject.steps:
+            return _fetch(right, move, *places)
+        # Beside another hypothesis, the values that move are those that its steps give.
+        rows, cols = (
+            np.unique(x.clip(0, size - 1)) for x, size in zip(move(*places), right.shape, strict=True)
+        )
+        cols = cols if subject.by_columns else replay.cols
+        varied = np.zeros(right.shape, right.dtype)
+        varied[rows[:, None], cols] = replace(subject.replay(now.index, rows, cols), steps=now.steps).run()[
+            "out"
+        ]
+        return _fetch(varied, move, *places)
+
+    return replace(replay, compute=compute, finish=unchanged, store=unchanged)
 
 
 def _lines_moved(subject: Subject, axis: int) -> Hypothesis | None:
@@ -116,15 +134,19 @@ def _lines_moved(subject: Subject, axis: int) -> Hypothesis | None:
 
 
 def move_faults(subject: Subject) -> Iterator[Hypothesis]:
-    """The known moves that give most of the screened mismatches, or else one read off the outputs."""
+    """The known moves that come near most screened mismatches; if none is exact, one read off them."""
     if subject.one_value is not None:  # one value everywhere comes from no rearrangement
         return
     part, window = subject.parts[subject.focus], subject.screen
     right, (i, j) = subject.want["out"][part.origin : part.rows.stop], np.nonzero(window.of(subject.wrong))
     got, found = bits(window.of(subject.got["out"]))[i, j], False
+    values = widen(got.view(right.dtype))
+    near = np.fmin(np.abs(values - widen(window.of(subject.want["out"])[i, j])), np.abs(values)) * _NEAR
     for text, move in _moves(*right.shape):
-        if np.mean(bits(_fetch(right, move, window.rows[i] - part.origin, window.cols[j])) == got) > 0.5:
-            found = True
+        moved = _fetch(right, move, window.rows[i] - part.origin, window.cols[j])
+        is_equal = np.mean(bits(moved) == got) > 0.5
+        found |= bool(is_equal)
+        if is_equal or np.mean(np.abs(widen(moved) - values) < near) > 0.5:
             yield Hypothesis("permutation", text, partial(_moved, move))
     if not found:
         yield from filter(None, (_lines_moved(subject, axis) for axis in (0, 1)))

@@ -37,7 +37,7 @@ def _narrowed(replay: "Replay", x: Array) -> Array:
 class Replay:
     """Some rows and columns of one part, as a small problem of their own. A fault replaces fields of it."""
 
-    parts: Sequence[Part]
+    subject: "Subject"
     index: int
     rows: Array
     """Counted from the part's origin."""
@@ -53,6 +53,10 @@ class Replay:
     """The sums. With several outputs it gives all by name, and only `out` passes through the later stages."""
     finish: Callable[["Replay", Array], Array] = unchanged
     store: Callable[["Replay", Array], Array] = _narrowed
+
+    @property
+    def parts(self) -> Sequence[Part]:
+        return self.subject.parts
 
     @property
     def whole(self) -> Tensors:
@@ -213,7 +217,7 @@ class Subject:
         self, index: int, rows: Array, cols: Array, x: Tensors, *stages: Any, **named: Any
     ) -> Replay:
         shared = self.steps, self.oracle, self.out_dtype, self.want["out"]
-        return Replay(self.parts, index, rows, cols, x, *shared, *stages, **named)
+        return Replay(self, index, rows, cols, x, *shared, *stages, **named)
 
     def replays(self, window: Window) -> list[Replay]:
         found = []

@@ -73,6 +73,14 @@ def test_a_local_fault_is_found_beside_a_legal_variant():
     assert (kind, "instruction=mma" in text, "rows 8 to 15" in text) == ("stale_scale", True, True)
 
 
+@pytest.mark.parametrize("out_dtype", ["f32", "bf16"])
+def test_moved_outputs_are_found_beside_a_legal_variant(out_dtype):
+    x = fp8.ordinary(24, 40, 64) | {"scaling": "block"}
+    got = zeroulp.predict("gemm", **x, instruction="mma", out_dtype=out_dtype)[:, np.arange(40) ^ 1]
+    kind, text = proof(got, "gemm", **x)
+    assert (kind, "column i xor 1" in text, "instruction=mma" in text) == ("permutation", True, True)
+
+
 @pytest.mark.parametrize("instruction", ["wgmma", "mma"])
 def test_zeros_at_an_edge_are_not_blamed_on_the_scales(instruction):
     x = fp8.ordinary(16, 136, 256)
