@@ -340,7 +340,8 @@ def test_other_models_get_their_suites_cases():
     [
         ("gemm", {"multiple_of": {"K": 16}}, "give m, n or k"),
         ("lmdeploy.gemm_fp8", {"scaling": "row"}, "must be 'block'"),
-        ("lmdeploy.quantize_fp8", {"multiple_of": {"m": 2}}, "use where"),
+        ("lmdeploy.quantize_kv", {"multiple_of": {"m": 2}}, "with where"),
+        ("quantize", {"multiple_of": {"n": 2}}, "give m or k"),
         ("sglang.gemm_int8", {"where": lambda case: False}, "nothing would be tested"),
     ],
 )

@@ -28,6 +28,7 @@ from zeroulp.simulator.architectures import ARCHITECTURES, TensorCore, get_archi
 from zeroulp.simulator.formats import BF16, F16, F32, Array, Format, find_format, type_name, widen
 from zeroulp.simulator.matrices import ceil_div
 from zeroulp.simulator.models.matmul.steps import Gemm
+from zeroulp.simulator.models.matmul.weights import Weights
 from zeroulp.simulator.models.model import Tensors
 
 _TF32_CUT = 2.0**-10
@@ -37,6 +38,7 @@ _PIECE = 8
 """Splits are made of whole pieces of K."""
 _SHORTEST_RUNNING_SPLIT, _MOST_RUNNING_SPLITS = 128, 16
 _EPILOGUE_STAGES = 3
+_WEIGHT_ROUNDINGS = 4  # the model's one and a kernel's two, with room for their errors of second order
 _SILU_SLOPE = 1.1
 _SIGMOID_ERROR = 2.0**-11  # of one made from tanh.approx; ex2 and rcp do better
 _PARTIAL_FORMATS = {"f16": F16, "bf16": BF16, "e4m3": BF16, "e5m2": BF16}
@@ -98,6 +100,13 @@ class _Products:
             for values, x in ((a, self.x["a"]), (b, self.x["b"]))
         )
         return of_a @ (b + of_b).T + a @ of_b.T if of_a.any() or of_b.any() else 0.0
+
+    def weight_loss(self, weights: Weights, rows: Array) -> Array:
+        """A kernel may scale after the sum, or round code·scale and zero·scale apart."""
+        scales, zeros = (widen(x[rows])[:, weights.groups] for x in (weights.scales, weights.zeros))
+        sizes = (np.abs(widen(weights.codes[rows])) + zeros) * np.abs(scales)
+        errors = _WEIGHT_ROUNDINGS * (relative_error(weights.fmt) * sizes + subnormal_error(weights.fmt))
+        return np.asarray(np.abs(self.a) @ errors.T)
 
     def range_loss(self) -> Array:
         """What underflow loses, times all that may multiply it later. Overflow has no bound."""
@@ -212,6 +221,8 @@ def product_bands(subject: Multiplying, r: Replay) -> Iterator[Band]:
         yield _finished(steps, x, Band(total, np.full_like(total, np.inf), total), k)
         return
     of_operands, core = terms.operand_loss(), _narrow_core(steps, x)
+    if steps.weights:
+        of_operands = of_operands + terms.weight_loss(steps.weights, r.cols)
     depth, fixed = steps.scale_depth or _PROMOTION, of_operands + terms.range_loss()
 
     # Most results lie in a band that needs no further product: a peak is at least half the magnitude.

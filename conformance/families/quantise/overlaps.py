@@ -24,7 +24,7 @@ def _stored(codes: Array, stride: int, filling: int) -> Array:
 
 def _overlapping(subject: Quantising, recipe: Hypothesis, stride: int, filling: int, r: Replay) -> Replay:
     def compute(now: Replay) -> dict[str, Array]:
-        whole = replace(subject.replay(0, subject.everywhere.rows, r.cols), parts=now.parts)
+        whole = subject.replay(0, subject.everywhere.rows, r.cols)
         outputs = recipe.change(replace(whole, steps=now.steps)).run()
         outputs["out"] = _stored(outputs["out"], stride, filling)
         return {name: Window(r.rows, np.arange(x.shape[1])).of(x) for name, x in outputs.items()}

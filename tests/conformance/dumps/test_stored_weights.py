@@ -82,6 +82,14 @@ def test_faults_of_weights_are_proved(got, words):
     assert words in cause["text"]
 
 
+def test_weights_that_are_never_rounded_are_within_rounding():
+    unrounded = widen(A) @ ((CODES - ZEROS[:, GROUPS]) * widen(SCALES)[:, GROUPS]).T
+    for gain, is_within in ((0, True), (np.arange(N) % 7, False)):
+        with pytest.raises(zeroulp.MismatchError) as caught:
+            zeroulp.assert_exact((unrounded * (1 + gain)).astype(np.float32), "gemm", **LOGICAL)
+        assert caught.value.result["within_rounding"] is is_within
+
+
 @pytest.mark.parametrize(
     ("change", "words"),
     [

@@ -45,6 +45,7 @@ def small_problems():
         "lmdeploy.gemm": operands("f16"),
         "lmdeploy.epilogue": {"partials": values("f32", 2, 3, 4)},
         "sglang.gemm_int8": integers | rows,
+        "quantize": {"x": values("bf16", 2, 128), "recipe": "vllm.group"},
         "lmdeploy.quantize_fp8": {"x": values("bf16", 2, 128)},
         "lmdeploy.quantize_kv": {"x": values("f16", 2, 1, 64), "kv_format": "u4"},
         "lmdeploy.decode_attention": cache

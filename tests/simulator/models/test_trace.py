@@ -72,6 +72,7 @@ def made_up():
         "flash": ("torch.flash_attention", flash, {"causal": True}),
         "flash_whole": ("torch.flash_attention", flash, {"splits": 1}),
         "kv": ("lmdeploy.quantize_kv", {"x": bell("bf16", 3, 2, 96)}, {"kv_format": "e2m1"}),
+        "nvfp4_codes": ("quantize", {"x": bell("bf16", 2, 3, 40)}, {"recipe": "torchao.nvfp4"}),
         "weights": ("lmdeploy.quantize_fp8", {"x": bell("bf16", 129, 257)}, {"block": [128, 128]}),
     }
 
