@@ -113,6 +113,8 @@ def unpack_words(state: Interpretation) -> None:
 
 def orient_groups(state: Interpretation, b_transposed: bool) -> None:
     """The weights' scales and zeros lie as `b` does, unless only the other way fits."""
+    if state.tensors["b"].ndim != 2:  # the model refuses it
+        return
     n, layout = len(state.tensors["b"]), state.values.get("scale_b_layout")
     for name in ("scale_b", "zero_b"):
         if (x := state.tensors.get(name)) is None or x.ndim != 2:

@@ -99,6 +99,7 @@ def test_weights_that_are_never_rounded_are_within_rounding():
         ({"g_idx": GROUPS + 1}, "from 0 to 3"),
         ({"block": (1, 32)}, "4 groups for K = 256"),
         ({"scale_a": np.float32(1)}, "scale_b alone"),
+        ({"b": np.uint8(3)}, "must be .M, K. and .N, K."),
         ({"b_packing": "awq"}, "not how awq packs"),
     ],
 )
