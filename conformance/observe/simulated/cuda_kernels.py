@@ -19,6 +19,7 @@ from zeroulp.device.stand_in import STAND_IN
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.float_mode import in_default_mode
 from zeroulp.simulator.formats import Array
+from zeroulp.simulator.ptx.arguments import Buffer
 from zeroulp.simulator.ptx.kernels import Module
 from zeroulp.simulator.ptx.parser import parse
 from zeroulp.simulator.ptx.syntax import Module as Syntax
@@ -57,7 +58,10 @@ class CudaKernel:
         arguments = Arguments(self.name, self.parameters, args)
         if not isinstance(reachable, tuple | list):
             raise InputError(f"reachable is a {type(reachable).__name__}, but must be a tuple of arrays")
-        further = [host_array(f"reachable[{i}]", x).buffer for i, x in enumerate(reachable)]
+        further = [
+            x if isinstance(x, Buffer) else host_array(f"reachable[{i}]", x).buffer
+            for i, x in enumerate(reachable)
+        ]
         (shared_bytes,) = _sizes("shared_mem", [shared_mem])
         current_session().launch(
             self._kernel,

@@ -54,7 +54,9 @@ class RawKernel:
         if shared_mem > self.max_dynamic_shared_size_bytes:
             raise InputError(f"shared_mem is {shared_mem:,}; set max_dynamic_shared_size_bytes to that first")
         values = list(map(_as_cupy_passes, self.kernel.parameters, args))
-        self.kernel(grid, block, [*values, *args[len(values) :]], shared_mem=shared_mem)
+        self.kernel(
+            grid, block, [*values, *args[len(values) :]], shared_mem=shared_mem, reachable=allocations()
+        )
 
 
 def _as_cupy_passes(parameter: Parameter, value: Any) -> Any:

@@ -140,7 +140,7 @@ def quantize_float64(x: Array, **arguments: Any) -> Array:
     steps = planner(quantize)(x, **arguments).steps
     if not x.size:
         return widen(x)
-    values = steps.scaled(x.reshape(-1, x.shape[-1]).astype(np.float32), get_oracle()).out
+    values = steps.scaled(x.reshape(-1, x.shape[-1]).astype(np.float32), get_oracle("numpy")).out
     return widen(values).reshape(x.shape)
 
 
