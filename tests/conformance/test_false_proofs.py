@@ -102,7 +102,7 @@ def test_a_correct_quantiser_is_not_accused():
     in_float64 = round_to(blocks * 448 / abs(blocks).max(axis=2, keepdims=True), "e4m3").reshape(32, -1)
     unknown, *hints = causes((in_float64, x["out_scale"]), "lmdeploy.quantize_fp8", x=x["x"])
     assert (unknown["kind"], [hint["legal"] for hint in hints]) == ("unknown", [True])
-    assert "of the 32,768 values of out differ, in the last places" in hints[0]["text"]
+    assert "only 34 of the 32,768" in hints[0]["text"]
 
 
 @pytest.mark.parametrize("out_dtype", ["e4m3", "bf16"])
