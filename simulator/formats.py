@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal, TypeAlias
 
@@ -65,6 +65,10 @@ E8M0 = Format(
 )
 U8 = Format("u8", np.dtype(np.uint8), 0, 8, -7, 0xFF, signed=False)
 U4 = Format("u4", np.dtype(ml_dtypes.uint4), 0, 4, -3, 0xF, signed=False)
+TF32 = replace(
+    F32, name="tf32", fraction_bits=10, largest_code=0x3FBFF, infinity_code=0x3FC00, nan_code=0x3FFFF
+)
+"""No array has this format. Its codes are the upper 19 bits of a float32."""
 
 FORMATS = {f.name: f for f in (F32, F16, BF16, E4M3, E5M2, E4M3FNUZ, E5M2FNUZ, E2M1, E8M0, U8, U4)}
 # Not float8_e4m3, which in ml_dtypes is another format. Nor fp8, fp4 or float, each of which names several.
@@ -114,6 +118,10 @@ def type_name(x: Array) -> str:
 def bits(x: Array) -> Array:
     """An array's codes, as a view of unsigned integers."""
     return x.view(f"u{x.dtype.itemsize}")
+
+
+def largest_value(fmt: Format) -> float:
+    return float(np.array(fmt.largest_code, f"u{fmt.dtype.itemsize}").view(fmt.dtype))
 
 
 def widen(x: ArrayLike) -> Array:

@@ -9,7 +9,7 @@ import numpy as np
 
 from zeroulp.conformance.diagnosis.replay import Replay, Subject, Window
 from zeroulp.conformance.results import Result, Unexplained
-from zeroulp.simulator.formats import Array, bits, find_format, widen
+from zeroulp.simulator.formats import Array, find_format, largest_value, widen
 
 _COUNTED_OUTPUTS = 1 << 18
 """One output beyond its bound settles the answer, so the count stops after so many are looked at."""
@@ -37,7 +37,7 @@ def _is_inside(got: Array, centre: Array, radius: Array) -> Array:
     values, ends = widen(got), (centre - radius, centre + radius)
     if (fmt := find_format(got.dtype)) is None:
         return np.asarray((ends[0] <= values) & (values <= ends[1]))
-    largest = widen(np.array(fmt.largest_code, bits(got).dtype).view(got.dtype))
+    largest = largest_value(fmt)
     # The cast may go through float32. That is sound too, as the kernel's result is a float32.
     low, high = (widen(end.clip(-largest, largest).astype(got.dtype)) for end in ends)
     may_overflow = ((ends[1] > largest) & ~(values < 0)) | ((ends[0] < -largest) & ~(values > 0))

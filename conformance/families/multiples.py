@@ -13,3 +13,7 @@ def multiples_of(multiple_of: Mapping[str, int], axes: str) -> tuple[int, ...]:
         names = f"{', '.join(axes[:-1])} or {axes[-1]}"
         raise InputError(f"multiple_of is {multiple_of!r:.60}; give {names} a whole number from 1 to 1024")
     return tuple(multiple_of.get(axis, 1) for axis in axes)
+
+
+def rounded_up(shape: tuple[int, ...], multiples: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(size + -size % step for size, step in zip(shape, multiples, strict=True))

@@ -1,6 +1,7 @@
 """Why a difference from the reference may be no fault of the kernel, and why agreement may prove nothing."""
 
 from collections.abc import Iterator, Sequence
+from functools import cache
 from typing import NamedTuple
 
 import ml_dtypes
@@ -168,14 +169,15 @@ def allowances(trial: Trial, run: Run, habits: Habits, outputs: Sequence[Compari
             "choose inputs that make it larger",
             {x.name: largest(moved[x.name], x.ordinary) for x in outputs},
         )
+    shifted = cache(lambda shift: changes(Setting(tie_shift=shift)))  # one run moves ties and close calls
     for shift in (1, -1) if found.ties and habits.quantises else ():
         reason = f"{first_few(found.ties, _MOST_PLACES)} rounds a tie; leave the reference unrounded"
-        yield Allowance(reason, {**changes(Setting(tie_shift=shift))})
+        yield Allowance(reason, {**shifted(shift)})
     for shift in (1, -1) if found.close_calls else ():
         yield Allowance(
             f"{first_few(found.close_calls, _MOST_PLACES)} compares values that are equal but for float64's "
             "own noise; choose inputs that are further from its threshold",
-            {**changes(Setting(tie_shift=shift))},
+            {**shifted(shift)},
         )
     if found.quantisers and not habits.quantises:
         moved = changes(Setting(keeps_fractions=True))

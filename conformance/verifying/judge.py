@@ -124,8 +124,8 @@ def _summary(x: Comparison) -> Output:
 
 def _remarks(plain: Run, twin: Twin | None, outputs: list[Comparison]) -> Iterator[str]:
     for x in outputs:
-        if not is_float(x.got) and (changed := np.count_nonzero(x.errors())):
-            most = largest(x.errors())
+        if not is_float(x.got) and (errors := x.errors()).any():
+            changed, most = np.count_nonzero(errors), largest(errors)
             yield f"rounding changes {changed:,} of the integers in {x.name}, by up to {most:,.0f}"
     if twin and twin.equal_launches:
         count = f"{twin.equal_launches} of {len(plain.launches)}"

@@ -11,7 +11,7 @@ import numpy as np
 
 from zeroulp.conformance.families.family import HardCase
 from zeroulp.conformance.families.matmul.inputs import fp8, halves, int8
-from zeroulp.conformance.families.multiples import multiples_of
+from zeroulp.conformance.families.multiples import multiples_of, rounded_up
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, round_to
 from zeroulp.simulator.matrices import SCALE_BLOCK, ceil_div
@@ -43,7 +43,7 @@ def hard_cases(model: Model, scaling: str | None, multiple_of: Mapping[str, int]
         raise InputError(f"scaling is {scaling!r:.60}, but for {model.name} it must be {choices}")
     for fmt in _formats(model, scaling):
         ordinary, values = _generators(fmt, scaling)
-        shapes = {name: partial(ordinary, *_rounded_up(shape, multiples)) for name, shape in _SHAPES.items()}
+        shapes = {name: partial(ordinary, *rounded_up(shape, multiples)) for name, shape in _SHAPES.items()}
         for name, inputs in (shapes | values).items():
             yield HardCase(f"{name}_{fmt}", fmt, partial(_arguments, model, fmt, scaling, multiples, inputs))
 
@@ -105,14 +105,10 @@ def _scales(x: Tensors, side: str, model: Model, scaling: str) -> Array:
     return round_to(np.abs(scales, dtype=np.float64) * 512, "e4m3", saturate=True)
 
 
-def _rounded_up(shape: Shape, multiples: Shape) -> Shape:
-    return tuple(size + -size % step for size, step in zip(shape, multiples, strict=True))
-
-
 def _grown(x: Tensors, multiples: Shape, by_block: bool) -> Tensors:
     """Rows and columns repeat. K is filled with zeros, which keeps every tie and cancellation."""
     (m, k), n = x["a"].shape, len(x["b"])
-    m, n, wide = _rounded_up((m, n, k), multiples)
+    m, n, wide = rounded_up((m, n, k), multiples)
     blocks = ceil_div(wide, SCALE_BLOCK) if by_block else 1
     shapes = {"a": (m, k), "b": (n, k), "scale_a": (m, blocks)}
     shapes["scale_b"] = ceil_div(n, SCALE_BLOCK) if by_block else n, blocks

@@ -144,7 +144,7 @@ def split_faults(subject: Multiplying) -> Iterator[Hypothesis]:
         yield from _Splits(subject, own).faults()
         return
     deals_tiles = subject.steps_with(splits=2) is not None
-    unit = steps.tile_k if deals_tiles else (steps.scales_chains and steps.scale_depth) or 64
+    unit = steps.tile_k if deals_tiles else steps.chain_scale_depth or 64
     for count in (count for count in (2, 3, 4, 8) if count <= ceil_div(k, unit)):
         length = ceil_div(ceil_div(k, count), unit) * unit
         cut = {"splits": count} if deals_tiles else {"split_length": length}

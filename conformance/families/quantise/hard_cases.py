@@ -7,7 +7,7 @@ from itertools import product
 import numpy as np
 
 from zeroulp.conformance.families.family import HardCase
-from zeroulp.conformance.families.multiples import multiples_of
+from zeroulp.conformance.families.multiples import multiples_of, rounded_up
 from zeroulp.conformance.inputs import Draws, Shape, special_values
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import FORMATS, Array, Format, round_to
@@ -60,8 +60,7 @@ _CASES: dict[str, tuple[_Values, Shape]] = {
 
 def _arguments(name: str, fmt: str, multiples: Shape) -> dict[str, Array]:
     values, shape = _CASES[name]
-    shape = tuple(size + -size % step for size, step in zip(shape, multiples, strict=True))
-    return {"x": values(Draws((name, fmt)), shape, FORMATS[fmt])}
+    return {"x": values(Draws((name, fmt)), rounded_up(shape, multiples), FORMATS[fmt])}
 
 
 def hard_cases(model: Model, scaling: str | None, multiple_of: Mapping[str, int]) -> Iterator[HardCase]:

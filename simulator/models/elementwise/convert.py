@@ -5,10 +5,12 @@ from typing import Literal, Unpack
 
 import numpy as np
 
+from zeroulp.simulator.arithmetic.tensor_core import TF32_IGNORED_BITS
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import (
     F32,
     FORMATS,
+    TF32,
     Array,
     Direction,
     Format,
@@ -24,15 +26,10 @@ from zeroulp.simulator.models.blockwise import Blockwise
 from zeroulp.simulator.models.coverage import ALL, Coverage
 from zeroulp.simulator.models.model import Model, Outline
 from zeroulp.simulator.models.plans import OracleOption, planner, runs_plan
-from zeroulp.simulator.oracles import Oracle, get_oracle
+from zeroulp.simulator.oracles import Oracle
 from zeroulp.simulator.trace import Index, Trace
 
 _ARCHITECTURES = Coverage(ALL, "the roundings are those that PTX defines, measured on H100")
-_TF32_UNUSED_BITS = 13
-_TF32 = replace(
-    F32, name="tf32", fraction_bits=10, largest_code=0x3FBFF, infinity_code=0x3FC00, nan_code=0x3FFFF
-)
-"""Its codes are the upper 19 bits of a float32."""
 
 
 @dataclass(frozen=True)
@@ -45,19 +42,19 @@ class Rounding:
         return {"out": (x.shape, self.fmt.dtype)}
 
     def run(self, x: Array, form: Oracle) -> Array:
-        if self.fmt is _TF32:
+        if self.fmt is TF32:
             return self._to_tf32(x)
         if self.direction == "rn":
             return form.round_to(x, self.fmt.name, saturate=self.saturate)
         return round_toward(x, self.fmt, self.direction, saturate=self.saturate)
 
     def _to_tf32(self, x: Array) -> Array:
-        codes = bits(round_toward(x, _TF32, self.direction, saturate=self.saturate))
+        codes = bits(round_toward(x, TF32, self.direction, saturate=self.saturate))
         if self.direction == "rna":  # it is done in integers, which cut a NaN and step it down as infinity
             with np.errstate(all="ignore"):
-                cut = (bits(x.astype(np.float32)) >> _TF32_UNUSED_BITS) - np.uint32(self.saturate)
+                cut = (bits(x.astype(np.float32)) >> TF32_IGNORED_BITS) - np.uint32(self.saturate)
             codes = np.where(np.isnan(x), cut, codes)
-        return np.asarray(codes << _TF32_UNUSED_BITS).view(np.float32)
+        return np.asarray(codes << TF32_IGNORED_BITS).view(np.float32)
 
 
 @dataclass(frozen=True)
@@ -75,23 +72,14 @@ class StochasticRounding:
 
 
 @dataclass(frozen=True)
-class Conversion:
-    """The plan. Each element decides its own output."""
+class _Stochastic(Blockwise[Array]):
+    """A traced element keeps its own random number."""
 
-    steps: Rounding | StochasticRounding
-    x: Array
-
-    def outline(self) -> Outline:
-        return self.steps.outline(self.x)
-
-    def run(self, oracle: str | Oracle = "auto") -> Array:
-        return self.steps.run(self.x, get_oracle(oracle))
+    steps: StochasticRounding
 
     def trace(self, index: Index) -> Trace:
-        steps = self.steps
-        if isinstance(steps, StochasticRounding):
-            steps = replace(steps, random=np.asarray(steps.random[index]))
-        return Blockwise(steps, self.x, (1,) * self.x.ndim).trace(index)
+        steps = replace(self.steps, random=np.asarray(self.steps.random[index]))
+        return Blockwise(steps, self.x, self.block).trace(index)
 
 
 def _random_bits(fmt: Format) -> int:
@@ -137,20 +125,21 @@ def convert(
     saturate: bool | None = None,
     arch: str = "hopper",
     **_: Unpack[OracleOption],
-) -> Conversion:
+) -> Blockwise[Array]:
     """Each value rounded once to another format, as by `cvt` where PTX has that.
 
     By default, as on the GPU, formats of 8 bits or fewer saturate and wider ones do not.
     """
-    fmt, x = _TF32 if out_dtype == _TF32.name else FORMATS[out_dtype], np.asarray(x)
+    fmt, x = TF32 if out_dtype == TF32.name else FORMATS[out_dtype], np.asarray(x)
     if saturate is None:
         saturate = fmt.width_bits <= 8
     widen(x.flat[:1])  # refuses a type that holds no real numbers
+    block = (1,) * x.ndim
     if rounding == "rs":
-        return Conversion(StochasticRounding(fmt, saturate, _random_numbers(random, x, fmt)), x)
+        return _Stochastic(StochasticRounding(fmt, saturate, _random_numbers(random, x, fmt)), x, block)
     if random is not None:
         raise InputError("random is for stochastic rounding; set rounding to rs, or leave it out")
-    return Conversion(Rounding(fmt, saturate, rounding), x)
+    return Blockwise(Rounding(fmt, saturate, rounding), x, block)
 
 
 def convert_float64(x: Array, **_: object) -> Array:

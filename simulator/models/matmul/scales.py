@@ -11,7 +11,7 @@ from zeroulp.simulator.formats import Array
 from zeroulp.simulator.matrices import as_float32, product_shape, shape_text
 from zeroulp.simulator.models.matmul.product import Product
 from zeroulp.simulator.models.matmul.steps import Gemm
-from zeroulp.simulator.models.storage import SCALINGS, block_scalings
+from zeroulp.simulator.models.storage import SCALINGS, Granularity, block_scalings
 
 Scaling = Literal["tensor", "row", "block", "row_block", "block_row"]
 Block = tuple[int, int]
@@ -35,8 +35,7 @@ def dense_product(
         if scale_a is None or scale_b is None:
             raise InputError("scaling needs both scale_a and scale_b; give ones for a side that has none")
         u, v = as_float32("scale_a", scale_a), as_float32("scale_b", scale_b)
-        scalings = block_scalings(*block) if block else SCALINGS
-        steps = replace(steps, scaling=scalings[scaling_mode(u, v, m, n, k, scaling, block)])
+        steps = replace(steps, scaling=_scalings(block)[scaling_mode(u, v, m, n, k, scaling, block)])
         if steps.scales_total:
             u, v = u.reshape(-1, 1), v.reshape(-1, 1)
         tensors |= {"scale_a": u, "scale_b": v}
@@ -52,24 +51,30 @@ def scaling_mode(
     scale_a: Array, scale_b: Array, m: int, n: int, k: int, asked: Scaling | None, block: Block | None = None
 ) -> Scaling:
     """What the shapes of the scales mean. Where they could mean two things, the caller must say."""
-    of_a, of_b = scale_a.shape, scale_b.shape
-    scalings: Any = block_scalings(*block) if block else SCALINGS
+    scalings: Any = _scalings(block)
     wanted: dict[Scaling, Any] = {
-        mode: (x.shape("scale_a", m, k), x.shape("scale_b", n, k))
+        mode: [list(x.shape("scale_a", m, k)), list(x.shape("scale_b", n, k))]
         for mode, x in scalings.items()
         if asked in (None, mode)
     }
     if not wanted:
         raise InputError(f"block does not go with scaling={asked}; leave one out")
-    blocks = scalings["block"].shape("scale_a", m, k)[1]
-    fits = {mode: (of_a, of_b) == shapes for mode, shapes in wanted.items()}
-    also = {
-        "tensor": scale_a.size == scale_b.size == 1,
-        "row": of_a in ((m, 1), (m,)) and of_b in ((n, 1), (n,)),
-    }
-    # With one block of K or one column, these shapes mean row or block scales.
-    unless = {"row_block": (min(blocks, n) <= 1 and not block) or n <= 1, "block_row": min(m, n) <= 1}
-    modes = [mode for mode, fit in fits.items() if also.get(mode, fit) and (asked or not unless.get(mode))]
+
+    def fits(mode: Scaling) -> bool:
+        if mode == "tensor":
+            return scale_a.size == scale_b.size == 1
+        if mode == "row":
+            return scale_a.shape in ((m, 1), (m,)) and scale_b.shape in ((n, 1), (n,))
+        if [list(scale_a.shape), list(scale_b.shape)] != wanted[mode]:
+            return False
+        if asked or mode == "block":
+            return True
+        # With one block of K, one row or one column, these shapes mean row or block scales.
+        if mode == "row_block":
+            return n > 1 and (block is not None or scale_a.shape[1] > 1)
+        return min(m, n) > 1
+
+    modes = [*filter(fits, wanted)]
     if len(modes) > 1 and "tensor" in modes:  # single values: a scale for a tensor has no second axis
         modes = modes[:1] if scale_a.ndim < 2 else modes[1:]
     if len({scalings[mode] for mode in modes}) == 1:
@@ -77,9 +82,12 @@ def scaling_mode(
     given = f"scale_a is {shape_text(scale_a)} and scale_b is {shape_text(scale_b)}"
     if modes:
         raise InputError(f"{given}, which could be {' or '.join(modes)} scales; set scaling to say which")
-    words = {mode: f"{list(u)} and {list(v)}" for mode, (u, v) in wanted.items()}
-    choices = ", or ".join(
-        f"{'[1] and [1]' if mode == 'tensor' else x} ({mode})" for mode, x in words.items()
-    )
+    if "tensor" in wanted:
+        wanted["tensor"] = [[1], [1]]
+    choices = ", or ".join(f"{u} and {v} ({mode})" for mode, (u, v) in wanted.items())
     advice = "" if block else "; gemm takes blocks of other sizes with block"
     raise InputError(f"{given}, but for M, N, K = {m}, {n}, {k} they must be {choices}{advice}")
+
+
+def _scalings(block: Block | None) -> dict[str, Granularity]:
+    return block_scalings(*block) if block else SCALINGS

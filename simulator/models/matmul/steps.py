@@ -70,7 +70,7 @@ class Gemm:
 
     @property
     def scales_chains(self) -> bool:
-        return bool(self.scale_depth and not self.kinds)
+        return bool(self.chain_scale_depth)
 
     @property
     def chain_scale_depth(self) -> int:

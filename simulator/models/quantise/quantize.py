@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from zeroulp.simulator.errors import InputError
-from zeroulp.simulator.formats import FORMATS, Array, type_name, widen
+from zeroulp.simulator.formats import FORMATS, Array, largest_value, type_name, widen
 from zeroulp.simulator.matrices import as_float32, require_format, shape_text
 from zeroulp.simulator.models.blockwise import Blockwise
 from zeroulp.simulator.models.coverage import ALL, HOPPERS_SFU, Coverage
@@ -26,7 +26,6 @@ from zeroulp.simulator.models.quantise.steps import (
     ScaleDtype,
     ScaleRule,
     TensorRule,
-    largest_value,
 )
 from zeroulp.simulator.models.storage import FLOATS, Storage
 from zeroulp.simulator.oracles import get_oracle

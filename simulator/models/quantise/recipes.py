@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from zeroulp.simulator.models.quantise.steps import Quantiser
 
-TENSOR, TOKEN, GROUP, SQUARE = (0, 0), (1, 0), (1, 128), (128, 128)
+TENSOR, TOKEN, SQUARE = (0, 0), (1, 0), (128, 128)
 
 _VLLM_LEAST_SCALE = 1 / (448 * 512)
 _VLLM_TORCH = Quantiser(scale_floor=_VLLM_LEAST_SCALE, apply="reciprocal", nan="spread")

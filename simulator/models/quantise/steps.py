@@ -5,8 +5,9 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from zeroulp.simulator.arithmetic.float32 import SMALLEST_NORMAL
 from zeroulp.simulator.errors import InputError
-from zeroulp.simulator.formats import E8M0, F32, FORMATS, Array, Format, bits, round_to, round_toward
+from zeroulp.simulator.formats import E8M0, F32, FORMATS, Array, bits, largest_value, round_to, round_toward
 from zeroulp.simulator.matrices import ceil_div
 from zeroulp.simulator.models.model import Outline
 from zeroulp.simulator.models.quantise.arithmetic import Arithmetic, Division, NanRule
@@ -31,10 +32,6 @@ _ONE, _ZERO, _LARGEST_F32 = np.float32(1), np.float32(0), np.finfo(np.float32).m
 class Quantized(NamedTuple):
     out: Array
     out_scale: Array
-
-
-def largest_value(fmt: Format) -> float:
-    return float(np.array(fmt.largest_code, np.uint8).view(fmt.dtype))
 
 
 @dataclass(frozen=True)
@@ -146,7 +143,9 @@ class Quantiser:
     def divisors(self, scale: Array, f: Arithmetic) -> Array:
         """What a stored scale stands for, with the tensor's."""
         if self.guard == "normal_scale":  # the code is taken for a float32's exponent field
-            return np.where(np.isnan(scale), np.float32(np.inf), np.maximum(scale, np.float32(2.0**-126)))
+            return np.where(
+                np.isnan(scale), np.float32(np.inf), np.maximum(scale, np.float32(SMALLEST_NORMAL))
+            )
         if self.tensor_scale is None or self.scale_rule == "given":
             return scale
         if self.tensor_rule in ("divides_scale", "divides_top"):

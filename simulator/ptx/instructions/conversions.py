@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from zeroulp.simulator.formats import F16, FORMATS, Format
+from zeroulp.simulator.formats import F16, FORMATS, TF32, Format
 from zeroulp.simulator.ptx.forms import FLOATS, INTEGERS, TYPES, Definition, Form
 from zeroulp.simulator.ptx.jit.values import (
     F32,
@@ -40,7 +40,6 @@ _TO_WHOLE = {"rni": "roundeven", "rzi": "trunc", "rmi": "floor", "rpi": "ceil"}
 _FP8_PAIRS = ("e4m3x2", "e5m2x2")
 _F64 = replace(FORMATS["f32"], name="f64", exponent_bits=11, fraction_bits=52)
 """Only for the widths of its fields."""
-_TF32 = replace(FORMATS["f32"], name="tf32", fraction_bits=10, largest_code=0x3FBFF, nan_code=0x3FFFF)
 
 
 def _as_f32(x: Value) -> Value:
@@ -171,7 +170,7 @@ def _to_tf32(form: Form) -> None:
 
     def result(x: Value) -> Value:
         x = select(is_nan(x), x, maximum(x, 0)) if is_relu else x
-        code = narrowed(x, _TF32, mode, saturate=is_finite) << 13
+        code = narrowed(x, TF32, mode, saturate=is_finite) << 13
         # `rna` is done in integers, which cut a NaN, and with `satfinite` step it down as they do infinity.
         return select(is_nan(x), (x.code & -1 << 13) - (is_finite << 13), code) if mode == "rna" else code
 

@@ -4,9 +4,7 @@ import operator
 from collections.abc import Callable, Sequence
 from functools import partial
 
-import numpy as np
-
-from zeroulp.simulator.formats import widen
+from zeroulp.simulator.formats import largest_value
 from zeroulp.simulator.ptx.forms import FLOATS, TYPES, Form
 from zeroulp.simulator.ptx.instructions.bitwise import LOGIC
 from zeroulp.simulator.ptx.instructions.floats import extreme
@@ -167,7 +165,7 @@ def conversion(form: Form, execute: Execute) -> None:
         if not made.is_float:
             return select(is_nan(x), 0, clip(x, made.type.least, made.type.greatest))
         if "satfinite" in form.modifiers and made.fmt:
-            largest = widen(np.array(made.fmt.largest_code, f"u{made.type.size}").view(made.fmt.dtype)).item()
+            largest = largest_value(made.fmt)
             return select(is_nan(x), x, clip(x, -largest, largest))
         return x
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from functools import cache, partial
 
+from zeroulp.simulator.arithmetic.float32 import SMALLEST_NORMAL
 from zeroulp.simulator.ptx.forms import FLOATS, INTEGERS, TYPES, Form
 from zeroulp.simulator.ptx.instructions.table import definition_of
 from zeroulp.simulator.ptx.instruments import WATCH, Execute, Rule, Rules
@@ -16,7 +17,6 @@ from zeroulp.simulator.ptx.syntax import LABEL, Group, Immediate, Operand, Regis
 _GUARD, _LOSS, _THRESHOLD = f"{WATCH}guard", f"{WATCH}loss", f"{WATCH}threshold"
 _LOST_CONSTANT = f"{WATCH}constant"
 _NARROW_FRACTION_BITS = 7, 10
-_LEAST_NORMAL = 2.0**-126
 _WHOLE = ("u8", "s8", *INTEGERS)
 _SUMS = ("add", "fma", "mad")
 _SPAN_OF_EXPF = 252
@@ -159,7 +159,7 @@ def _takes_a_constant_as_bits(flow: Dataflow, statement: Statement) -> bool:
     constants = (
         Constant(float_of(x.code % 2**32, 32, "f32"), "f32") for x in rest if isinstance(x, Immediate)
     )
-    is_rounded = any(x.is_long and abs(x.value) >= _LEAST_NORMAL for x in constants)
+    is_rounded = any(x.is_long and abs(x.value) >= SMALLEST_NORMAL for x in constants)
     return is_rounded and isinstance(target, Register) and flow.float_type_of(target) == "f32"
 
 

@@ -143,7 +143,7 @@ def test_choices_that_mean_nothing_are_refused(arguments, words):
 
 
 def test_a_triton_quantiser_from_an_h200_is_identified(cli):
-    dump = DATA / "quantisers" / "quant_triton.safetensors"
+    dump = DATA / "diagnosis" / "quant_triton.safetensors"
     assert cli("identify", dump, "--json").json["fits"][0]["params"]["recipe"] == "vllm.triton_group"
     assert cli("check", dump, "--model", "quantize", "--set", "recipe=vllm.triton_group").code == 0
     (cause,) = cli("check", dump, "--model", "lmdeploy.quantize_fp8", "--json").json["results"][0]["causes"]
