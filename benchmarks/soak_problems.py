@@ -15,6 +15,7 @@ from zeroulp.conformance.observe.cases import Tensors
 from zeroulp.conformance.observe.host import all_to_cupy, from_numpy
 from zeroulp.conformance.suites import attention as attention_suite
 from zeroulp.conformance.suites.gemm_fp8 import V5
+from zeroulp.conformance.suites.quantize_mx import FORMS, NVFP4, stored_outputs
 from zeroulp.device.kernels.gemm_int8 import LARGE, SMALL
 from zeroulp.simulator.formats import FORMATS, Array, bits, round_to
 from zeroulp.simulator.matrices import ceil_div
@@ -132,6 +133,19 @@ def quantiser(draw: Generator, *, dtype: str, block_rows: int) -> Trial:
     return _trial(device.quantize_fp8, "lmdeploy.quantize_fp8", x, {"block": (block_rows, 128)})
 
 
+def mx_quantiser(draw: Generator, *, dtype: str, recipe: str, out_dtype: str) -> Trial:
+    m, n, form = _size(draw, 1024), _size(draw, 2048), {"recipe": recipe, "out_dtype": out_dtype}
+    x = {"x": _values(draw, dtype, m, n + n % 2 if out_dtype == "e2m1" else n)}
+    if recipe == NVFP4 and draw.random() < 0.8:
+        x["tensor_scale"] = abs(_values(draw, "f32", 1)) / 256
+
+    def launch() -> dict[str, Any]:
+        codes, scales = device.quantize_mx(**all_to_cupy(x), recipe=recipe, out_dtype=out_dtype)
+        return {"out": codes.view(np.uint8), "out_scale": scales.view(np.uint8)}
+
+    return Trial(f"{x['x'].shape} {form}", launch, partial(stored_outputs, x, **form))
+
+
 def _lengths(draw: Generator, most: int) -> list[int]:
     return [_size(draw, most) for _ in range(draw.integers(1, 5))]
 
@@ -221,6 +235,13 @@ KERNELS: dict[str, tuple[float, list[partial[Trial]]]] = {
     "quantize_fp8": (
         3e-3,
         [partial(quantiser, dtype=x, block_rows=rows) for x, rows in product(("f16", "bf16"), (1, 128))],
+    ),
+    "quantize_mx": (
+        5e-3,
+        [
+            partial(mx_quantiser, dtype=x, recipe=recipe, out_dtype=out)
+            for x, (recipe, out) in product(("f16", "bf16"), FORMS)
+        ],
     ),
     "decode_attention": (
         2e-4,

@@ -90,7 +90,10 @@ def test_portable_kernels_compile_for_later_gpus(capability):
     """The test above compiles them for their oldest target, sm_75 or sm_80."""
     pytest.importorskip("cuda.bindings")
     one_of_each = {kernel.file: kernel for kernel in KERNELS if kernel.target != "sm_90a"}
-    for file in ("gemm_split_k.cu", "gemm_int8.cu", "quantize_fp8.cu", "decode_attention.cu", "append_kv.cu"):
+    files = ["gemm_split_k.cu", "gemm_int8.cu", "quantize_fp8.cu", "decode_attention.cu", "append_kv.cu"]
+    if capability >= (8, 9):
+        files.append("quantize_mx.cu")
+    for file in files:
         kernel = for_gpu(one_of_each[file], machine.Gpu(0, "", capability, 1, 0))
         assert "for 'sm_{}{}'".format(*capability) in compile_cubin(kernel)[1]
 
