@@ -26,7 +26,7 @@ def stored_outputs(x: Tensors, oracle: Oracle, *, recipe: str, out_dtype: str) -
     params = {"recipe": recipe, "out_dtype": out_dtype, "nan": "spread"}
     want = get_model("quantize").bind(x, params).predict(oracle)
     codes = pack_nibbles(want["out"], "low_first") if want["out"].dtype == E2M1.dtype else bits(want["out"])
-    return {"out": codes, "out_scale": to_128x4(bits(want["out_scale"]))}
+    return {"out": np.ascontiguousarray(codes), "out_scale": to_128x4(bits(want["out_scale"]))}
 
 
 def _launch(gpu: Harness, x: Tensors, *, storage: Placement, **form: Any) -> None:
