@@ -24,7 +24,7 @@ def drop_spare_axes(state: Interpretation, axes: Mapping[str, int]) -> None:
         if has_tokens and wanted == 2 < x.ndim:
             tokens, shape = x.shape[:-1], [prod(shape[:-1]), shape[-1]]
             if name == "a" and prod(tensors["b"].shape[:-2]) > 1 and "offsets" not in tensors:
-                return  # a product for each batch, which the model will refuse
+                return  # a product for each batch
         while len(shape) > wanted and 1 in shape:
             shape.remove(1)
         if len(shape) == wanted != x.ndim:

@@ -6,7 +6,7 @@ Accumulators travel as float32, which holds an f16 one exactly.
 import numpy as np
 
 from zeroulp.simulator.architectures import TensorCore
-from zeroulp.simulator.arithmetic.float32 import NAN, add
+from zeroulp.simulator.arithmetic.float32 import NAN, add, fma
 from zeroulp.simulator.arithmetic.half import fma16
 from zeroulp.simulator.formats import F16, F32, Array, Format, bits, exponents, get_format, widen
 
@@ -22,6 +22,8 @@ def step(a: Array, b: Array, c: Array, core: TensorCore) -> Array:
     zero again, or rounded to the nearest f16. Subnormals are kept, a zero result is +0, one beyond the range
     becomes infinity, and a NaN operand, 0·∞ or ∞ − ∞ give 0x7fffffff. Each record names its evidence.
     """
+    if core.is_fma:
+        return fma(a[..., 0].astype(np.float32), b[..., 0].astype(np.float32), c)
     if core.widened:
         return _widened_step(a, b, c, core)
     total, _ = aligned_sum(a, b, c, core)

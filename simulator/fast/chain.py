@@ -10,7 +10,7 @@ import numpy as np
 
 from zeroulp.simulator.architectures import TensorCore
 from zeroulp.simulator.arithmetic.float32 import NAN
-from zeroulp.simulator.fast import ordinary
+from zeroulp.simulator.fast import fma_chain, ordinary
 from zeroulp.simulator.fast.common import aligned, codes_of, compiled, every_code
 from zeroulp.simulator.formats import F16, Array, bits, get_format
 
@@ -259,6 +259,8 @@ def _widened_chain(a: Array, b: Array, c: Array | None, core: TensorCore) -> Arr
 
 def chain(a: Array, b: Array, c: Array | None, core: TensorCore) -> Array:
     """The fast form of `tensor_core.chain`."""
+    if core.is_fma:
+        return fma_chain.chain(a, b, c)
     if core.widened:
         return _widened_chain(a, b, c, core)
     if len(b) < min(len(a), _PANEL):  # the step is symmetric, and a narrow panel wastes lanes

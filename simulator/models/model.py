@@ -74,6 +74,8 @@ class Model:
     """Checks the same arguments, and computes nothing."""
     searched: Mapping[str, Candidates] = field(default_factory=dict)
     """The parameters that `identify` searches, besides those that choose a tensor core."""
+    recipes: Callable[["Problem"], Iterable[Mapping[str, Any]]] = lambda problem: ()
+    """Further values for those, which go together: the kernels that a library may pick for the problem."""
     other_names: tuple[str, ...] = ()
 
     @property

@@ -98,7 +98,8 @@ class Product:
             return self.steps.compute(x, form)
 
         for part, places, own_rows in self.shares(i) if len(j) else ():
-            form = chosen.for_product(len(places) * len(j) * self.k, self.core)
+            work = len(places) * len(j) * self.k
+            form = chosen.for_product(work, self.core) if self.steps.is_plain else chosen
             span = out[places[0] : places[-1] + 1]
             block = span if len(span) == len(places) else np.empty((len(places), len(j)), out.dtype)
             form.fill(block, partial(tile, form, part, own_rows))
@@ -117,8 +118,8 @@ class Product:
         return out.reshape(shape)
 
     def trace(self, index: Index) -> Trace:
-        *batch, row, col = index
-        ((part, _, own_row),) = self.shares(np.array([sum(batch) * self.shape[-2] + row]))
+        *place, col = index
+        ((part, _, own_row),) = self.shares(np.array([np.ravel_multi_index(place, self.shape[:-1])]))
         x = self.steps.gather(part.tensors, own_row, self.steps.sources(np.array([col])))
         every_k = np.arange(self.k)
         order = [every_k[ks] for split in self.steps.chains(self.k) for ks in split]
@@ -134,5 +135,5 @@ class Product:
 def whole_steps(problem: Problem) -> list[int | None]:
     """None, then every whole number of the tensor core's steps below K, the longest first."""
     product: Product = problem.plan
-    step = product.core.products if product.core else product.k
+    step = product.core.products if product.core and not product.core.is_fma else product.k
     return [None, *reversed(range(step, product.k, step))]

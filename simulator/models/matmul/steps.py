@@ -1,12 +1,13 @@
 """The steps of a matrix product. Every model of this family is these, with some of the choices made."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, Literal
 
 import numpy as np
 
-from zeroulp.simulator.architectures import Instruction, Kind, TensorCore, tensor_core
+from zeroulp.simulator.architectures import CUDA_CORE, Instruction, Kind, TensorCore, tensor_core
 from zeroulp.simulator.arithmetic.float32 import SMALLEST_NORMAL
 from zeroulp.simulator.arithmetic.special_functions import LOG2_E_HIGH
 from zeroulp.simulator.arithmetic.tensor_core import with_scales
@@ -14,6 +15,7 @@ from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, widen
 from zeroulp.simulator.matrices import narrow
 from zeroulp.simulator.models.matmul.cuts import Cut, Ks, along, chains_of, k_groups_of
+from zeroulp.simulator.models.matmul.lanes import Lanes
 from zeroulp.simulator.models.matmul.weights import Weights
 from zeroulp.simulator.models.model import Tensors
 from zeroulp.simulator.models.storage import Granularity
@@ -21,6 +23,7 @@ from zeroulp.simulator.oracles import Oracle
 
 Scales = tuple[Array, Array]
 """Those of a as a column, and those of b as a row."""
+Reduction = Literal["f32", "rounded", "in_place", "late_bias"]
 
 
 def _rows(x: Array, rows: Array) -> Array:
@@ -62,6 +65,19 @@ class Gemm:
     alpha: float = 1.0
     beta: float = 0.0
     gated_silu: bool = False
+    products: int | None = None
+    """In a step, if it is shorter than the tensor core's own. With 1 it is an fma on CUDA cores."""
+    head_tile: int = 1
+    """A chain's K modulo this comes first, in steps of its own."""
+    lanes: Lanes = field(default_factory=Lanes)
+    reduction: Reduction = "f32"
+    """What is rounded to `out_dtype` before the end: with `in_place` the running sum over splits, of which the
+    first holds the bias; with `late_bias` their total, before the bias; with `rounded` each split too."""
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether K is only cut into chains of whole steps, whose sums stay in float32."""
+        return (self.products, self.head_tile, self.lanes.count, self.reduction) == (None, 1, 1, "f32")
 
     @property
     def scale_depth(self) -> int | None:
@@ -94,9 +110,12 @@ class Gemm:
         """None for int8, whose sums are exact on any, and where the sums are given."""
         if "partials" in x or x["a"].dtype == np.int8:
             return None
-        return tensor_core(
+        if self.products == 1:
+            return CUDA_CORE
+        core = tensor_core(
             x["a"], x["b"], self.arch, self.instruction, self.accumulator, self.kinds or (None,)
         )
+        return replace(core, products=self.products) if self.products else core
 
     def cut(self, k: int) -> Cut:
         chain_length = self.promote_every or self.chain_scale_depth or k
@@ -105,8 +124,10 @@ class Gemm:
         return Cut.by_tiles(k, chain_length, self.tile_k, self.splits)
 
     def chains(self, k: int) -> list[list[Any]]:
-        """For each split, the `Ks` of each of its chains."""
+        """For each split, the `Ks` of each of its chains, lane by lane."""
         splits = chains_of(self.cut(k))
+        if self.lanes.count > 1 and k:
+            return [self.lanes.chains(spans) for spans in splits]
         if self.k_groups == 1:
             return splits
         return [
@@ -117,7 +138,8 @@ class Gemm:
         """Refuse a tensor core that does not exist, and a cut of K that it cannot make."""
         if (core := self.core(x)) is None:
             return
-        k, step, depth = x["a"].shape[-1], core.products, self.scale_depth or 1
+        k, depth = x["a"].shape[-1], self.scale_depth or 1
+        step = core.products if self.head_tile == 1 else 1
         for name, length in (("promote_every", self.promote_every), ("split_length", self.split_length)):
             if length is not None and (length < 1 or (length % step and length < k)):
                 raise InputError(
@@ -167,15 +189,22 @@ class Gemm:
         return self.add_splits(self.split_sums(x, form), form)
 
     def split_sums(self, x: Tensors, form: Oracle) -> Iterator[Array]:
-        """The walk over K: each split's chains in order, each added to the split's total."""
+        """The walk over K: each split's chains in order, each added to its lane's total."""
         if "partials" in x:
             yield from x["partials"]
             return
-        for chains in self.chains(x["a"].shape[1]):
-            total = None
-            for ks in chains:
-                total = self.advance(total, x, ks, form)
-            yield np.zeros((x["a"].shape[0], x["b"].shape[0]), np.float32) if total is None else total
+        for number, chains in enumerate(self.chains(x["a"].shape[1])):
+            each = len(chains) // self.lanes.count
+            sums = [self.lane_sum(x, chains[i * each : (i + 1) * each], form) for i in range(self.lanes.count)]
+            total = self.lanes.total(sums, partial(form.add, ftz=self.ftz))
+            has_bias = number == 0 and self.reduction == "in_place" and "bias" in x
+            yield form.add(total, x["bias"], ftz=self.ftz) if has_bias else total
+
+    def lane_sum(self, x: Tensors, chains: list[Ks], form: Oracle) -> Array:
+        total = None
+        for ks in chains:
+            total = self.advance(total, x, ks, form)
+        return np.zeros((x["a"].shape[0], x["b"].shape[0]), np.float32) if total is None else total
 
     def advance(self, total: Array | None, x: Tensors, ks: Ks, form: Oracle) -> Array:
         scales = self.scales_at(x, ks.start) if self.scales_chains and isinstance(ks, slice) else None
@@ -188,7 +217,10 @@ class Gemm:
             return form.exact_sums(along(a, ks), along(b, ks))
         if core.kind and (depth := self.scale_depth):
             a, b = with_scales(a, x["scale_a"], depth), with_scales(b, x["scale_b"], depth)
-        return form.chain(along(a, ks), along(b, ks), start, core)
+        a, b = along(a, ks), along(b, ks)
+        if head := a.shape[1] % self.head_tile:
+            a, b, start = a[:, head:], b[:, head:], form.chain(a[:, :head], b[:, :head], start, core)
+        return form.chain(a, b, start, core)
 
     def scales_at(self, x: Tensors, k: int) -> Scales:
         block = k // self.scale_depth if self.scale_depth else 0
@@ -211,13 +243,18 @@ class Gemm:
         return form.add(form.mul(x, y, ftz=self.ftz), start, ftz=self.ftz)
 
     def add_splits(self, split_sums: Iterable[Array], form: Oracle) -> Array:
-        later = iter(split_sums)
+        later = (self.as_stored(x, form) if self.reduction == "rounded" else x for x in split_sums)
         total = next(later)
         for number, split in enumerate(later):
             if self.from_zero and number == 0:
                 total = form.add(total, 0.0, ftz=self.ftz)
+            if self.reduction == "in_place":
+                total = self.as_stored(total, form)
             total = form.add(total, split, ftz=self.ftz)
-        return total
+        return self.as_stored(total, form) if self.reduction in ("rounded", "late_bias") else total
+
+    def as_stored(self, sums: Array, form: Oracle) -> Array:
+        return narrow(sums, self.out_dtype, form.round_to).astype(np.float32)
 
     def finish(self, sums: Array, x: Tensors, form: Oracle) -> Array:
         """The epilogue: scales and bias, each row's scale and bias, alpha and beta, and gated SiLU."""
@@ -242,7 +279,8 @@ class Gemm:
             if self.fused_bias and "bias" in x:
                 return form.fma(*factors, x["bias"], ftz=self.ftz)
             total = form.fma(*factors, 0.0 if self.plus_zero else -0.0, ftz=self.ftz)
-        return form.add(total, x["bias"], ftz=self.ftz) if "bias" in x else total
+        adds_bias = "bias" in x and self.reduction != "in_place"
+        return form.add(total, x["bias"], ftz=self.ftz) if adds_bias else total
 
     def store(self, result: Array, form: Oracle) -> Array:
         if self.out_dtype == "int32":
