@@ -1,4 +1,4 @@
-"""Holds `quantize` to torchao, and int4 weights to compressed-tensors, bit for bit, on a CPU. It needs both.
+"""Holds `quantize` to torchao, and int4 and FP6 weights to compressed-tensors, bit for bit, on a CPU.
 
 Each recipe gets every bf16 value as a block's largest, float32 values next to each threshold of its scale,
 ordinary values, and special ones. It exits with 1 if any bit differs. `--record` saves digests of
@@ -18,11 +18,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from compressed_tensors.compressors.mxfp6.helpers import pack_fp6_to_uint8
 from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
 from compressed_tensors.quantization import QuantizationArgs
 from compressed_tensors.quantization.lifecycle.forward import dequantize
 from torchao.float8.float8_utils import amax_to_scale, to_fp8_saturated
 from torchao.prototype.mx_formats.config import ScaleCalculationMode
+from torchao.prototype.mx_formats.constants import DTYPE_FP6_E2M3, DTYPE_FP6_E3M2
 from torchao.prototype.mx_formats.mx_tensor import to_mx
 from torchao.prototype.mx_formats.nvfp4_tensor import nvfp4_quantize
 from torchao.prototype.mx_formats.utils import to_blocked
@@ -32,12 +34,13 @@ from zeroulp.conformance.dumps.capture import interpret
 from zeroulp.conformance.inputs import Draws, special_values
 from zeroulp.conformance.observe.host import from_numpy, to_numpy
 from zeroulp.conformance.suites.hard_cases import hard_cases
-from zeroulp.simulator import InputError, pack_nibbles, quantize
-from zeroulp.simulator.formats import BF16, F32, Array, bits
+from zeroulp.simulator import InputError, pack_fp6, pack_nibbles, quantize
+from zeroulp.simulator.formats import BF16, E2M3, E8M0, F32, Array, bits
 from zeroulp.simulator.layouts.scales import to_128x4
 from zeroulp.simulator.models.registry import MODELS
 
 _TYPES = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2, "e2m1": torch.float4_e2m1fn_x2}
+_TYPES |= {"e2m3": DTYPE_FP6_E2M3, "e3m2": DTYPE_FP6_E3M2}
 _WIDTH = 128
 _RECORDING = Path(__file__).parents[1] / "tests" / "data" / "torchao_digests.json"
 Peer = Callable[[Any], tuple[Any, Any]]
@@ -110,6 +113,17 @@ def _int4_differing(n: int, k: int, dtype: Any, is_symmetric: bool) -> int:
     return _differing(ours, dequantize(codes, scales, None if is_symmetric else zeros, rule, dtype))
 
 
+def _fp6_differing() -> int:
+    """Every pair of codes in every two neighbouring places, packed by us and read as `mx_gemm`'s b."""
+    pairs = np.indices((64, 64), np.uint8).reshape(2, -1).T.reshape(-1, _WIDTH)
+    codes = np.concatenate([pairs, np.roll(pairs, 1, axis=1)]).view(E2M3.dtype)
+    packed = pack_fp6_to_uint8(torch.from_numpy(codes.astype(np.float32)))
+    scales = np.ones((len(codes), _WIDTH // 32), E8M0.dtype)
+    tensors = {"a": codes[:1], "b": packed.numpy(), "scale_a": scales[:1], "scale_b": scales}
+    read = interpret(MODELS["mx_gemm"], tensors, {"b_dtype": "e2m3", "b_layout": "nk"}).problem.inputs["b"]
+    return _differing(pack_fp6(codes), packed) + int(np.count_nonzero(bits(read) != bits(codes)))
+
+
 def _record() -> None:
     """The first 64 bits of a SHA-256 over the codes and then the scales, of each case that is not refused."""
     cases, entries = hard_cases("quantize", formats=("bf16", "f32"), multiple_of={"k": _WIDTH}), []
@@ -151,6 +165,7 @@ def main() -> int:
         total += _differing(to_128x4(scales), to_blocked(torch.from_numpy(scales)))
     for (n, k), *form in product(((64, 256), (13, 96)), (torch.float16, torch.bfloat16), (False, True)):
         total += _int4_differing(n, k, *form)
+    total += _fp6_differing()
     print(f"{total} differ in all; each recipe had {sum(x.size for x in inputs):,} values")
     return int(total > 0)
 

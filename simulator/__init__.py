@@ -17,7 +17,7 @@ with default_mode():
     )
     from zeroulp.simulator.arithmetic.trigonometry import cos, sin, tanh
     from zeroulp.simulator.errors import InputError
-    from zeroulp.simulator.formats import FORMATS, Format, pack_nibbles, unpack_nibbles
+    from zeroulp.simulator.formats import FORMATS, Format, pack_fp6, pack_nibbles, unpack_fp6, unpack_nibbles
     from zeroulp.simulator.layouts.attention import paged_cache, simt_attention
     from zeroulp.simulator.layouts.banks import bank_conflicts
     from zeroulp.simulator.layouts.core import Descriptor, Layout, swizzle, wgmma_accumulator
@@ -101,6 +101,7 @@ __all__ = [
     "mul",
     "mx_gemm",
     "online_softmax",
+    "pack_fp6",
     "pack_nibbles",
     "paged_cache",
     "quantize",
@@ -123,6 +124,7 @@ __all__ = [
     "torch_matmul",
     "torch_scaled_mm",
     "triton_dot",
+    "unpack_fp6",
     "unpack_nibbles",
     "v5_schedule",
     "wgmma_accumulator",

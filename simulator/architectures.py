@@ -48,7 +48,7 @@ class TensorCore:
 
 _NAME_THE_CODES = "for integer codes, name their formats with a_dtype and b_dtype"
 _FP8 = ("e4m3", "e5m2")
-_FP8_AND_FP4 = (*_FP8, "e2m1")
+_F8F6F4 = (*_FP8, "e2m3", "e3m2", "e2m1")
 
 
 def _wide_operands(
@@ -73,10 +73,10 @@ def _widened_fp8(evidence: Evidence) -> tuple[TensorCore, ...]:
 def _fifth_generation(instruction: Instruction) -> tuple[TensorCore, ...]:
     return (
         *_wide_operands(instruction, 16, 25, (-133, -21), "literature"),
-        TensorCore(instruction, _FP8_AND_FP4, F32, 32, 25, 23, -133, "literature"),
-        TensorCore(instruction, _FP8_AND_FP4, F16, 32, 25, 10, -21, "literature"),
+        TensorCore(instruction, _F8F6F4, F32, 32, 25, 23, -133, "literature"),
+        TensorCore(instruction, _F8F6F4, F16, 32, 25, 10, -21, "literature"),
         TensorCore(instruction, ("e2m1",), F32, 64, 35, 23, -139, "literature", kind="mxf4", run=16),
-        TensorCore(instruction, _FP8_AND_FP4, F32, 32, 25, 23, -133, "literature", kind="mxf8f6f4"),
+        TensorCore(instruction, _F8F6F4, F32, 32, 25, 23, -133, "literature", kind="mxf8f6f4"),
     )
 
 

@@ -14,7 +14,9 @@ from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.float_mode import in_default_mode
 
 Array: TypeAlias = NDArray[Any]
-FormatName = Literal["f32", "f16", "bf16", "e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz", "e2m1", "e8m0", "u8", "u4"]
+FormatName = Literal[
+    "f32", "f16", "bf16", "e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz", "e2m3", "e3m2", "e2m1", "e8m0", "u8", "u4"
+]
 Direction = Literal["rn", "rna", "rz", "rm", "rp"]
 """As in PTX: to the nearest, with ties to even or away from zero; toward zero; down; up."""
 NibbleOrder = Literal["low_first", "high_first", "halves", "interleaved"]
@@ -59,6 +61,8 @@ E4M3 = Format("e4m3", np.dtype(ml_dtypes.float8_e4m3fn), 4, 3, 7, 0x7E, nan_code
 E5M2 = Format("e5m2", np.dtype(ml_dtypes.float8_e5m2), 5, 2, 15, 0x7B, 0x7C, 0x7F)
 E4M3FNUZ = Format("e4m3fnuz", np.dtype(ml_dtypes.float8_e4m3fnuz), 4, 3, 8, 0x7F, nan_code=0x80)
 E5M2FNUZ = Format("e5m2fnuz", np.dtype(ml_dtypes.float8_e5m2fnuz), 5, 2, 16, 0x7F, nan_code=0x80)
+E2M3 = Format("e2m3", np.dtype(ml_dtypes.float6_e2m3fn), 2, 3, 1, 0x1F)
+E3M2 = Format("e3m2", np.dtype(ml_dtypes.float6_e3m2fn), 3, 2, 3, 0x1F)
 E2M1 = Format("e2m1", np.dtype(ml_dtypes.float4_e2m1fn), 2, 1, 1, 0x7)
 E8M0 = Format(
     "e8m0", np.dtype(ml_dtypes.float8_e8m0fnu), 8, 0, 127, 0xFE, nan_code=0xFF, signed=False, has_zero=False
@@ -70,8 +74,10 @@ TF32 = replace(
 )
 """No array has this format. Its codes are the upper 19 bits of a float32."""
 
-FORMATS = {f.name: f for f in (F32, F16, BF16, E4M3, E5M2, E4M3FNUZ, E5M2FNUZ, E2M1, E8M0, U8, U4)}
-# Not float8_e4m3, which in ml_dtypes is another format. Nor fp8, fp4 or float, each of which names several.
+FORMATS = {
+    f.name: f for f in (F32, F16, BF16, E4M3, E5M2, E4M3FNUZ, E5M2FNUZ, E2M3, E3M2, E2M1, E8M0, U8, U4)
+}
+# Not float8_e4m3, which in ml_dtypes is another format. Nor fp8, fp6, fp4 or float: each names several.
 _OTHER_NAMES = {
     F32: "fp32 torch.float",
     F16: "fp16 half",
@@ -79,6 +85,8 @@ _OTHER_NAMES = {
     E5M2: "fp8_e5m2 fp8e5m2 f8_e5m2 fp8e5 float8e5",
     E4M3FNUZ: "fp8_e4m3fnuz f8_e4m3fnuz fp8e4b8 float8e4b8",
     E5M2FNUZ: "fp8_e5m2fnuz f8_e5m2fnuz fp8e5b16 float8e5b16",
+    E2M3: "e2m3fn fp6_e2m3 fp6e2m3 f6_e2m3",
+    E3M2: "e3m2fn fp6_e3m2 fp6e3m2 f6_e3m2",
     E2M1: "e2m1fn fp4_e2m1 fp4e2m1",
     E8M0: "e8m0fnu ue8m0 f8_e8m0",
 }
@@ -145,9 +153,9 @@ def round_to(x: ArrayLike, fmt: Format | str, *, saturate: bool = False) -> Arra
     """Round once to the nearest value of a format, ties to even.
 
     Beyond the largest finite value, infinity included, `saturate` gives that value; otherwise the result is
-    infinity, or NaN where the format has no infinity. e2m1, u8 and u4 have neither, and always saturate.
+    infinity, or NaN where the format has no infinity. FP6, FP4, u8 and u4 have neither, and always saturate.
 
-    NaN gives the format's `nan_code` whatever its sign; in e2m1 it gives +6, and in u8 and u4 it gives 0.
+    NaN gives the format's `nan_code` whatever its sign; in FP6 and FP4 the largest value, and in u8 and u4 0.
     Zero keeps its sign, but for the fnuz formats, which have only +0. e8m0 has no zero and no sign:
     negative values give NaN, and so does zero unless `saturate` lifts it to 2^-127. Its ties go up.
     """
@@ -261,3 +269,28 @@ def unpack_nibbles(packed: Array, fmt: Format | str, order: NibbleOrder) -> Arra
     codes[..., sources[0::2]] = packed & 15
     codes[..., sources[1::2]] = packed >> 4
     return codes.view(fmt.dtype)
+
+
+def pack_fp6(x: Array) -> Array:
+    """Pack each four 6-bit codes of the last axis in three bytes: little-endian, with the first lowest."""
+    if x.dtype not in (E2M3.dtype, E3M2.dtype, U8.dtype) or bits(x).max(initial=0) > 63:
+        raise InputError(f"only e2m3, e3m2 or u8 codes up to 63 can be packed; these are {type_name(x)}")
+    if not x.ndim or x.shape[-1] % 4:
+        raise InputError(f"FP6 packs 4 elements of the last axis at a time, but the shape is {list(x.shape)}")
+    a, b, c, d = (bits(x)[..., i::4] for i in range(4))
+    packed = np.stack([a | b << 6, b >> 2 | c << 4, c >> 4 | d << 2], axis=-1)
+    return packed.reshape(*x.shape[:-1], x.shape[-1] // 4 * 3)
+
+
+def unpack_fp6(packed: Array, fmt: Format | str) -> Array:
+    """The inverse of `pack_fp6`: four elements of `fmt` for each three bytes."""
+    fmt = get_format(fmt)
+    if fmt.width_bits != 6 or packed.dtype != np.uint8:
+        raise InputError(f"FP6 unpacks from u8 to e2m3 or e3m2, not from {type_name(packed)} to {fmt.name}")
+    if not packed.ndim or packed.shape[-1] % 3:
+        raise InputError(
+            f"packed FP6 has rows of a multiple of 3 bytes, but the shape is {list(packed.shape)}"
+        )
+    low, middle, high = (packed[..., i::3] for i in range(3))
+    codes = np.stack([low, low >> 6 | middle << 2, middle >> 4 | high << 4, high >> 2], axis=-1) & 63
+    return np.asarray(codes).reshape(*packed.shape[:-1], packed.shape[-1] // 3 * 4).view(fmt.dtype)

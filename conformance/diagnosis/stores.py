@@ -22,7 +22,7 @@ _RULES: dict[str, Callable[[Array, Array], Array]] = {
     "rounded toward +∞": lambda side, negative: ~negative,
     "rounded away from zero": lambda side, negative: side > -2,
 }
-_FAMILIES = (("f16", "bf16"), ("e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz"))
+_FAMILIES = (("f16", "bf16"), ("e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz"), ("e2m3", "e3m2"))
 
 
 def other_flavours(name: str) -> list[str]:

@@ -16,10 +16,19 @@ from zeroulp.conformance.dumps.true_types import restore_types
 from zeroulp.conformance.dumps.weights import join_blocks, orient_groups, unpack_words
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.float_mode import in_default_mode
-from zeroulp.simulator.formats import FORMATS, Array, NibbleOrder, find_format, spelt_name, type_name
+from zeroulp.simulator.formats import (
+    FORMATS,
+    Array,
+    NibbleOrder,
+    bits,
+    find_format,
+    spelt_name,
+    type_name,
+    unpack_fp6,
+)
 from zeroulp.simulator.layouts.scales import from_128x4, padded_128x4
 from zeroulp.simulator.matrices import shape_text
-from zeroulp.simulator.models.codes import as_format, is_codes, is_nibbles, stored_name
+from zeroulp.simulator.models.codes import as_format, could_be, is_codes, is_fp6, is_under_a_byte, stored_name
 from zeroulp.simulator.models.model import Model, Outline, Problem
 
 VERSION_KEY, VERSION = "zeroulp_format", "1"  # a file without the key is version 1
@@ -155,22 +164,28 @@ def typed_outputs(capture: Capture, outline: Outline, notes: list[str] | None = 
         if (stored := outputs.get(name)) is None:
             continue
         try:
-            x = _typed(name, stored, dtype, capture.nibble_order if stored.size != prod(shape) else None)
+            x = _typed(name, stored, dtype, prod(shape), capture.nibble_order)
             outputs[name] = x = (_untiled if name in capture.tiled else _shaped)(name, x, shape)
         except InputError as error:
             if name == "out" or not (advice := capture.problem.model.storage.output_advice):
                 raise
             raise InputError(f"{error}; {advice}") from None
-        as_in_a_capture = x.shape == stored.shape and stored_name(stored) == "u8" and is_nibbles(type_name(x))
+        as_in_a_capture = (
+            x.shape == stored.shape and stored_name(stored) == "u8" and is_under_a_byte(type_name(x))
+        )
         if notes is not None and (x.dtype, x.shape) != (stored.dtype, stored.shape) and not as_in_a_capture:
             before, after = (f"{stored_name(y)} {shape_text(y)}" for y in (stored, x))
             notes.append(f"{name} is {before}, read as {after}")
     return outputs
 
 
-def _typed(name: str, x: Array, dtype: np.dtype[Any], order: NibbleOrder | None) -> Array:
+def _typed(name: str, x: Array, dtype: np.dtype[Any], size: int, order: NibbleOrder | None) -> Array:
+    """The `size` that the inputs give tells whether it is packed."""
     if fmt := find_format(dtype):
-        return as_format(name, x, fmt.name, order)
+        is_bytes = x.itemsize == 1 and could_be(x, fmt.name)
+        if is_fp6(fmt.name) and is_bytes and 0 < 4 * x.size == 3 * size and x.shape[-1] % 3 == 0:
+            return unpack_fp6(bits(x), fmt)
+        return as_format(name, x, fmt.name, order if x.size != size else None)
     if is_codes(x) and x.itemsize == dtype.itemsize:
         return x.view(dtype)
     return x.astype(dtype) if x.dtype.kind == dtype.kind == "i" and (x.astype(dtype) == x).all() else x

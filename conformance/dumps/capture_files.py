@@ -14,7 +14,7 @@ from zeroulp.conformance.dumps.readers.tensor_files import serialise, write_tens
 from zeroulp.conformance.dumps.sources import DumpLoader
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, type_name
-from zeroulp.simulator.models.codes import is_nibbles
+from zeroulp.simulator.models.codes import is_under_a_byte
 
 
 def load_capture(
@@ -29,8 +29,10 @@ def capture_bytes(capture: Capture) -> bytes:
 
 def _tensors_and_metadata(capture: Capture) -> tuple[dict[str, Array], dict[str, str]]:
     problem = capture.problem
-    # A 4-bit code is stored as a byte, so its format is said here.
-    params = {f"{name}_dtype": type_name(x) for name, x in problem.inputs.items() if is_nibbles(type_name(x))}
+    # A code of 4 or 6 bits is stored as a byte, so its format is said here.
+    params = {
+        f"{name}_dtype": type_name(x) for name, x in problem.inputs.items() if is_under_a_byte(type_name(x))
+    }
     if problem.inputs and (
         capture.nibble_order or any(x.dtype.type is np.void for x in capture.outputs.values())
     ):

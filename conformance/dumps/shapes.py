@@ -54,10 +54,12 @@ def orient_heads(state: Interpretation) -> None:
                 tensors[name] = tensors[name].swapaxes(1, 2)
 
 
-def packed_axis(name: str, state: Interpretation) -> int:
-    """Nibbles are packed along the last axis, but for a b that is [K / 2, N]."""
+def packed_axis(name: str, state: Interpretation, width_bits: int) -> int:
+    """Codes are packed along the last axis, but for a b that is [K, N]."""
     b, layout = state.tensors[name], state.values.get("b_layout")
-    if name != "b" or b.ndim < 2 or layout == "nk" or state.tensors["a"].shape[-1:] != (2 * b.shape[-2],):
+    if name != "b" or b.ndim < 2 or layout == "nk":
+        return -1
+    if state.tensors["a"].shape[-1:] != (8 * b.shape[-2] / width_bits,):
         return -1
     if layout is None and b.shape[-2] == b.shape[-1]:
         _assume_nk(state, Support.NEEDS_OUTPUT)

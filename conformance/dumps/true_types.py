@@ -1,5 +1,6 @@
 """Which format each tensor stands for: the one that is named, or else the only one that is left."""
 
+from zeroulp.conformance.dumps.fp6 import restore_fp6
 from zeroulp.conformance.dumps.interpretation import Assumption, Interpretation, Support
 from zeroulp.conformance.dumps.shapes import packed_axis
 from zeroulp.simulator.errors import AmbiguityError
@@ -10,6 +11,7 @@ from zeroulp.simulator.models.codes import (
     could_be,
     dtype_of,
     is_codes,
+    is_fp6,
     is_nibbles,
     is_packed,
     is_widened,
@@ -27,16 +29,20 @@ def restore_types(state: Interpretation, model: Model) -> None:
     while formats.infer_one():
         pass
     formats.refuse_undecided()
-    order = state.values.get("nibble_order")
+    order, fp6_bytes = state.values.get("nibble_order"), {}
     for name, x in state.tensors.items():
         if (format_name := formats.known.get(name)) is None:
             continue
+        if is_fp6(format_name) and x.itemsize == 1 and could_be(x, format_name):
+            fp6_bytes[name] = format_name
+            continue
         axis = -1
         if is_nibbles(format_name) and is_packed(x, order):
-            axis = packed_axis(name, state)
+            axis = packed_axis(name, state, 4)
         elif is_nibbles(format_name) and stored_name(x) == "u8" and formats.by_parameter(name):
             continue  # a capture's own form, which the model takes
         state.tensors[name] = as_format(name, x, format_name, order, axis)
+    restore_fp6(state, {name: fp6_bytes[name] for name in model.inputs if name in fp6_bytes})
     formats.question_float32_operands()
 
 

@@ -32,6 +32,21 @@ def is_nibbles(format_name: str) -> bool:
     return fmt is not None and fmt.width_bits == 4
 
 
+def is_fp6(format_name: str) -> bool:
+    fmt = find_format(format_name)
+    return fmt is not None and fmt.width_bits == 6
+
+
+def is_under_a_byte(format_name: str) -> bool:
+    """Then files and PyTorch hold a code in the low bits of a byte, unless it is packed."""
+    return is_nibbles(format_name) or is_fp6(format_name)
+
+
+def exceeds_fp6(x: Array) -> bool:
+    """Some byte is no 6-bit code."""
+    return x.itemsize == 1 and bool(bits(x).max(initial=0) > 63)
+
+
 def stored_name(x: Array) -> str:
     if x.dtype == E2M1_PAIR:
         return E2M1.name
@@ -77,6 +92,11 @@ def as_format(
         raise InputError(
             f"{name} is {stored_name(x)}, but must be {format_name}, "
             f"or {8 * dtype.itemsize}-bit integers that hold its codes"
+        )
+    if is_fp6(format_name) and exceeds_fp6(x):
+        raise InputError(
+            f"{name} holds codes too large for {format_name}; give one in the low 6 bits of each byte, "
+            "or whole rows packed four in three bytes"
         )
     if not (is_nibbles(format_name) and is_packed(x, order)):
         return x if x.dtype == dtype else x.view(dtype)

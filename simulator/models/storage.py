@@ -9,8 +9,9 @@ from zeroulp.simulator.matrices import SCALE_BLOCK, ceil_div
 
 HALVES = ("f16", "bf16")
 FP8 = ("e4m3", "e5m2")
+FP6 = ("e2m3", "e3m2")
 FLOATS = ("f32", *HALVES)
-ANY_OPERAND = (*FP8, "e2m1", *HALVES, "f32")
+ANY_OPERAND = (*FP8, *FP6, "e2m1", *HALVES, "f32")
 SYMMETRIC_ZERO = 8
 """The u4 code of 0 in weights that have no zeros of their own."""
 F32_SCALES = dict.fromkeys(("scale_a", "scale_b"), ("f32", "e8m0"))

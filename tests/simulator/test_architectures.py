@@ -25,7 +25,19 @@ from zeroulp.simulator import InputError, chain, gemm, mma, mul, mx_gemm, round_
 from zeroulp.simulator.architectures import ARCHITECTURES, CAPABILITIES
 from zeroulp.simulator.arithmetic import tensor_core
 from zeroulp.simulator.fast import chain as fast
-from zeroulp.simulator.formats import E2M1, E4M3, E5M2, E8M0, F16, FORMATS, bits, get_format, widen
+from zeroulp.simulator.formats import (
+    E2M1,
+    E2M3,
+    E3M2,
+    E4M3,
+    E5M2,
+    E8M0,
+    F16,
+    FORMATS,
+    bits,
+    get_format,
+    widen,
+)
 from zeroulp.simulator.models.registry import MODELS
 
 TWO = Fraction(2)
@@ -38,6 +50,8 @@ PLAIN = {
 SCALED = {
     "mxfp8": (E4M3, E5M2, E8M0, 32, None),
     "mixed": (E2M1, E4M3, E8M0, 32, None),
+    "mxfp6": (E2M3, E3M2, E8M0, 32, None),
+    "mixed_fp6": (E4M3, E2M3, E8M0, 32, None),
     "mxfp4_k32": (E2M1, E2M1, E8M0, 32, "mxf8f6f4"),
     "mxfp4": (E2M1, E2M1, E8M0, 32, None),
     "mxfp4_by_16": (E2M1, E2M1, E8M0, 16, None),
@@ -448,7 +462,7 @@ def test_the_docs_give_every_row_as_it_is():
                 for instruction in instructions.split(", ")
                 for operand in operands.split(", ")
             }
-    names = {"f32": "tf32", "e4m3": "FP8", "e5m2": "FP8", "e2m1": "FP4"}
+    names = {"f32": "tf32", "e4m3": "FP8", "e5m2": "FP8", "e2m3": "FP6", "e3m2": "FP6", "e2m1": "FP4"}
     assert documented == {
         (
             *(arch, core.instruction, names.get(operand, operand), core.accumulator.name),

@@ -35,7 +35,7 @@ def test_agrees_with_ml_dtypes_on_every_16_bit_value_and_round_every_midpoint(na
     x = np.concatenate(
         [near, -near, *(all_values(FORMATS[wide]).astype(np.float32) for wide in ("f16", "bf16"))]
     )
-    if name == "e2m1":  # ml_dtypes turns NaN into -0, and the GPU into +6
+    if fmt.nan_code is None:  # ml_dtypes turns NaN into -0, and the GPU into the largest value
         x = x[~np.isnan(x)]
     if name == "e8m0":  # ml_dtypes rounds subnormal float32 values up instead of to the nearest
         x = x[~((x > 0) & (x < 2.0**-126))]

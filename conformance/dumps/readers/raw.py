@@ -20,7 +20,7 @@ from zeroulp.conformance.dumps.readers.base import (
     span,
 )
 from zeroulp.simulator.errors import InputError
-from zeroulp.simulator.formats import Array, find_format, spelt_name
+from zeroulp.simulator.formats import Array, bits, find_format, spelt_name, unpack_fp6
 
 RAW_SUFFIXES = (".bin", ".raw")
 _LAYOUT = re.compile(
@@ -76,9 +76,14 @@ def _read_array(path: Path, layout: RawLayout | None) -> Array:
         padded = shape.copy()
         if layout.leading is not None:
             padded[fastest] = layout.leading
-        if fmt and fmt.width_bits == 4 and 0 < 2 * held == prod(padded) and shape[fastest] % 2 == 0:
-            shape[fastest] //= 2  # two codes a byte, which a nibble order will unpack
-            padded[fastest] //= 2
+        width_bits = fmt.width_bits if fmt else 8
+        is_packed = (
+            width_bits < 8
+            and 0 < 8 * held == width_bits * prod(padded)
+            and all(x[fastest] * width_bits % 8 == 0 for x in (shape, padded))
+        )
+        if is_packed:
+            shape[fastest], padded[fastest] = (x[fastest] * width_bits // 8 for x in (shape, padded))
         strides = dense_strides(padded, layout.fortran)
         least, most = span(shape, strides) * dtype.itemsize, checked_bytes(padded, dtype)
         if held not in (least, most):  # the last row need not be padded
@@ -87,4 +92,7 @@ def _read_array(path: Path, layout: RawLayout | None) -> Array:
                 "correct --raw, and give padded rows with :ld=N"
             )
         file.seek(layout.skip_bytes)
-        return as_array(read_exactly(file, least), dtype, shape, strides, layout.big_endian)
+        x = as_array(read_exactly(file, least), dtype, shape, strides, layout.big_endian)
+    if fmt and is_packed and width_bits == 6:  # nibbles wait for their order
+        return unpack_fp6(bits(x).swapaxes(fastest, -1), fmt).swapaxes(fastest, -1)
+    return x

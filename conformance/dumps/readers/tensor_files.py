@@ -16,6 +16,8 @@ from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import (
     BF16,
     E2M1,
+    E2M3,
+    E3M2,
     E4M3,
     E4M3FNUZ,
     E5M2,
@@ -24,6 +26,7 @@ from zeroulp.simulator.formats import (
     Array,
     bits,
     find_format,
+    unpack_fp6,
     unpack_nibbles,
 )
 from zeroulp.simulator.models.codes import E2M1_PAIR
@@ -45,6 +48,7 @@ _DTYPES: dict[str, np.dtype[Any]] = {
     },
     **{f"F{width}": np.dtype(f"<f{width // 8}") for width in (16, 32, 64)},
 }
+_PACKED = {"F4": E2M1, "F6_E2M3": E2M3, "F6_E3M2": E3M2}
 
 
 @dataclass(frozen=True)
@@ -58,14 +62,16 @@ class TensorFile:
 
     def read(self, name: str) -> Array:
         kind, shape, (begin, end) = (self.entries[name][key] for key in ("dtype", "shape", "data_offsets"))
-        if (dtype := E2M1.dtype if kind == "F4" else _DTYPES.get(kind)) is None:
+        if (dtype := _PACKED[kind].dtype if kind in _PACKED else _DTYPES.get(kind)) is None:
             raise InputError(f"its type {kind} is not supported; store it as U8, one code a byte")
         checked_bytes(shape, dtype)
         with opened(self.path) as file:
             file.seek(self.data_start + begin)
             data = read_exactly(file, end - begin)
-        if kind != "F4":
+        if kind not in _PACKED:
             return data.view(dtype).reshape(shape)
+        if _PACKED[kind].width_bits == 6:
+            return unpack_fp6(data, _PACKED[kind]).reshape(shape)
         if shape[-1] % 2:  # the shape counts nibbles, and these rows do not end with a byte
             return unpack_nibbles(data, E2M1, "low_first").reshape(shape)
         return data.view(E2M1_PAIR).reshape(*shape[:-1], shape[-1] // 2)
@@ -134,7 +140,7 @@ def _storable(tensors: Mapping[str, Array]) -> dict[str, Array]:
     stored = {}
     for name, x in tensors.items():
         fmt = find_format(x.dtype)
-        stored[name] = np.asarray(bits(x) if fmt and fmt.width_bits == 4 else x, order="C")
+        stored[name] = np.asarray(bits(x) if fmt and fmt.width_bits < 8 else x, order="C")
         if stored[name].dtype not in _DTYPES.values():
             raise InputError(f"{name} is {x.dtype}, which a capture cannot hold; view it as its true type")
     return stored

@@ -159,7 +159,8 @@ def order_faults(subject: Multiplying) -> Iterator[Hypothesis]:
             text = f"{name} is read transposed (column-major as row-major)"
             yield Hypothesis("permutation", text, partial(_transposed, side, True))
         fmt = find_format(subject.tensors[side].dtype)
-        for words, source in _k_orders(fmt.width_bits if fmt else 8):
+        width_bits = fmt.width_bits if fmt and fmt.width_bits != 6 else 8  # 16 codes of FP6 take 16 bytes
+        for words, source in _k_orders(width_bits):
             yield Hypothesis("permutation", f"{name} {words}", partial(_scrambled, side, source))
         for mask in (1, 2, 4, 8, 16, 32, 64) if "scale_a" in subject.tensors else ():
             text = f"row i of {name} is read from row i xor {mask}, but keeps its own scale"

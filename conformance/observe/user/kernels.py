@@ -22,11 +22,11 @@ def host_inputs(model: Model, arguments: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _placed(x: Array, arrays: str) -> Any:
-    """A row-major copy. A 4-bit code takes a byte, since neither library has such a type."""
+    """A row-major copy. A code of 4 or 6 bits takes a byte, since neither library has such a type."""
     if arrays == "numpy":
         return np.array(x, order="C")
     x, fmt = np.asarray(x, order="C"), find_format(x.dtype)  # `from_numpy` makes the copy
-    return from_numpy(bits(x) if fmt and fmt.width_bits == 4 else x, arrays)
+    return from_numpy(bits(x) if fmt and fmt.width_bits < 8 else x, arrays)
 
 
 @dataclass(frozen=True)

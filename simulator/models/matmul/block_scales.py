@@ -1,4 +1,4 @@
-"""The scales that MXFP8, MXFP4 and NVFP4 instructions take: one for each 16 or 32 elements of a row."""
+"""The scales that MX and NVFP4 instructions take: one for each 16 or 32 elements of a row."""
 
 from dataclasses import replace
 from typing import Literal

@@ -10,7 +10,7 @@ from zeroulp.simulator.models.matmul.block_scales import MX_SCALES, MX_SCALINGS,
 from zeroulp.simulator.models.matmul.family import Options, product_model, product_storage, runs_product
 from zeroulp.simulator.models.matmul.product import Product
 from zeroulp.simulator.models.matmul.steps import Gemm
-from zeroulp.simulator.models.storage import FP8
+from zeroulp.simulator.models.storage import FP6, FP8
 
 _ARCHITECTURES = Coverage(
     ("blackwell", "blackwell_rtx"), "from the literature only; no other has block scales"
@@ -31,7 +31,7 @@ def mx_gemm(
     arch: str = "blackwell",
     **_: Unpack[Options],
 ) -> Product:
-    """MXFP8, MXFP4 or NVFP4 GEMM: one chain of block-scaled steps over K, times alpha.
+    """MXFP8, MXFP6, MXFP4 or NVFP4 GEMM: one chain of block-scaled steps over K, times alpha.
 
     The scales are [M, K/block] and [N, K/block], rounded up. For NVFP4, `alpha` is the product of the two
     tensors' own scales.
@@ -44,7 +44,7 @@ MODEL = product_model(
     "mx_gemm",
     mx_gemm,
     product_storage(
-        {"a": (*FP8, "e2m1"), "b": (*FP8, "e2m1"), **MX_SCALES},
+        {"a": (*FP8, *FP6, "e2m1"), "b": (*FP8, *FP6, "e2m1"), **MX_SCALES},
         MX_SCALINGS,
         tiled_scales=("scale_a", "scale_b"),
     ),

@@ -47,7 +47,7 @@ def quantize(
     tensor_scale: ArrayLike | None = None,
     *,
     recipe: Recipe | None = None,
-    out_dtype: Literal["e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz", "e2m1"] | None = None,
+    out_dtype: Literal["e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz", "e2m3", "e3m2", "e2m1"] | None = None,
     block: tuple[int, int] | None = None,
     scale_dtype: ScaleDtype | None = None,
     largest: float | None = None,

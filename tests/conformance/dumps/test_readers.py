@@ -29,7 +29,7 @@ from zeroulp.simulator.models.codes import as_format
 
 PT = Path(__file__).parents[2] / "data" / "pt"
 GRID = np.arange(24, dtype=np.float32).reshape(4, 6)
-DTYPES = [fmt.dtype for fmt in FORMATS.values() if fmt.width_bits > 4] + [*map(np.dtype, ("i1", "i8", "f8"))]
+DTYPES = [fmt.dtype for fmt in FORMATS.values() if fmt.width_bits >= 8] + [*map(np.dtype, ("i1", "i8", "f8"))]
 with_files = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 
 
@@ -342,15 +342,15 @@ def test_odd_and_huge_tensors_do_no_harm_until_they_are_read(tmp_path):
     header = safetensors_header(
         rows=("F4", [1, 4], 2),
         ragged=("F4", [2, 1], 1),
-        odd=("F6_E2M3", [4], 3),
+        odd=("C64", [1], 8),
         huge=("U8", [1 << 35], 1 << 35),
     )
     path.write_bytes(header + b"\x21\xf7\x43")
-    os.truncate(path, len(header) + 6 + (1 << 35))
+    os.truncate(path, len(header) + 11 + (1 << 35))
     entries = read_file(path).entries
     assert as_format("x", entries["rows"](), "e2m1").tolist() == [[0.5, 1, 6, -6]]
     assert entries["ragged"]().tolist() == [[1.5], [2]]
-    for name, message in (("odd", "F6_E2M3 is not supported"), ("huge", "over the limit")):
+    for name, message in (("odd", "C64 is not supported"), ("huge", "over the limit")):
         with pytest.raises(InputError, match=message):
             entries[name]()
     path.unlink()

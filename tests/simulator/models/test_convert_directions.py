@@ -9,7 +9,7 @@ from zeroulp.simulator import FORMATS, InputError, convert
 from zeroulp.simulator.formats import F32, bits, widen
 from zeroulp.simulator.models.registry import MODELS
 
-NARROW = ["f16", "bf16", "e4m3", "e5m2", "e4m3fnuz", "e2m1"]
+NARROW = ["f16", "bf16", "e4m3", "e5m2", "e4m3fnuz", "e2m3", "e3m2", "e2m1"]
 
 
 def neighbours(name):
