@@ -72,7 +72,7 @@ def gemm(
     if scale_a is not None or scaling:
         raise InputError("4-bit weights take scale_b alone; leave scale_a and scaling out")
     weights = weights_of(a, b, scale_b, zero_b, g_idx, block)
-    return dense_product(replace(steps, weights=weights), a, weights.values(), bias=bias)
+    return dense_product(replace(steps, weights=weights), a, weights.shared_values(), bias=bias)
 
 
 MODEL = product_model(

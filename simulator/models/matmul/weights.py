@@ -1,6 +1,8 @@
 """Weights of 4 bits, which a kernel turns into 16-bit values before its tensor core gets them."""
 
+import hashlib
 from dataclasses import dataclass
+from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,6 +13,7 @@ from zeroulp.simulator.matrices import as_float32, ceil_div, product_shape, requ
 from zeroulp.simulator.models.storage import HALVES, SYMMETRIC_ZERO
 
 _CHUNK_ELEMENTS = 1 << 20
+_IN_USE: WeakValueDictionary[object, Array] = WeakValueDictionary()
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +45,21 @@ class Weights:
             places = 16 * self.groups + bits(self.codes[rows])
             bits(out)[rows] = np.take_along_axis(bits(tables).reshape(len(tables), -1), places, axis=1)
         return out
+
+    def shared_values(self) -> Array:
+        """`values`, read-only, and made once for all the plans that hold equal weights at the same time."""
+        key = self.fmt, *map(_contents, (self.codes, self.scales, self.zeros, self.groups))
+        if (values := _IN_USE.get(key)) is None:
+            values = self.values()
+            values.flags.writeable = False
+            _IN_USE[key] = values
+        return values
+
+
+def _contents(x: Array) -> object:
+    """Not its identity, since a caller may write to an array between two checks."""
+    in_memory_order = np.ascontiguousarray(x.T if x.flags.f_contiguous else x)
+    return x.dtype, x.shape, x.flags.f_contiguous, hashlib.sha256(bits(in_memory_order).data).digest()
 
 
 def weights_of(

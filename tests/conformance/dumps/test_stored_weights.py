@@ -10,6 +10,7 @@ from zeroulp.conformance.inputs import Draws
 from zeroulp.simulator import InputError, fma, gemm, mx_gemm, pack_nibbles, quantize, round_to
 from zeroulp.simulator.formats import bits, widen
 from zeroulp.simulator.layouts.scales import offset_128x4, to_128x4
+from zeroulp.simulator.models.matmul.weights import Weights
 
 DATA = Path(__file__).parents[2] / "data" / "quantisers"
 N, K, GROUP = 48, 256, 64
@@ -162,3 +163,15 @@ def test_blocks_of_other_sizes(cli, tmp_path, rows, depth):
     assert cli("identify", "dump.safetensors", "--model", "gemm").code == 0
     with pytest.raises(InputError, match="other sizes with block"):
         gemm(**tensors)
+
+
+def test_a_diagnosis_makes_the_weights_once_and_sees_later_writes(monkeypatch):
+    made, values = [], Weights.values
+    monkeypatch.setattr(Weights, "values", lambda weights: made.append(weights) or values(weights))
+    x = LOGICAL | {"b": LOGICAL["b"][::-1].copy(), "scale_b": 2 * SCALES}
+    with pytest.raises(zeroulp.MismatchError) as caught:  # which keeps its plan alive
+        zeroulp.assert_exact(product(), "gemm", **x)
+    assert caught.value.result["status"] == "differs"
+    assert sum(np.shares_memory(weights.codes, x["b"]) for weights in made) == 1
+    x["b"][:], x["scale_b"][:] = CODES, SCALES
+    zeroulp.assert_exact(product(), "gemm", **x)
