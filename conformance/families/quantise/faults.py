@@ -18,7 +18,7 @@ from zeroulp.simulator.layouts.scales import padded_128x4, to_128x4
 from zeroulp.simulator.models.elementwise.convert import Rounding
 from zeroulp.simulator.models.quantise.lmdeploy_quantize_fp8 import Fp8Steps
 from zeroulp.simulator.models.quantise.lmdeploy_quantize_kv import KvSteps
-from zeroulp.simulator.models.quantise.steps import Quantiser, Quantized
+from zeroulp.simulator.models.quantise.steps import Quantiser
 from zeroulp.simulator.oracles import Oracle
 
 _E4M3_LARGEST = np.float32(448)
@@ -68,11 +68,6 @@ def _exact_reciprocal(steps: Fp8Steps, top: Array, form: Oracle) -> tuple[Array,
     return top / _E4M3_LARGEST, 1 / (top / _E4M3_LARGEST)
 
 
-def _divided(steps: Fp8Steps, x: Array, form: Oracle) -> Quantized:
-    scale = steps.extremes(x) / _E4M3_LARGEST
-    return Quantized(x / steps.spread(scale, x.shape), scale)
-
-
 def _rounded_scale(rounding: Callable[[Array], Array], scale_and_factor: Any) -> tuple[Array, Array]:
     scale = rounding(scale_and_factor[0])
     return scale, 1 / scale
@@ -83,15 +78,16 @@ def _with_scales(scales: Array, block_rows: int, r: Replay) -> Replay:
 
 
 def fp8_faults(subject: Quantising) -> Iterator[Hypothesis]:
-    for text, change in (
-        ("the scale and the factor are exact quotients", instead("scale_and_factor", _exact_quotients)),
-        ("the factor is the exact reciprocal of the scale", instead("scale_and_factor", _exact_reciprocal)),
-        ("the values are divided by the scale, an exact quotient", instead("scaled", _divided)),
+    general = Quantiser((subject.block_rows, subject.block_width), x_format=type_name(subject.x))
+    for text, exact in (  # for square blocks these narrow the factor, which `general` cannot
+        ("the scale and the factor are exact quotients", _exact_quotients),
+        ("the factor is the exact reciprocal of the scale", _exact_reciprocal),
     ):
-        yield Hypothesis(LEGAL, text, change)
+        yield Hypothesis(LEGAL, text, instead("scale_and_factor", exact))
+    text = "the values are divided by the scale, an exact quotient"
+    yield _by_other_steps(text, replace(general, floor=subject.steps.floor))
     if subject.block_rows > 1:
         yield Hypothesis(LEGAL, "the factor stays in float32", choosing(factor_format="f32"))
-    general = Quantiser((subject.block_rows, subject.block_width), x_format=type_name(subject.x))
     recipes = [_by_other_steps(text, x) for text, x in other_recipes(general) if x.power_of_two == "no"]
     yield from recipes
     yield from overlapping_rows(subject, recipes)
