@@ -18,6 +18,7 @@ from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.float_mode import in_default_mode
 from zeroulp.simulator.formats import find_format, spelt_name, type_name
 from zeroulp.simulator.models.registry import get_model
+from zeroulp.simulator.models.storage import FP6
 
 Arguments = dict[str, Any]
 """A model's tensors, and those of its parameters that say what the tensors mean."""
@@ -42,7 +43,8 @@ def hard_cases(
     if not listed:
         raise InputError(f"there are no hard cases for {model}; borrow those of a model such as gemm")
     known = list(dict.fromkeys(fmt for _, fmt, _ in listed))
-    wanted = known if formats is None else [formats] if isinstance(formats, str) else list(formats)
+    usual = [fmt for fmt in known if fmt not in FP6]  # a kernel of FP8 and FP4 need not take FP6
+    wanted = usual if formats is None else [formats] if isinstance(formats, str) else list(formats)
     wanted = [
         found_format.name if (found_format := find_format(name)) else spelt_name(name) for name in wanted
     ]

@@ -28,7 +28,8 @@ _SHAPES = {
     "short_k": (9, 136, 31),
     "deep_k": (8, 40, 4112),
 }
-_SMALL_FLOATS = ("e4m3", "e5m2", "e2m1")
+_SMALL_FLOATS = ("e4m3", "e5m2", "e2m1", "e2m3", "e3m2")
+_DIVISORS = {"e2m1": 32, "e2m3": 32, "e3m2": 16}
 _FP8_VALUES = (fp8.outliers, fp8.cancellation, fp8.ties, fp8.subnormals, fp8.specials, fp8.gpt2)
 
 
@@ -84,9 +85,9 @@ def _arguments(
 
 
 def _as_format(x: Array, fmt: str) -> Array:
-    """The small floats are all made from e4m3. For e2m1, its range is brought down to fit."""
-    if fmt == "e2m1":
-        return round_to(np.nan_to_num(x.astype(np.float32)) / 32, fmt, saturate=True)
+    """The small floats are all made from e4m3. For FP6 and FP4, its range is brought down to fit."""
+    if fmt in _DIVISORS:
+        return round_to(np.nan_to_num(x.astype(np.float32)) / _DIVISORS[fmt], fmt, saturate=True)
     return round_to(x, fmt) if fmt == "e5m2" else x
 
 
