@@ -1,6 +1,6 @@
 """Checks PyTorch and Triton against the oracle at random shapes of LLMs. It needs an H100 or H200.
 
-Exit codes: 0 if at least 90 % of each sweep's shapes are exact, 1 if not, and 3 if it cannot run.
+Exit codes: 0 if at least 95 % of each sweep's shapes are exact, 1 if not, and 3 if it cannot run.
 """
 
 import argparse
@@ -10,7 +10,7 @@ import os
 import sys
 from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from math import isqrt
 from pathlib import Path
@@ -27,6 +27,7 @@ from zeroulp.conformance.observe.libraries.watching import origin, unmodelled, w
 from zeroulp.device.errors import DeviceUnavailable
 from zeroulp.simulator.formats import bits
 from zeroulp.simulator.matrices import SCALE_BLOCK, ceil_div
+from zeroulp.simulator.models.model import Problem
 from zeroulp.simulator.models.registry import get_model
 from zeroulp.simulator.oracles import get_oracle
 
@@ -94,6 +95,53 @@ def _matmul(dtype: str, draw: Random) -> LibraryCall:
     return calls.matmul(*_product(draw), dtype, draw.choice(["nk", "kn"]))
 
 
+_HALVES, _LAYOUTS = ("f16", "bf16"), ("nk", "kn")
+_VOCABULARIES = (30522, 32001, 32003, 32100, 50257, 50265)
+
+
+def _scaled_mm_to_fp8(draw: Random) -> LibraryCall:
+    return calls.scaled_mm(*_product(draw), "tensor", "e4m3", draw.random() < 0.5, draw.random() < 0.5)
+
+
+def _linear(types: tuple[str, ...], bias_share: float, draw: Random) -> LibraryCall:
+    return calls.matmul(*_product(draw), draw.choice(types), bias=draw.random() < bias_share)
+
+
+def _unaligned(draw: Random) -> LibraryCall:
+    """A vocabulary's logits, or a layer with a few more inputs, outputs or both."""
+    m, n, k = _product(draw)
+    more_n, more_k = draw.randint(1, 7), draw.randint(1, 7)
+    shapes = (
+        (draw.choice(_VOCABULARIES), min(n, k)),
+        (n + more_n, k),
+        (n, k + more_k),
+        (n + more_n, k + more_k),
+    )
+    return calls.matmul(
+        m, *draw.choice(shapes), draw.choice(_HALVES), draw.choice(_LAYOUTS), draw.random() < 0.5
+    )
+
+
+def _batched(draw: Random) -> LibraryCall:
+    """Attention's two products, written out, or a layer of experts."""
+    (heads, _, size), keys, dtype = (
+        draw.choice([*HEADS.values()]),
+        _between(draw, 16, 2048),
+        draw.choice(_HALVES),
+    )
+    queries, batch = draw.choice([1, keys, keys]), (_between(draw, 1, 4), heads)
+    (m, n, k), experts = _product(draw), (draw.choice([2, 4, 8]),)
+    return draw.choice(
+        [
+            calls.matmul(queries, keys, size, dtype, "nk", batch=batch),
+            calls.matmul(queries, size, keys, dtype, "kn", batch=batch),
+            calls.matmul(
+                min(m, 512), min(n, 4096), min(k, 8192), dtype, draw.choice(_LAYOUTS), batch=experts
+            ),
+        ]
+    )
+
+
 def _int_mm(draw: Random) -> LibraryCall:
     return calls.int_mm(*_product(draw, 17))  # PyTorch refuses fewer
 
@@ -116,15 +164,37 @@ def _flash_attention(draw: Random) -> LibraryCall:
     return calls.flash_attention(batch, heads, kv_heads, queries, keys, size, dtype, causal)
 
 
+def _default_prefill(draw: Random) -> LibraryCall:
+    (heads, kv_heads, size), queries = draw.choice([*HEADS.values()]), _between(draw, 16, 4096)
+    mask, past = draw.choice(
+        [("is_causal", 0), ("is_causal", 0), ("", 0), ("causal", _between(draw, 1, 1024))]
+    )
+    shape = _between(draw, 1, 4), heads, kv_heads, queries, queries + past, size
+    return calls.default_attention(*shape, draw.choice(_HALVES), mask)
+
+
+def _default_decode(draw: Random) -> LibraryCall:
+    heads, kv_heads, size = draw.choice([*HEADS.values()])
+    shape = _between(draw, 1, 32), heads, kv_heads, 1, _between(draw, 16, 8192), size
+    return calls.default_attention(*shape, draw.choice(_HALVES))
+
+
 SWEEPS: Mapping[str, Callable[[Random], LibraryCall]] = {
     **{
         f"scaled_mm_{scaling}": partial(_scaled_mm, scaling)
         for scaling in ("tensor", "row", "block", "row_block", "block_row")
     },
+    "scaled_mm_to_fp8": _scaled_mm_to_fp8,
     **{f"matmul_{dtype}": partial(_matmul, dtype) for dtype in ("f16", "bf16")},
+    "linear_bias": partial(_linear, _HALVES, 1),
+    "batched": _batched,
+    "unaligned": _unaligned,
+    **{f"linear_{dtype}": partial(_linear, (dtype,), 0.5) for dtype in ("tf32", "f32")},
     "int_mm": _int_mm,
     "triton_dot": _triton_dot,
     "flash_attention": _flash_attention,
+    "default_prefill": _default_prefill,
+    "default_decode": _default_decode,
 }
 
 
@@ -155,10 +225,15 @@ def check_shape(sweep: str, index: int, seed: int, budget: float) -> Verdict:
         out, kernels, choices = watch(call, x)
     except RuntimeError as error:
         return Verdict(sweep, str(call), "refused", f"the library refused it: {error!s:.100}")
-    part, words = (some_heads if "q" in x else some_tiles)({**x, "out": out}, draw, budget)
+    some = some_heads if "q" in x else some_batches if out.ndim > 2 else some_tiles
+    part, words = some({**x, "out": out}, draw, budget)
     inputs = {name: to_numpy(name, tensor) for name, tensor in part.items()}
-    got, params = inputs.pop("out"), {**call.params, **choices}
-    want = get_model(call.model).function(**inputs, **params, oracle=get_oracle())
+    got, model, params = inputs.pop("out"), get_model(call.model), {**call.params, **choices}
+    if "q" in x:  # the choices follow from the whole call's shape
+        whole = Problem(model, {name: spec.stand_in() for name, spec in call.tensors.items()}, params).plan
+        want = replace(whole, **inputs, limits=whole.limits[-got.shape[2] :]).run()
+    else:
+        want = model.function(**inputs, **params, oracle=get_oracle())
     mismatches = int(np.count_nonzero(bits(got) != bits(want)))
     return Verdict(
         sweep,
@@ -181,7 +256,9 @@ def _random(name: str, spec: TensorSpec) -> Any:
         return torch.randint(-128, 128, spec.shape, dtype=torch.int8, device="cuda")
     if name.startswith("scale"):
         return (1 + 3 * torch.rand(spec.shape, device="cuda")) / 512
-    values = torch.randn(spec.shape, dtype=torch.float16, device="cuda")
+    values = torch.randn(
+        spec.shape, dtype=torch.float32 if spec.dtype == "f32" else torch.float16, device="cuda"
+    )
     return (values * 32 if spec.dtype.startswith("e") else values).to(torch_type(spec.dtype))
 
 
@@ -210,6 +287,13 @@ def some_tiles(x: OnGpu, draw: Random, budget: float) -> tuple[OnGpu, str]:
     return part, f"in blocks of {side}, rows {rows} and columns {cols}"
 
 
+def some_batches(x: OnGpu, draw: Random, budget: float) -> tuple[OnGpu, str]:
+    flat = {name: tensor.flatten(end_dim=-3) for name, tensor in x.items()}
+    (count, m, k), n = flat["a"].shape, flat["b"].shape[1]
+    chosen = _some(draw, max(int(budget / (max(m, _FEWEST_ROWS) * n * k)), 1), count)
+    return {name: tensor[chosen] for name, tensor in flat.items()}, f"batches {chosen}"
+
+
 def some_heads(x: OnGpu, draw: Random, budget: float) -> tuple[OnGpu, str]:
     """Some KV heads, each as a sequence of its own, with their last queries."""
     (batch, heads, queries, size), (_, kv_heads, keys, _) = x["q"].shape, x["k"].shape
@@ -232,7 +316,7 @@ def summarise(verdicts: list[Verdict]) -> bool:
     for verdict in verdicts:
         if verdict.status != "exact":
             print(f"  {verdict.call}\n    {verdict.message}")
-    return 10 * len(exact) >= 9 * len(verdicts)
+    return 100 * len(exact) >= 95 * len(verdicts)
 
 
 def main() -> int:
@@ -241,7 +325,7 @@ def main() -> int:
     parser.add_argument("--shapes", type=int, default=100, help="in each sweep")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument(
-        "--gmac", type=float, default=2, help="billions of multiply-adds to check a shape with"
+        "--gmac", type=float, default=10, help="billions of multiply-adds to check a shape with"
     )
     parser.add_argument("--processes", type=int, default=min(os.cpu_count() or 1, 16))
     parser.add_argument("--log", type=Path, default=os.devnull, help="gets a line of JSON for each shape")

@@ -30,6 +30,7 @@ with default_mode():
     )
     from zeroulp.simulator.layouts.scaled_gmma import ScaledGmma
     from zeroulp.simulator.layouts.scheduler import v5_schedule
+    from zeroulp.simulator.models.attention.attention import attention
     from zeroulp.simulator.models.attention.lmdeploy_decode_attention import lmdeploy_decode_attention
     from zeroulp.simulator.models.attention.softmax import (
         SoftmaxState,
@@ -37,6 +38,7 @@ with default_mode():
         merge_streams,
         online_softmax,
     )
+    from zeroulp.simulator.models.attention.torch_cudnn_attention import torch_cudnn_attention
     from zeroulp.simulator.models.attention.torch_flash_attention import torch_flash_attention
     from zeroulp.simulator.models.elementwise.convert import convert
     from zeroulp.simulator.models.elementwise.sfu import sfu
@@ -71,6 +73,7 @@ __all__ = [
     "SoftmaxState",
     "Visit",
     "add",
+    "attention",
     "bank_conflicts",
     "chain",
     "convert",
@@ -119,6 +122,7 @@ __all__ = [
     "tanh",
     "tanh16",
     "threadblock_swizzle",
+    "torch_cudnn_attention",
     "torch_flash_attention",
     "torch_int_mm",
     "torch_matmul",

@@ -20,7 +20,7 @@ NO_FLOOR = F32.min_exponent
 class TensorCore:
     """One step of a matrix instruction."""
 
-    instruction: Instruction | Literal["fma"]
+    instruction: Instruction
     operands: tuple[str, ...]
     """The formats that A and B may have, in any mix. f32 is read as tf32."""
     accumulator: Format
@@ -50,8 +50,8 @@ class TensorCore:
         return self.products == 1
 
 
-CUDA_CORE = TensorCore("fma", ("f32", "f16", "bf16"), F32, 1, 23, 23, NO_FLOOR, "measured")
-"""No tensor core: a step is one fused multiply-add in float32, rounded to nearest even."""
+CUDA_CORE = TensorCore("mma", ("f32", "f16", "bf16"), F32, 1, 23, 23, NO_FLOOR, "measured")
+"""No tensor core, whatever its instruction says: a step is one fused multiply-add in float32."""
 
 _NAME_THE_CODES = "for integer codes, name their formats with a_dtype and b_dtype"
 _FP8 = ("e4m3", "e5m2")

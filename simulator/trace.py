@@ -81,7 +81,9 @@ class Log:
                 total[i, j] = tensor_core.step(*operands)
                 value, span = total[i, j].item(), [int(ks[k]), int(ks[part][-1])]
                 if core.is_fma:
-                    self._elementwise("fma", total[i, j], [a[i, k], b[j, k], operands[2]], format="f32", ftz=False)
+                    self._elementwise(
+                        "fma", total[i, j], [a[i, k], b[j, k], operands[2]], format="f32", ftz=False
+                    )
                     continue
                 details = self._lane(lane, total.size) | _losses(*operands, value)
                 self.add("mma", value, k=span, starts_chain=k == 0 and c is None, **details)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from inspect import Parameter
 from typing import Any
@@ -17,6 +18,7 @@ from zeroulp.conformance.identify.fits import Fit, Fits
 from zeroulp.conformance.identify.search import search
 from zeroulp.conformance.identify.space import Params, SearchSpace, choices, joined
 from zeroulp.conformance.identify.variants import listed_space, searched_in
+from zeroulp.simulator.architectures import find_architecture
 from zeroulp.simulator.errors import AmbiguityError, InputError
 from zeroulp.simulator.formats import Array
 from zeroulp.simulator.models.model import Model
@@ -53,13 +55,14 @@ def identify_dump(
 ) -> Fits:
     """`model` and `pins` confine the search. The file's values for searched parameters are ignored.
 
-    Its others, such as `alpha`, are used unless nothing fits with them.
+    Its others, such as `alpha`, are used unless nothing fits with them. So is the card that it names.
     """
     models = _models(model, pins)
     stored, pins = _respelt(_stored(dump), models), _respelt(pins, models)
     if model and not REFERENCE.fullmatch(model):
         model = models[0].name
-    finder = _Finder(dump, models, pins, family_of, oracle, on_progress)
+    card = None if "arch" in pins else find_architecture(dump.metadata.get("gpu"))
+    finder = _Finder(dump, models, pins, card, family_of, oracle, on_progress)
     storage = {name: x for name, x in stored.items() if any(name in storage_settings(y) for y in models)}
     searched = {name for model in models for name in finder.searched(model)}
     try:
@@ -111,6 +114,8 @@ class _Finder:
     dump: Dump
     models: list[Model]
     pins: Params
+    card: str | None
+    """The architecture of the GPU that the file names."""
     family_of: Callable[[Model], KnownRecipes]
     oracle: Oracle
     on_progress: Callable[[float], None]
@@ -123,6 +128,16 @@ class _Finder:
 
     def fits(self, hints: Params) -> Fits:
         """`hints` are values for parameters that are not searched."""
+        if self.card:
+            with suppress(InputError):
+                if fits := self._fits(hints, {**self.pins, "arch": self.card}):
+                    return fits
+        fits = self._fits(hints, self.pins)
+        if self.card and fits and "arch" in fits[0].params:
+            fits.notes.append(f"The file names a card of {self.card}, but no recipe for that one fits.")
+        return fits
+
+    def _fits(self, hints: Params, pins: Params) -> Fits:
         spaces: list[SearchSpace] = []
         refusals: list[tuple[Model, InputError]] = []
         for model in self.models:
@@ -130,7 +145,7 @@ class _Finder:
             for guess in family.readings(self.dump.tensors(model), {**hints, **self.pins}):
                 try:
                     capture = self._capture(model, {**hints, **guess})
-                    spaces += family.search_spaces(capture, _checked(model, self.pins), self.oracle)
+                    spaces += family.search_spaces(capture, _checked(model, pins), self.oracle)
                     self.gaps[model.name] = capture.gaps
                 except InputError as error:
                     refusals.append((model, error))

@@ -14,7 +14,6 @@ from zeroulp.conformance.observe.cases import Case, Tensors
 from zeroulp.conformance.observe.harness import Harness
 from zeroulp.conformance.observe.host import from_numpy, to_numpy
 from zeroulp.conformance.observe.libraries.calls import LibraryCall
-from zeroulp.conformance.observe.libraries.watching import probe_split_length
 from zeroulp.conformance.observe.reachable_code import Symbol, reachable_from
 from zeroulp.simulator.float_mode import in_default_mode
 from zeroulp.simulator.formats import bits
@@ -31,7 +30,7 @@ _IGNORED_FIELDS = {"annotation", "returns", "type_comment", "kind", "ctx"}
 def case_digests(case: Case, inputs: Tensors) -> dict[str, str]:
     digests = {"inputs": tensors_digest(inputs)}
     if isinstance(case.kernel, LibraryCall):
-        return digests | {"launcher": _launch_digest(case.launch, from_numpy, to_numpy, probe_split_length)}
+        return digests | {"launcher": _launch_digest(case.launch, from_numpy, to_numpy)}
     sources = sorted(case.kernel.sources.items())
     return digests | {
         "CUDA source": _digest(part for name, text in sources for part in (name, cuda_form(text))),

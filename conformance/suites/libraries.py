@@ -9,6 +9,7 @@ from zeroulp.conformance.inputs import Draws, special_values
 from zeroulp.conformance.observe.cases import Case, Tensors, from_model
 from zeroulp.conformance.observe.libraries.calls import (
     LibraryCall,
+    default_attention,
     flash_attention,
     int_mm,
     matmul,
@@ -58,6 +59,26 @@ def extreme(call: LibraryCall) -> Tensors:
     if "scale_a" in x:
         x["scale_a"] = -draws.floats(x["scale_a"].shape, -73, -71, signed=False)
         x["scale_b"] = draws.floats(x["scale_b"].shape, -73, -71, signed=x["scale_b"].size > 1)
+    return x
+
+
+def opposed(call: LibraryCall) -> Tensors:
+    """Products that cancel in pairs, so that the outputs hold little but their sums' roundings."""
+    x, k = ordinary(call), call.tensors["a"].shape[-1]
+    order = np.argsort(Draws("opposed").integers((k,), 0, 1 << 30), kind="stable")
+    first, second, odd = np.split(order, [k // 2, k // 2 * 2])
+    x["a"][..., second], x["b"][..., second], x["a"][..., odd] = -x["a"][..., first], x["b"][..., first], 0
+    if "bias" in x:
+        x["bias"] = (x["bias"] / 4096).astype(x["bias"].dtype)
+    return x
+
+
+def special_keys(call: LibraryCall) -> Tensors:
+    """NaN and infinity that only some queries see, one huge score, and values that are subnormal or −0."""
+    x, keys = ordinary(call), call.tensors["k"].shape[2]
+    x["v"][..., keys * 2 // 3, 3], x["v"][..., keys // 3, 5], x["v"][..., 7] = np.nan, np.inf, -0.0
+    x["v"][..., 6] = (np.arange(keys) % 50).astype(np.uint16).view(x["v"].dtype)
+    x["q"][:, -1, 0, 0], x["q"][:, 0, -1] = np.nan, 64
     return x
 
 
@@ -121,12 +142,59 @@ def _flash_cases() -> Iterator[Case]:
         yield case(f"flash_{name}", about, call)
 
 
+def _cublas_cases() -> Iterator[Case]:
+    """At shapes for which cuBLAS 13.1 picks each kind of kernel."""
+    for name, about, call in (
+        ("linear_bias", "F.linear with a bias", matmul(3, 896, 896, "f16", bias=True)),
+        ("linear_bias_split", "A bias, and a K that is split", matmul(4, 2880, 2880, "f16", bias=True)),
+        ("bmm", "A chain for each batch", matmul(32, 64, 128, "bf16", "kn", batch=(4,))),
+        ("batches_unaligned", "Two axes of batches, odd N", matmul(20, 47, 256, "f16", batch=(2, 8))),
+        ("unaligned_head", "The partial tile of K comes first", matmul(100, 130, 250, "f16")),
+        ("unaligned_split", "Steps of 8, in splits", matmul(74, 35, 147, "bf16")),
+        ("unaligned_in_place", "Splits added in the output", matmul(17, 161, 503, "bf16", bias=True)),
+        ("unaligned_rounded", "Splits rounded to 16 bits", matmul(92, 139, 344, "bf16", bias=True)),
+        ("unaligned_few_rows", "Few rows, on CUDA cores", matmul(12, 16, 223, "bf16")),
+        ("unaligned_few_rows_kn", "The same for [K, N]", matmul(4, 213, 219, "f16", "kn", bias=True)),
+        ("unaligned_vector", "One row, on CUDA cores", matmul(1, 4869, 896, "f16", bias=True)),
+        ("unaligned_vector_split", "One row, in splits", matmul(1, 18, 313, "bf16", "kn", bias=True)),
+        ("tf32", "Operands rounded to tf32", matmul(3, 3072, 768, "tf32", bias=True)),
+        ("tf32_unaligned", "tf32 in splits with partial tiles", matmul(96, 41, 1045, "tf32", "kn", True)),
+        ("f32_in_place", "Float32, with the bias first", matmul(14, 768, 3072, "f32", "kn", bias=True)),
+        ("f32_lanes", "Float32, in interleaved splits", matmul(22, 524, 869, "f32")),
+        ("f32_buffers", "The same, added through buffers", matmul(27, 3072, 8192, "f32")),
+        ("f32_vector", "One row of float32", matmul(1, 2048, 2048, "f32", "kn")),
+    ):
+        yield case(name, about, call, opposed)
+    for dtype in ("tf32", "f32"):
+        about = "Zeros and special values"
+        yield case(f"{dtype}_extreme", about, matmul(33, 136, 520, dtype), extreme)
+
+
+def _cudnn_cases() -> Iterator[Case]:
+    for name, about, shape, dtype, mask in (
+        ("prefill_d64", "Causal, grouped heads", (1, 2, 1, 140, 140, 64), "f16", "is_causal"),
+        ("prefill_d96", "No mask", (2, 1, 1, 20, 300, 96), "bf16", ""),
+        ("top_left_d256", "Causal, with more keys", (1, 1, 1, 40, 150, 256), "bf16", "is_causal"),
+        ("bottom_right_d128", "A causal mask as a tensor", (1, 2, 2, 20, 270, 128), "f16", "causal"),
+        ("decode_32", "One token, few keys", (2, 14, 2, 1, 23, 64), "bf16", ""),
+        ("decode_64", "One token, blocks of 64 keys", (1, 16, 2, 1, 200, 128), "f16", ""),
+        ("decode_128", "One token, keys shared by four warps", (2, 16, 1, 1, 400, 192), "f16", ""),
+        ("decode_split", "One token, interleaved splits", (1, 16, 2, 1, 1200, 128), "f16", ""),
+    ):
+        call = default_attention(*shape, dtype, mask)
+        yield case(f"cudnn_{name}", about, call)
+        if name in ("prefill_d64", "decode_split"):
+            yield case(f"cudnn_{name}_special", f"{about}; special values", call, special_keys)
+
+
 def cases() -> Iterator[Case]:
     yield from _scaled_mm_cases()
     for dtype, b_layout in (("f16", "nk"), ("bf16", "kn")):
         call = matmul(33, 136, 520, dtype, b_layout)
         yield case(f"matmul_{dtype}", "One chain, with zeros and special values", call, extreme)
         yield case(f"matmul_{dtype}_long", "A K that cuBLAS splits", matmul(64, 64, 8192, dtype, b_layout))
+    yield from _cublas_cases()
     yield case("int_mm", "Exact int32 sums", int_mm(33, 72, 4104))
     yield from _triton_cases()
     yield from _flash_cases()
+    yield from _cudnn_cases()

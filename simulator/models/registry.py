@@ -3,7 +3,12 @@
 import re
 
 from zeroulp.simulator.errors import InputError
-from zeroulp.simulator.models.attention import lmdeploy_decode_attention, torch_flash_attention
+from zeroulp.simulator.models.attention import (
+    attention,
+    lmdeploy_decode_attention,
+    torch_cudnn_attention,
+    torch_flash_attention,
+)
 from zeroulp.simulator.models.elementwise import convert, sfu
 from zeroulp.simulator.models.matmul import (
     gemm,
@@ -36,7 +41,9 @@ MODELS: dict[str, Model] = {
         lmdeploy_gemm_fp8.MODEL,
         lmdeploy_decode_attention.MODEL,
         lmdeploy_quantize_kv.MODEL,
+        torch_cudnn_attention.MODEL,
         torch_flash_attention.MODEL,
+        attention.MODEL,
         sfu.MODEL,
         lmdeploy_gemm.MODEL,
         lmdeploy_epilogue.MODEL,

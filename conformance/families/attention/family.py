@@ -1,4 +1,4 @@
-"""The two families of attention: decoding over a cache, and FlashAttention."""
+"""The two families of attention: decoding over a cache, and blocks of keys on tensor cores."""
 
 from collections.abc import Iterator
 
@@ -7,9 +7,10 @@ from zeroulp.conformance.families.attention.bound import decode_bands, flash_ban
 from zeroulp.conformance.families.attention.cache_faults import cache_faults
 from zeroulp.conformance.families.attention.decode import Decoding
 from zeroulp.conformance.families.attention.flash import Flashing, flash_faults
+from zeroulp.conformance.families.attention.flash_search import flash_spaces
 from zeroulp.conformance.families.attention.foreign_pages import foreign_pages
 from zeroulp.conformance.families.attention.sample import cache_sample
-from zeroulp.conformance.families.attention.search import cache_readings, decode_spaces, flash_spaces
+from zeroulp.conformance.families.attention.search import cache_readings, decode_spaces
 from zeroulp.conformance.families.attention.softmax_faults import (
     legal_softmaxes,
     merges_of_other_splits,

@@ -1,4 +1,4 @@
-"""FlashAttention as a subject, with its faults. A row is one query, and a part is one head."""
+"""Attention over blocks of keys as a subject, with its faults. A row is one query, and a part is one head."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from zeroulp.conformance.diagnosis.kinds import LEGAL
 from zeroulp.conformance.diagnosis.replay import (
     Hypothesis,
     Replay,
@@ -24,13 +23,12 @@ from zeroulp.conformance.families.attention.common_faults import (
     FINITE_INFINITIES,
     LIKELY_SPLITS,
     WRONG_BASES,
-    setting,
     softmax_scale_faults,
 )
+from zeroulp.conformance.families.attention.flash_variants import legal_variants, other_splits
 from zeroulp.simulator.formats import Array
-from zeroulp.simulator.matrices import ceil_div
-from zeroulp.simulator.models.attention.flash_steps import MAX_SPLITS, Flash, Running
-from zeroulp.simulator.models.attention.torch_flash_attention import FlashPlan
+from zeroulp.simulator.models.attention.flash_plan import FlashPlan
+from zeroulp.simulator.models.attention.flash_steps import Flash, Running
 from zeroulp.simulator.models.model import Problem, Tensors
 from zeroulp.simulator.oracles import Oracle
 
@@ -49,7 +47,7 @@ class Flashing(Subject):
     def __init__(self, problem: Problem, got: Tensors, want: Tensors, oracle: Oracle) -> None:
         super().__init__(got, want, oracle)
         plan: FlashPlan = problem.plan
-        self.plan, self.params, self.steps = plan, problem.params, replace(plan.steps, form=oracle)
+        self.problem, self.plan, self.steps = problem, plan, replace(plan.steps, form=oracle)
         self.sizes = batch, heads, queries = plan.q.shape[:3]
         by_head = [
             {"q": plan.q[b, h], "k": plan.k[b, h // plan.group], "v": plan.v[b, h // plan.group]}
@@ -98,8 +96,8 @@ def _mask_faults(subject: Flashing) -> Iterator[Hypothesis]:
     def mask(text: str, lead: int) -> Hypothesis:
         return _place_fault(text, partial(_masked, lead))
 
-    is_top_left = subject.params.get("is_causal")
-    if is_top_left or subject.params.get("causal"):
+    is_top_left = subject.problem.params.get("is_causal")
+    if is_top_left or subject.problem.params.get("causal"):
         parameter, lead = ("is_causal", top_left) if is_top_left else ("causal", bottom_right)
         yield mask(f"there is no causal mask ({parameter}=false)", keys)
         yield mask("the causal mask hides the diagonal", lead - 1)
@@ -136,8 +134,10 @@ def _finite_mask(value: float, step: Any, steps: Flash, state: Running, scores: 
     return step(steps, state, np.where(scores == -np.inf, np.float32(value), scores), *rest)
 
 
-def _in_other_base(factor: float, combine: Any, steps: Flash, outputs: Array, lses: Array) -> Any:
-    return combine(steps, outputs, lses * np.float32(factor))
+def _in_other_base(
+    factor: float, combine: Any, steps: Flash, outputs: Array, logits: Array, totals: Array
+) -> Any:
+    return combine(steps, outputs, logits * np.float32(factor), totals)
 
 
 def _merge_faults() -> Iterator[Hypothesis]:
@@ -147,9 +147,7 @@ def _merge_faults() -> Iterator[Hypothesis]:
 
 def flash_faults(subject: Flashing) -> Iterator[Hypothesis]:
     plan = subject.plan
-    for splits in range(1, min(MAX_SPLITS, ceil_div(plan.k.shape[2], 64)) + 1):
-        if splits != plan.steps.splits:
-            yield setting(LEGAL, "the keys are split in another way", splits=splits)
+    yield from legal_variants(subject.problem)
     yield from _mask_faults(subject)
     heads: dict[str, Callable[[int, int], tuple[int, int]]] = {
         "query head h reads KV head h mod the number of KV heads": lambda b, h: (b, h % plan.k.shape[1]),
@@ -169,8 +167,6 @@ def flash_faults(subject: Flashing) -> Iterator[Hypothesis]:
         text = f"each split's output is kept in {name}"
         yield Hypothesis("narrow_partials", text, before("combine", partial(through, name=name)))
     yield from _merge_faults()
-    for splits in (
-        count for count in LIKELY_SPLITS if count != plan.steps.splits and count * 64 <= plan.k.shape[2]
-    ):
-        variant = setting(LEGAL, "the keys are split in another way", splits=splits)
+    likely = [count for count in LIKELY_SPLITS if count * 64 <= plan.k.shape[2]]
+    for variant in other_splits(subject.problem, likely):
         yield from (both(variant, fault) for fault in _merge_faults())

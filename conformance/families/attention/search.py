@@ -1,6 +1,6 @@
-"""The search among attention's recipes, which screens them on one head."""
+"""The search among decode attention's recipes, which screens them on one head."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -27,27 +27,19 @@ def decode_spaces(capture: Capture, pins: Params, oracle: Oracle) -> Iterator[Se
     partials = [x for name, x in capture.outputs.items() if name != "out" and x.ndim > 2]
     space = listed_space(capture, {"splits": partials[0].shape[2], **pins} if partials else pins, oracle)
     q, k = (capture.problem.inputs[name] for name in "qk")
-    yield _screened_by_head(space, _one_cache_head, 400 * k.size * q.shape[1] / k.shape[1], oracle)
+    yield _screened_by_head(space, 400 * k.size * q.shape[1] / k.shape[1], oracle)
 
 
-def flash_spaces(capture: Capture, pins: Params, oracle: Oracle) -> Iterator[SearchSpace]:
-    space = listed_space(capture, pins, oracle)
-    q, k = (capture.problem.inputs[name] for name in "qk")
-    yield _screened_by_head(space, _one_flash_head, 12 * q.size * k.shape[2], oracle)
-
-
-def _screened_by_head(
-    space: SearchSpace, kv_of: Callable[[Tensors, int, int], Tensors], cost: float, oracle: Oracle
-) -> SearchSpace:
-    """`kv_of` gives the inputs other than q, for one sequence and one KV head."""
-
+def _screened_by_head(space: SearchSpace, cost: float, oracle: Oracle) -> SearchSpace:
     def screen(recipes: Sequence[Hashable], capture: Capture, wrong: Array) -> list[Hashable]:
         # The head with the most mismatches tells the most.
         worst = np.unravel_index(wrong.reshape(*wrong.shape[:2], -1).sum(axis=2).argmax(), wrong.shape[:2])
         b, h = map(int, worst)
         inputs, at = capture.problem.inputs, np.s_[b, None, h, None]
         kv_head = h * inputs["k"].shape[1] // inputs["q"].shape[1]
-        problem = replace(capture.problem, inputs={"q": inputs["q"][at], **kv_of(inputs, b, kv_head)})
+        problem = replace(
+            capture.problem, inputs={"q": inputs["q"][at], **_one_cache_head(inputs, b, kv_head)}
+        )
         head = Capture(problem, {"out": capture.outputs["out"][at]})
         return [x for x in recipes if not mismatches(respelled(head, space.spell(x)[0]), oracle)["out"].any()]
 
@@ -59,7 +51,3 @@ def _one_cache_head(inputs: Tensors, sequence: int, kv_head: int) -> Tensors:
     tokens = slice(int(lengths[:sequence].sum()), int(lengths[: sequence + 1].sum()))
     cache = {name: inputs[name][tokens, kv_head, None] for name in cache_names(inputs)}
     return cache | {"lengths": lengths[[sequence]]}
-
-
-def _one_flash_head(inputs: Tensors, sequence: int, kv_head: int) -> Tensors:
-    return {name: inputs[name][sequence, None, kv_head, None] for name in "kv"}

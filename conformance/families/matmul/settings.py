@@ -16,10 +16,12 @@ from zeroulp.conformance.families.matmul.subject import Multiplying
 from zeroulp.conformance.families.matmul.switches import SWITCH_WORDS, open_switches
 from zeroulp.simulator.architectures import Instruction
 from zeroulp.simulator.errors import InputError
+from zeroulp.simulator.formats import F32
 from zeroulp.simulator.matrices import SCALE_BLOCK, ceil_div
-from zeroulp.simulator.models.matmul import gemm
+from zeroulp.simulator.models.matmul import gemm, torch_matmul
 from zeroulp.simulator.models.matmul.cuts import Cut
 from zeroulp.simulator.models.matmul.steps import Gemm
+from zeroulp.simulator.models.model import Problem
 
 _INTERVALS = (None, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096)
 _SPLIT_COUNTS = (*range(1, 17), 24, 32)
@@ -58,7 +60,9 @@ def legal_settings(subject: Multiplying) -> Iterator[Hypothesis]:
         yield from _tilings(subject)
     yield from _switches(subject)
     if subject.core and subject.k:
-        yield from (*_instructions(subject), *_promotions(subject), *_split_lengths(subject))
+        if subject.steps.is_plain:
+            yield from (*_instructions(subject), *_promotions(subject), *_split_lengths(subject))
+        yield from _library_kernels(subject)
     if (depth := subject.steps.scale_depth) and subject.k and subject.k % depth == 0:
         backwards = np.arange(subject.k).reshape(-1, depth)[::-1].ravel()
         text = "the blocks of K are added from the last to the first"
@@ -112,6 +116,25 @@ def _split_lengths(subject: Multiplying) -> Iterator[Hypothesis]:
     for length in dict.fromkeys(length if length < k else None for length in lengths):
         words = f"K is cut into {ceil_div(k, length)} splits" if length else "K is not split"
         yield from setting(subject, LEGAL, words, split_length=length)
+
+
+def _library_kernels(subject: Multiplying) -> Iterator[Hypothesis]:
+    """Those that the model lists. Float32 operands may have met cuBLAS's under any model."""
+    problem, whose = subject.problem, ""
+    if problem.model is gemm.MODEL and problem.inputs["a"].dtype == F32.dtype and not subject.steps.scaling:
+        problem = Problem(torch_matmul.MODEL, problem.inputs, {"out_dtype": subject.steps.out_dtype})
+        whose = f"model {problem.model.name} with "
+    defaults = {name: problem.model.parameters[name].default for name in problem.model.searched}
+    for recipe in problem.model.recipes(problem):
+        params = {**defaults, **recipe}
+        try:
+            steps = problem.with_params(**params).plan.steps
+        except InputError:
+            continue
+        changed = {name: x for name, x in params.items() if x != problem.params.get(name, defaults[name])}
+        if steps != subject.steps:
+            text = f"cuBLAS picks another kernel ({whose}{spelled(changed) or 'its defaults'})"
+            yield Hypothesis(LEGAL, text, partial(Replay.set, **vars(steps)))
 
 
 def _tilings(subject: Multiplying) -> Iterator[Hypothesis]:

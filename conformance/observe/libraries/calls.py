@@ -5,13 +5,21 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from zeroulp.conformance.observe.libraries import launches
+from zeroulp.simulator.formats import FORMATS, Array
 from zeroulp.simulator.models.storage import SCALINGS
 
 
 class TensorSpec(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
+
+    def stand_in(self) -> Array:
+        """Zeros that take no memory."""
+        dtype = FORMATS[self.dtype].dtype if self.dtype in FORMATS else self.dtype
+        return np.broadcast_to(np.zeros((), dtype), self.shape)
 
 
 @dataclass(frozen=True)
@@ -52,11 +60,17 @@ def scaled_mm(
     return LibraryCall("torch.scaled_mm", tensors, partial(launches.scaled_mm, **params), params)
 
 
-def matmul(m: int, n: int, k: int, dtype: str, b_layout: str = "nk") -> LibraryCall:
-    """`b_layout` is how b lies in the GPU's memory, which decides the kernel."""
-    return LibraryCall(
-        "torch.matmul", _operands(m, n, k, dtype, dtype), partial(launches.matmul, b_layout=b_layout), {}
-    )
+def matmul(
+    m: int, n: int, k: int, dtype: str, b_layout: str = "nk", bias: bool = False, batch: tuple[int, ...] = ()
+) -> LibraryCall:
+    """`b_layout` is how b lies in the GPU's memory, which decides the kernel. `dtype` may be tf32."""
+    params = {"allow_tf32": True} if dtype == "tf32" else {}
+    stored = "f32" if params else dtype
+    tensors = {"a": TensorSpec((*batch, m, k), stored), "b": TensorSpec((*batch, n, k), stored)}
+    if bias:
+        tensors["bias"] = TensorSpec((n,), stored)
+    launch = partial(launches.matmul, b_layout=b_layout, allow_tf32=bool(params))
+    return LibraryCall("torch.matmul", tensors, launch, params)
 
 
 def int_mm(m: int, n: int, k: int) -> LibraryCall:
@@ -93,3 +107,13 @@ def flash_attention(
     tensors = {"q": TensorSpec((batch, heads, queries, size), dtype), "k": cache, "v": cache}
     launch = partial(launches.flash_attention, causal=causal)
     return LibraryCall("torch.flash_attention", tensors, launch, {"causal": causal})
+
+
+def default_attention(
+    batch: int, heads: int, kv_heads: int, queries: int, keys: int, size: int, dtype: str, mask: str = ""
+) -> LibraryCall:
+    """`mask` is is_causal, or causal for a boolean tensor that is aligned bottom-right."""
+    tensors = flash_attention(batch, heads, kv_heads, queries, keys, size, dtype).tensors
+    masks: dict[str, Any] = {name: name == mask for name in ("causal", "is_causal")}
+    launch = partial(launches.default_attention, **masks)
+    return LibraryCall("torch.cudnn_attention", tensors, launch, masks | {"mask_tensor": masks["causal"]})

@@ -48,8 +48,16 @@ def _over_padded_rows(scales: Any) -> Any:
     return padded.flatten()[: scales.numel()].view(scales.shape)
 
 
-def matmul(x: OnGpu, *, b_layout: str) -> Any:
-    return x["a"] @ (x["b"].T.contiguous() if b_layout == "kn" else x["b"].T)
+def matmul(x: OnGpu, *, b_layout: str, allow_tf32: bool) -> Any:
+    import torch
+
+    a, b = x["a"], x["b"].mT.contiguous().mT if b_layout == "kn" else x["b"]
+    backend = torch.backends.cuda.matmul
+    before, backend.allow_tf32 = backend.allow_tf32, allow_tf32
+    try:
+        return torch.nn.functional.linear(a, b, x["bias"]) if "bias" in x else a @ b.mT
+    finally:
+        backend.allow_tf32 = before
 
 
 def int_mm(x: OnGpu) -> Any:
@@ -76,3 +84,13 @@ def flash_attention(x: OnGpu, *, causal: bool) -> Any:
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.FLASH_ATTENTION):
         attention = torch.nn.functional.scaled_dot_product_attention
         return attention(x["q"], x["k"], x["v"], is_causal=causal, enable_gqa=True)
+
+
+def default_attention(x: OnGpu, *, causal: bool, is_causal: bool) -> Any:
+    import torch
+
+    q, k, v = x["q"], x["k"], x["v"]
+    queries, keys = q.shape[2], k.shape[2]
+    mask = q.new_ones((queries, keys), dtype=torch.bool).tril(keys - queries) if causal else None
+    attention = torch.nn.functional.scaled_dot_product_attention
+    return attention(q, k, v, mask, is_causal=is_causal, enable_gqa=q.shape[1] != k.shape[1])

@@ -24,7 +24,8 @@ def batched_product(steps: Gemm, a: Array, b: Array, bias: Array | None) -> Prod
             f"a is {shape_text(a)} and b is {shape_text(b)}, whose batches do not broadcast; "
             "each leading axis must be equal, or 1"
         ) from None
-    one = dense_product(steps, *(np.broadcast_to(np.zeros((), x.dtype), x.shape[-2:]) for x in (a, b)), bias=bias)
+    first_a, first_b = (np.broadcast_to(np.zeros((), x.dtype), x.shape[-2:]) for x in (a, b))
+    one = dense_product(steps, first_a, first_b, bias=bias)
 
     def in_one_run(x: Array) -> Array:
         if prod(x.shape[:-2]) == 1:

@@ -1,8 +1,7 @@
-"""The kernels among which cuBLAS 13 chooses on Hopper, by their arithmetic. docs/libraries.md has the table."""
+"""The kernels among which cuBLAS 13 chooses on Hopper, by their arithmetic, as in docs/libraries.md."""
 
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import product
 from typing import Any, Literal
 
 import numpy as np
@@ -12,7 +11,7 @@ from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, bits
 from zeroulp.simulator.matrices import ceil_div
 from zeroulp.simulator.models.matmul.lanes import Lanes
-from zeroulp.simulator.models.matmul.steps import Gemm, Reduction
+from zeroulp.simulator.models.matmul.steps import Gemm
 
 Kernel = Literal[
     "wgmma", "s16816", "s1688", "sgemm", "xmma", "xmma_buffered", "gemmSN_NN", "gemmSN_TN", "gemv2T", "gemvx"
@@ -24,14 +23,16 @@ MOST_LANES = 1024
 _USUAL_TILE_K = {"s16816": 64, "s1688": 32, "gemmSN_NN": 128, "gemvx": 1}
 _USUAL_LANES = {"xmma": 2, "xmma_buffered": 3, "gemvx": 32}
 _MOST_SPLITS, _MOST_SHARES = 64, 160
-_FEW_ROWS = 16
+_FEW_ROWS, _SHORT_K = 16, 2048
 _VECTOR_BYTES, _LINE_BYTES = 16, 128
 
 
 def kernel_steps(steps: Gemm, kernel: Kernel, tile_k: int | None, lanes: int | None) -> Gemm:
     for name, value, usual in (("tile_k", tile_k, _USUAL_TILE_K), ("lanes", lanes, _USUAL_LANES)):
         if value is not None and kernel not in usual:
-            raise InputError(f"{name} is only for the kernels {', '.join(usual)}; leave it out, or set kernel")
+            raise InputError(
+                f"{name} is only for the kernels {', '.join(usual)}; leave it out, or set kernel"
+            )
     depth = _USUAL_TILE_K.get(kernel, 1) if tile_k is None else tile_k
     count = _USUAL_LANES.get(kernel, 1) if lanes is None else lanes
     if depth < 1 or not 1 <= count <= MOST_LANES:
@@ -70,8 +71,10 @@ def recipes(m: int, n: int, k: int, element_bytes: int, has_bias: bool) -> Itera
         return
 
     def of_cutlass(**kernel: Any) -> Iterator[Recipe]:
-        others: tuple[Reduction, ...] = ("in_place",) * has_bias if is_f32 else ("in_place", "rounded")
-        for length in _split_lengths(k, vector if k % line else line):
+        others = ("in_place",) * has_bias if is_f32 else ("in_place", "rounded")
+        for length in _split_lengths(
+            k, vector if k % line else line, _MOST_SPLITS * (4 if k <= _SHORT_K else 1)
+        ):
             for reduction in ("f32", *(others if length else ())):
                 yield {**kernel, "split_length": length, "reduction": reduction}
 
@@ -106,6 +109,6 @@ def _of_vectors(k: int, rounds_before_bias: bool) -> Iterator[Recipe]:
                 yield {"kernel": "gemvx", "lanes": lanes, "tile_k": run, **cut}
 
 
-def _split_lengths(k: int, unit: int) -> list[int | None]:
-    lengths = (ceil_div(ceil_div(k, count), unit) * unit for count in range(1, _MOST_SPLITS + 1))
+def _split_lengths(k: int, unit: int, most: int = _MOST_SPLITS) -> list[int | None]:
+    lengths = (ceil_div(ceil_div(k, count), unit) * unit for count in range(1, most + 1))
     return list(dict.fromkeys(length if length < k else None for length in lengths))

@@ -1,8 +1,9 @@
 """Threads or blocks that share a split of K between them, and the order in which their sums meet."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import reduce
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import numpy as np
 
@@ -13,7 +14,8 @@ Add = Callable[[Array, Array], Array]
 Fold = Literal["in_order", "halves", "buffers"]
 
 
-class Lanes(NamedTuple):
+@dataclass(frozen=True)
+class Lanes:
     count: int = 1
     run: int = 1
     """The lanes take so many values of k in turn."""

@@ -135,5 +135,5 @@ class Product:
 def whole_steps(problem: Problem) -> list[int | None]:
     """None, then every whole number of the tensor core's steps below K, the longest first."""
     product: Product = problem.plan
-    step = product.core.products if product.core and not product.core.is_fma else product.k
+    step = product.core.products if product.core and product.steps.is_plain else product.k or 1
     return [None, *reversed(range(step, product.k, step))]

@@ -71,8 +71,8 @@ class Gemm:
     """A chain's K modulo this comes first, in steps of its own."""
     lanes: Lanes = field(default_factory=Lanes)
     reduction: Reduction = "f32"
-    """What is rounded to `out_dtype` before the end: with `in_place` the running sum over splits, of which the
-    first holds the bias; with `late_bias` their total, before the bias; with `rounded` each split too."""
+    """What is rounded to `out_dtype` before the end: with `in_place` the running sum over splits, which
+    starts with the bias; with `late_bias` their total, before the bias; with `rounded` each split too."""
 
     @property
     def is_plain(self) -> bool:
@@ -195,7 +195,9 @@ class Gemm:
             return
         for number, chains in enumerate(self.chains(x["a"].shape[1])):
             each = len(chains) // self.lanes.count
-            sums = [self.lane_sum(x, chains[i * each : (i + 1) * each], form) for i in range(self.lanes.count)]
+            sums = [
+                self.lane_sum(x, chains[i * each : (i + 1) * each], form) for i in range(self.lanes.count)
+            ]
             total = self.lanes.total(sums, partial(form.add, ftz=self.ftz))
             has_bias = number == 0 and self.reduction == "in_place" and "bias" in x
             yield form.add(total, x["bias"], ftz=self.ftz) if has_bias else total

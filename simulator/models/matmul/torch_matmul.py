@@ -52,7 +52,7 @@ def torch_matmul(
 
 
 def _recipes(problem: Problem) -> Iterator[cublas.Recipe]:
-    a, b = problem.inputs["a"], problem.inputs["b"]
+    a, b = problem.plan.tensors["a"], problem.plan.tensors["b"]
     return cublas.recipes(a.shape[-2], b.shape[-2], a.shape[-1], a.itemsize, "bias" in problem.inputs)
 
 

@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 
 import zeroulp
-from benchmarks.sweep_libraries import SWEEPS, some_heads, some_tiles
+from benchmarks.sweep_libraries import SWEEPS, some_batches, some_heads, some_tiles
 from zeroulp.conformance.observe.devices import DeviceChoice
 from zeroulp.conformance.observe.host import from_numpy, to_numpy
-from zeroulp.conformance.observe.libraries import calls, watching
+from zeroulp.conformance.observe.libraries import calls, probes, watching
 from zeroulp.conformance.observe.recordings import Recordings
 from zeroulp.conformance.suites import libraries
 from zeroulp.conformance.suites.runner import run_case
@@ -134,7 +134,7 @@ def test_scales_that_fit_several_modes_take_the_coarsest(m, k, coarsest, same_bi
     [
         ("scaled_mm_row_bias", {"bias": np.ones(3, np.float16)}, r"must be \[144\]"),
         ("scaled_mm_block_f32", {"fast_accum": True}, "no fast_accum with block scales"),
-        ("matmul_f16", {"a": np.ones((3, 520), np.float32)}, "must be f16 or bf16"),
+        ("matmul_f16", {"a": np.ones((3, 520), np.float32)}, "b is f16, but must be f32"),
         ("int_mm", {"a": np.ones((3, 4104), np.int16)}, "must be int8"),
         ("triton_e4m3", {"max_num_imprecise_acc": 48}, "multiple of 32"),
     ],
@@ -145,10 +145,10 @@ def test_bad_arguments(name, change, message):
         get_model(CASES[name].model).function(**recorded(name)[0] | change)
 
 
-@pytest.mark.parametrize("name", SWEEPS)
+@pytest.mark.parametrize("name", [name for name in SWEEPS if name != "default_decode"])
 def test_a_sweep_runs_from_decoding_to_prefill(name):
     firsts = [next(iter(SWEEPS[name](Random(seed)).tensors.values())).shape[-2] for seed in range(100)]
-    assert min(firsts) < 32 < 2048 < max(firsts)
+    assert min(firsts) < 32 < 1024 < max(firsts)
 
 
 @pytest.fixture
@@ -176,12 +176,31 @@ def uploaded(call):
 )
 def test_the_probe_finds_the_split(torch, call, length):
     splitting = replace(call, launch=partial(simulated, call, split_length=length))
-    assert watching.probe_split_length(splitting, uploaded(call)) == length
+    assert probes.probe_split_length(splitting, uploaded(call)) == length
+
+
+@pytest.mark.parametrize(
+    ("call", "kernel"),
+    [
+        (
+            calls.matmul(9, 70, 503, "bf16", bias=True),
+            {"kernel": "s1688", "tile_k": 32, "split_length": 168, "reduction": "in_place"},
+        ),
+        (calls.matmul(9, 70, 250, "f16", batch=(2, 3)), {"kernel": "s16816", "tile_k": 128}),
+        (calls.matmul(1, 70, 300, "tf32"), {"kernel": "gemvx", "lanes": 8, "tile_k": 1}),
+        (calls.matmul(20, 70, 256, "f32"), {"kernel": "xmma_buffered", "lanes": 5}),
+    ],
+    ids=str,
+)
+def test_the_probe_finds_the_kernel(torch, call, kernel):
+    picking = replace(call, launch=partial(simulated, call, **kernel))
+    assert watching.choices(picking, uploaded(call)) == kernel
 
 
 @pytest.mark.parametrize(
     "call",
     [
+        calls.matmul(70, 40, 256, "f16", batch=(2, 3)),
         *(calls.scaled_mm(400, 400, 256, mode, bias=True) for mode in ("tensor", "block", "block_row")),
         calls.flash_attention(2, 4, 2, 40, 40, 64, "f16", causal=True),
     ],
@@ -190,7 +209,9 @@ def test_the_probe_finds_the_split(torch, call, length):
 def test_a_part_of_a_problem_gives_that_part_of_its_output(torch, call):
     x = uploaded(call)
     x["out"] = simulated(call, x)
-    part, _ = (some_heads if "q" in x else some_tiles)(x, Random(0), 1e6)
+    part, _ = (some_heads if "q" in x else some_batches if x["out"].ndim > 2 else some_tiles)(
+        x, Random(0), 1e6
+    )
     got = part.pop("out")
     assert 0 < got.numel() < x["out"].numel()
     assert torch.equal(got, simulated(call, part))

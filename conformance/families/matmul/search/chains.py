@@ -42,9 +42,8 @@ def _walk(
         live, sums = np.append(live[in_use], place), np.concatenate([sums[in_use], np.zeros_like(sums[:1])])
 
 
-def _window_on(wrong: Array, recipes: int) -> Window:
-    """Rows and columns that hold many of the marked outputs. The more recipes, the fewer outputs."""
-    size = min(max(_SCREEN_ELEMENTS // recipes, _LEAST_OUTPUTS), _MOST_OUTPUTS)
+def _window_on(wrong: Array, size: int) -> Window:
+    """Rows and columns that hold many of the marked outputs."""
     height = min(max(int(size**0.5 * 0.75), size // wrong.shape[1]), len(wrong))
     rows = np.sort(np.argsort(-wrong.sum(axis=1), kind="stable")[:height])
     marked = np.flatnonzero(wrong[rows].any(axis=0))
@@ -53,15 +52,22 @@ def _window_on(wrong: Array, recipes: int) -> Window:
     return Window(rows, np.union1d(cols, spread(others, size // height - len(cols))))
 
 
+def sample_of(product: Product, out: Array, wrong: Array, size: int) -> tuple[Tensors, Array]:
+    """The tensors and the bits of about so many outputs in one group, round those marked `wrong`."""
+    out, wrong = (x.reshape(-1, x.shape[-1]) for x in (out, wrong))
+    ((part, _, _),) = product.shares(wrong.sum(axis=1).argmax()[None])
+    window = _window_on(wrong[part.rows.start : part.rows.stop], size)
+    window = Window(window.rows + part.rows.start, window.cols)
+    x = product.steps.gather(part.tensors, window.rows - part.origin, product.steps.sources(window.cols))
+    return x, window.of(bits(out))
+
+
 def screen(
     product: Product, recipes: Sequence[Recipe], out: Array, wrong: Array, form: Oracle
 ) -> list[Recipe]:
-    """The recipes that give the bits of `out` on a window in one group, round the outputs marked `wrong`."""
-    out, wrong = (x.reshape(-1, x.shape[-1]) for x in (out, wrong))
-    ((part, _, _),) = product.shares(wrong.sum(axis=1).argmax()[None])
-    window = _window_on(wrong[part.rows.start : part.rows.stop], len(recipes))
-    window = Window(window.rows + part.rows.start, window.cols)
-    x = product.steps.gather(part.tensors, window.rows - part.origin, product.steps.sources(window.cols))
+    """The recipes that give the bits of a sample of `out`. The more recipes, the fewer outputs."""
+    size = min(max(_SCREEN_ELEMENTS // len(recipes), _LEAST_OUTPUTS), _MOST_OUTPUTS)
+    x, got = sample_of(product, out, wrong, size)
     by_walk: dict[Recipe, list[Recipe]] = {}
     for recipe in recipes:  # those that differ only in the cut or in the epilogue share a walk
         switches = recipe.switches if product.steps.scales_chains else Switches(ftz=recipe.switches.ftz)
@@ -75,7 +81,7 @@ def screen(
             alike = np.flatnonzero([r.switches == switches for r in group])
             steps = replace(steps, **switches._asdict())
             stored = steps.store(steps.finish(sums[which[alike]], x, form), form)
-            kept.update(group[i] for i in alike[(bits(stored) == window.of(bits(out))).all(axis=(1, 2))])
+            kept.update(group[i] for i in alike[(bits(stored) == got).all(axis=(1, 2))])
     return [recipe for recipe in recipes if recipe in kept]
 
 

@@ -16,6 +16,7 @@ from zeroulp.conformance.families.matmul.search.cores import (
     describe,
     proof_cost,
 )
+from zeroulp.conformance.families.matmul.search.libraries import library_spaces
 from zeroulp.conformance.families.matmul.search.recipes import (
     Canon,
     Recipe,
@@ -76,7 +77,7 @@ def product_spaces(
     if problem.model is gemm.MODEL:
         check_length(k, pins)
         return [_Kin(capture, first, pins, oracle, any_input).general_space(cores)]
-    return _listed_spaces(capture, cores, pins, oracle, any_input)
+    return _listed_spaces(capture, cores, pins, oracle, any_input) + library_spaces(capture, pins, oracle)
 
 
 def _listed_spaces(
@@ -89,6 +90,8 @@ def _listed_spaces(
         for params in variants(capture.problem.with_params(**choosing[0]), pins):
             try:
                 product = _product_of(capture.problem.with_params(**choosing[0], **params))
+                if not product.steps.is_plain:
+                    continue
                 if (kin := _kin(product)) not in kins:
                     kins[kin] = _Kin(capture, {**choosing[0], **params}, pins, oracle, any_input), {}
             except InputError as error:
@@ -96,7 +99,7 @@ def _listed_spaces(
                 continue
             shared, spellings = kins[kin]
             spellings.setdefault(shared.recipe(product), [(name, {**x, **params}) for x in choosing])
-    if not kins:
+    if refusals and not kins:
         raise refusals[0]
     searched = [describe(cores), *(name for name in capture.problem.model.searched if name not in pins)]
     return [
