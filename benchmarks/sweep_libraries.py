@@ -1,6 +1,7 @@
 """Checks PyTorch and Triton against the oracle at random shapes of LLMs. It needs an H100 or H200.
 
 Exit codes: 0 if at least 95 % of each sweep's shapes are exact, 1 if not, and 3 if it cannot run.
+A shape at which the library differs from itself, by the order of its atomic additions, is not counted.
 """
 
 import argparse
@@ -19,19 +20,22 @@ from typing import Any, Literal
 
 import numpy as np
 
+from zeroulp.conformance.families.attention.arrivals import possible_outputs
 from zeroulp.conformance.observe.host import to_numpy
 from zeroulp.conformance.observe.libraries import calls
 from zeroulp.conformance.observe.libraries.calls import LibraryCall, TensorSpec
 from zeroulp.conformance.observe.libraries.launches import OnGpu, torch_type
 from zeroulp.conformance.observe.libraries.watching import origin, unmodelled, watch
 from zeroulp.device.errors import DeviceUnavailable
-from zeroulp.simulator.formats import bits
-from zeroulp.simulator.matrices import SCALE_BLOCK, ceil_div
+from zeroulp.simulator.formats import Array, bits
+from zeroulp.simulator.matrices import SCALE_BLOCK, ceil_div, narrow
+from zeroulp.simulator.models.attention.flash_plan import FlashPlan
 from zeroulp.simulator.models.model import Problem
 from zeroulp.simulator.models.registry import get_model
 from zeroulp.simulator.oracles import get_oracle
 
 _FEWEST_ROWS = 64  # the oracle takes about as long for fewer
+_RERUNS = 20
 _SCORE_COST = 1500  # the multiply-adds that take the oracle as long as one score of attention
 
 LAYERS = {
@@ -202,7 +206,7 @@ SWEEPS: Mapping[str, Callable[[Random], LibraryCall]] = {
 class Verdict:
     sweep: str
     call: str
-    status: Literal["exact", "not modelled", "refused"]
+    status: Literal["exact", "unrepeatable", "not modelled", "refused"]
     message: str = ""
     kernels: str = ""
     choices: str = ""
@@ -231,21 +235,43 @@ def check_shape(sweep: str, index: int, seed: int, budget: float) -> Verdict:
     got, model, params = inputs.pop("out"), get_model(call.model), {**call.params, **choices}
     if "q" in x:  # the choices follow from the whole call's shape
         whole = Problem(model, {name: spec.stand_in() for name, spec in call.tensors.items()}, params).plan
-        want = replace(whole, **inputs, limits=whole.limits[-got.shape[2] :]).run()
+        plan = replace(whole, **inputs, limits=whole.limits[-got.shape[2] :])
+        want = plan.run()
     else:
         want = model.function(**inputs, **params, oracle=get_oracle())
     mismatches = int(np.count_nonzero(bits(got) != bits(want)))
+    status: Any = "not modelled" if mismatches else "exact"
+    message = unmodelled(kernels) if mismatches else ""
+    if mismatches and "q" in x and _is_another_order(plan, got, want):
+        runs = len({to_numpy("out", call.launch(x)).tobytes() for _ in range(_RERUNS)})
+        if runs > 1:
+            status = "unrepeatable"
+            message = f"another order of its atomic additions gives the bits, and {_RERUNS} runs gave {runs} results"
     return Verdict(
         sweep,
         str(call),
-        "not modelled" if mismatches else "exact",
-        unmodelled(kernels) if mismatches else "",
+        status,
+        message,
         kernels,
         ", ".join(f"{name}={value}" for name, value in choices.items()),
         words,
         out.numel(),
         got.size,
         mismatches,
+    )
+
+
+def _is_another_order(plan: FlashPlan, got: Array, want: Array) -> bool:
+    """Whether each query that differs has the bits of some order of its warps' atomic additions."""
+    steps = replace(plan.steps, form=get_oracle())
+
+    def is_possible(b: int, h: int, row: int) -> bool:
+        kv, at = (b, h // plan.group), np.s_[row : row + 1]
+        possible = possible_outputs(steps, plan.q[b, h, at], plan.k[kv], plan.v[kv], plan.limits[at])
+        return bool((bits(narrow(possible, plan.out_dtype)) == bits(got[b, h, at])).all(axis=2).any())
+
+    return steps.key_warps > 2 and all(
+        is_possible(*at) for at in np.argwhere((bits(got) != bits(want)).any(axis=3))
     )
 
 
@@ -315,8 +341,8 @@ def summarise(verdicts: list[Verdict]) -> bool:
     )
     for verdict in verdicts:
         if verdict.status != "exact":
-            print(f"  {verdict.call}\n    {verdict.message}")
-    return 100 * len(exact) >= 95 * len(verdicts)
+            print(f"  {verdict.call}\n    {verdict.status}: {verdict.message}")
+    return 100 * len(exact) >= 95 * sum(verdict.status != "unrepeatable" for verdict in verdicts)
 
 
 def main() -> int:

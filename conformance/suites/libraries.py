@@ -159,6 +159,7 @@ def _cublas_cases() -> Iterator[Case]:
         ("unaligned_vector_split", "One row, in splits", matmul(1, 18, 313, "bf16", "kn", bias=True)),
         ("tf32", "Operands rounded to tf32", matmul(3, 3072, 768, "tf32", bias=True)),
         ("tf32_unaligned", "tf32 in splits with partial tiles", matmul(96, 41, 1045, "tf32", "kn", True)),
+        ("tf32_segments", "tf32 in three segments of K", matmul(97, 2048, 7168, "tf32", "kn")),
         ("f32_in_place", "Float32, with the bias first", matmul(14, 768, 3072, "f32", "kn", bias=True)),
         ("f32_lanes", "Float32, in interleaved splits", matmul(22, 524, 869, "f32")),
         ("f32_buffers", "The same, added through buffers", matmul(27, 3072, 8192, "f32")),
@@ -171,6 +172,7 @@ def _cublas_cases() -> Iterator[Case]:
 
 
 def _cudnn_cases() -> Iterator[Case]:
+    """Where warps add atomically, every order gives these inputs the same bits. A test sees to that."""
     for name, about, shape, dtype, mask in (
         ("prefill_d64", "Causal, grouped heads", (1, 2, 1, 140, 140, 64), "f16", "is_causal"),
         ("prefill_d96", "No mask", (2, 1, 1, 20, 300, 96), "bf16", ""),
@@ -178,8 +180,8 @@ def _cudnn_cases() -> Iterator[Case]:
         ("bottom_right_d128", "A causal mask as a tensor", (1, 2, 2, 20, 270, 128), "f16", "causal"),
         ("decode_32", "One token, few keys", (2, 14, 2, 1, 23, 64), "bf16", ""),
         ("decode_64", "One token, blocks of 64 keys", (1, 16, 2, 1, 200, 128), "f16", ""),
-        ("decode_128", "One token, keys shared by four warps", (2, 16, 1, 1, 400, 192), "f16", ""),
-        ("decode_split", "One token, interleaved splits", (1, 16, 2, 1, 1200, 128), "f16", ""),
+        ("decode_128", "One token, keys shared by four warps", (1, 4, 1, 1, 400, 192), "bf16", ""),
+        ("decode_split", "One token, interleaved splits", (1, 8, 2, 1, 1200, 128), "bf16", ""),
     ):
         call = default_attention(*shape, dtype, mask)
         yield case(f"cudnn_{name}", about, call)

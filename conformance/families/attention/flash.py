@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from zeroulp.conformance.diagnosis.kinds import LEGAL
 from zeroulp.conformance.diagnosis.replay import (
     Hypothesis,
     Replay,
@@ -19,6 +20,7 @@ from zeroulp.conformance.diagnosis.replay import (
 )
 from zeroulp.conformance.diagnosis.stores import through
 from zeroulp.conformance.diagnosis.words import listed
+from zeroulp.conformance.families.attention.arrivals import nearest_to, possible_outputs
 from zeroulp.conformance.families.attention.common_faults import (
     FINITE_INFINITIES,
     LIKELY_SPLITS,
@@ -38,6 +40,11 @@ _place_fault = partial(Hypothesis, "length_or_head")
 def _attend(r: Replay) -> dict[str, Array]:
     out, lse = r.steps.run(**r.tensors)
     return {"out": out, "out_lse": lse[:, None]}
+
+
+def _in_the_kernels_order(r: Replay) -> Array:
+    got = r.subject.got["out"][r.rows + r.parts[r.index].origin]
+    return nearest_to(got, possible_outputs(r.steps, **r.tensors), partial(r.store, r))
 
 
 class Flashing(Subject):
@@ -147,6 +154,9 @@ def _merge_faults() -> Iterator[Hypothesis]:
 
 def flash_faults(subject: Flashing) -> Iterator[Hypothesis]:
     plan = subject.plan
+    if plan.steps.key_warps > 2:
+        text = "the warps' atomic additions to the sums of weights arrive in another order"
+        yield Hypothesis(LEGAL, text, lambda r: replace(r, compute=_in_the_kernels_order))
     yield from legal_variants(subject.problem)
     yield from _mask_faults(subject)
     heads: dict[str, Callable[[int, int], tuple[int, int]]] = {

@@ -2,13 +2,11 @@
 
 from typing import Any
 
-import numpy as np
-
 from zeroulp.conformance.observe.host import to_numpy
 from zeroulp.conformance.observe.libraries.calls import LibraryCall
 from zeroulp.conformance.observe.libraries.launches import OnGpu
 from zeroulp.conformance.samples import evenly_spaced
-from zeroulp.simulator.formats import bits
+from zeroulp.simulator.formats import Array, bits
 from zeroulp.simulator.models.model import Model, Problem
 from zeroulp.simulator.oracles import get_oracle
 
@@ -17,33 +15,53 @@ _ROWS, _COLUMNS, _FIRST_LOOK = 8, 64, 4
 
 
 def probe_recipe(call: LibraryCall, x: OnGpu, model: Model, recipes: list[dict[str, Any]]) -> dict[str, Any]:
-    """The first that gives the library's bits where products cancel in pairs, and only rounding is left."""
+    """The first that gives the library's bits on inputs whose large products cancel."""
     import torch
 
-    a, b = x["a"], x["b"]
-    draws, k = torch.Generator(a.device).manual_seed(0), a.shape[-1]
-    probe = {name: torch.empty_like(tensor).normal_(generator=draws) for name, tensor in x.items()}
-    first, second, odd = torch.randperm(k, generator=draws, device=a.device).tensor_split(
-        [k // 2, k // 2 * 2]
-    )
-    probe["a"][..., second], probe["b"][..., second] = -probe["a"][..., first], probe["b"][..., first]
-    probe["a"][..., odd] *= _SMALL**2
-    if "bias" in probe:
-        probe["bias"] *= _SMALL**2
-    out = call.launch(probe)
-    rows, cols = evenly_spaced(a.shape[-2], _ROWS).tolist(), evenly_spaced(b.shape[-2], _COLUMNS).tolist()
-    batch = (0,) * (out.ndim - 2)
-    got = bits(to_numpy("out", out[batch][rows][:, cols]))
-    inputs = {
-        name: to_numpy(name, (tensor if name == "bias" else tensor[batch])[rows if name == "a" else cols])
-        for name, tensor in probe.items()
-    }
+    draws = torch.Generator(x["a"].device).manual_seed(0)
+    samples = []
+    for arrange in (_cancel_far_apart, _cancel_side_by_side):
+        probe = {name: torch.empty_like(tensor).normal_(generator=draws) for name, tensor in x.items()}
+        arrange(
+            probe["a"], probe["b"], torch.randperm(x["a"].shape[-1], generator=draws, device=draws.device)
+        )
+        if "bias" in probe:
+            probe["bias"] *= _SMALL**2
+        samples.append(_sample(probe, call.launch(probe)))
 
     def fits(recipe: dict[str, Any], part: slice) -> bool:
-        problem = Problem(model, inputs, {**call.params, **recipe})
-        return np.array_equal(bits(problem.predict(get_oracle(), part, part)["out"]), got[part, part])
+        problems = ((Problem(model, inputs, {**call.params, **recipe}), got) for inputs, got in samples)
+        return all(
+            (bits(x.predict(get_oracle(), part, part)["out"]) == got[part, part]).all() for x, got in problems
+        )
 
     return next((x for x in recipes if fits(x, slice(_FIRST_LOOK)) and fits(x, slice(None))), {})
+
+
+def _cancel_far_apart(a: Any, b: Any, order: Any) -> None:
+    """What is left shows where K is cut, and how the parts are added."""
+    first, second, odd = order.tensor_split([len(order) // 2, len(order) // 2 * 2])
+    a[..., second], b[..., second] = -a[..., first], b[..., first]
+    a[..., odd] *= _SMALL**2
+
+
+def _cancel_side_by_side(a: Any, b: Any, order: Any) -> None:
+    """Each pair cuts the small products of its step. That shows even where splits are rounded to 16 bits."""
+    places = order[(order % 8 == 0) & (order + 1 < len(order))][::4]
+    a *= _SMALL
+    b *= _SMALL
+    a[..., places], a[..., places + 1], b[..., places], b[..., places + 1] = 64, -64, 64, 64
+
+
+def _sample(x: OnGpu, out: Any) -> tuple[dict[str, Array], Array]:
+    """The inputs and the bits of some rows and columns of the first batch."""
+    rows, cols = evenly_spaced(out.shape[-2], _ROWS).tolist(), evenly_spaced(out.shape[-1], _COLUMNS).tolist()
+    batch = (0,) * (out.ndim - 2)
+    inputs = {
+        name: to_numpy(name, (tensor if name == "bias" else tensor[batch])[rows if name == "a" else cols])
+        for name, tensor in x.items()
+    }
+    return inputs, bits(to_numpy("out", out[batch][rows][:, cols]))
 
 
 def probe_split_length(call: LibraryCall, x: OnGpu) -> int | None:
@@ -58,7 +76,9 @@ def probe_split_length(call: LibraryCall, x: OnGpu) -> int | None:
     (m, k), n, unit = a.shape, len(b), 128 // a.element_size()
     row = torch.zeros(k, dtype=torch.float16, device=a.device)
     row[unit - 1 :: unit], row[::unit] = _SMALL, _LARGE
-    probe = {name: torch.full_like(x[name], name != "bias") for name in x.keys() - {"a", "b"}}
+    probe = {
+        name: torch.full_like(x[name], 0 if name == "bias" else 1 / _SMALL) for name in x.keys() - {"a", "b"}
+    }
     probe["a"] = row.repeat(m, 1).to(a.dtype)
     for places in torch.arange(0, k, unit, device=a.device)[1:-1].split(n):
         weights, columns = row.new_zeros((n, k)), torch.arange(len(places), device=a.device)

@@ -33,10 +33,12 @@ def attention(
     exponent: Exponent = "scaled",
     row_sum: RowSum = "by_block",
     fast_math: bool = True,
-    key_warps: Literal[1, 2, 4, 8] = 1,
+    key_warps: Literal[1, 2, 4] = 1,
     splits: int = 1,
     interleaved: bool = False,
     merge: Merge = "lse",
+    visits_all: bool = False,
+    fused_log: bool = False,
     partials: bool = False,
     out_dtype: OutDtype | None = None,
     arch: str = "hopper",
@@ -49,8 +51,8 @@ def attention(
     """
     plan = plain_plan(q, k, v, causal, is_causal, scale, partials, out_dtype, arch)
     check_splits(splits)
-    if block_keys < 16 * key_warps:
-        raise InputError(f"{key_warps} key_warps need at least 16 keys each; make block_keys larger")
+    if key_warps > 1 and (block_keys < 16 * key_warps or row_sum == "running"):
+        raise InputError(f"{key_warps} key_warps need 16 of block_keys each, and row_sum must be by_block")
     steps = replace(
         plan.steps,
         block_keys=block_keys,
@@ -59,6 +61,8 @@ def attention(
         row_sum=row_sum,
         fast_math=fast_math,
         key_warps=key_warps,
+        visits_all=visits_all,
+        fused_log=fused_log,
     )
     if splits > 1:
         steps = replace(steps, splits=splits, interleaved=interleaved, merge=merge)

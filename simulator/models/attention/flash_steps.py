@@ -31,7 +31,7 @@ class FlashOutputs(NamedTuple):
 class Running(NamedTuple):
     """Of each query: the weighted values, the largest score, and a sum of weights in each of four lanes.
 
-    The first and the last lead with the warps that share the keys.
+    The values lead with the warps that share the keys.
     """
 
     output: Array
@@ -68,7 +68,7 @@ class Flash:
     interleaved: bool = False
     merge: Merge = "lse"
     visits_all: bool = False
-    """Blocks that no query sees are multiplied too, as where the mask is a tensor."""
+    fused_log: bool = False
 
     @property
     def scales_first(self) -> bool:
@@ -130,14 +130,16 @@ class Flash:
     def summed(self, sums: Array, rescale: Array, weights: Array) -> Array:
         """A lane holds two neighbours of every eight keys."""
         by_lane = weights.reshape(len(weights), self.key_warps, -1, 4, 2).transpose(2, 4, 1, 0, 3)
-        first, *others = by_lane.reshape(-1, *sums.shape)
+        first, *others = by_lane.reshape(-1, self.key_warps, *sums.shape)
         if self.row_sum == "running":
-            return reduce(self.add, others, self.fma(sums, rescale, first))
-        return self.fma(sums, rescale, reduce(self.add, others, first))
+            return np.asarray(reduce(self.add, others, self.fma(sums, rescale, first))[0])
+        return self.fma(sums, rescale, self.add_warps(reduce(self.add, others, first)))
+
+    def add_warps(self, sums: Array) -> Array:
+        return np.asarray(reduce(self.add, sums))
 
     def total(self, state: Running) -> Array:
-        lanes = state.sums.transpose(2, 0, 1)
-        return self.halves(self.halves(lanes if self.row_sum == "running" else lanes[[0, 2, 1, 3]]))
+        return self.halves(state.sums.T if self.row_sum == "running" else state.sums.T[[0, 2, 1, 3]])
 
     def log_sum_exp(self, maximum: Array, total: Array) -> Array:
         log2 = self.form.sfu("lg2.approx.ftz", total)
@@ -145,7 +147,7 @@ class Flash:
             return np.where(
                 total > 0, self.fma(maximum, np.float32(self.scale), self.mul(log2, LN_2)), -np.inf
             )
-        fused, rounded = (maximum, log2) if self.exponent == "scaled" else (log2, maximum)
+        fused, rounded = (log2, maximum) if self.fused_log else (maximum, log2)
         return self.fma(fused, LN_2, self.mul(rounded, LN_2))
 
     def normalised(self, output: Array, total: Array) -> Array:
@@ -159,7 +161,7 @@ class Flash:
         state = Running(
             np.zeros((warps, *q.shape), np.float32),
             np.full(len(q), _MINUS_INFINITY),
-            np.zeros((warps, len(q), 4), np.float32),
+            np.zeros((len(q), 4), np.float32),
         )
         for start in reversed(starts) if self.backwards else starts:
             block, scores = slice(start, start + width), np.full((len(q), width), _MINUS_INFINITY)

@@ -1,10 +1,11 @@
 """PyTorch's default attention on Hopper, as measured with PyTorch 2.11 and cuDNN 9.19 on H100 and H200."""
 
 from dataclasses import replace
-from typing import Literal, Unpack
+from typing import Any, Literal, Unpack
 
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array
+from zeroulp.simulator.matrices import ceil_div
 from zeroulp.simulator.models.attention.flash_plan import (
     FlashPlan,
     OutDtype,
@@ -12,12 +13,12 @@ from zeroulp.simulator.models.attention.flash_plan import (
     flash_model,
     plain_plan,
 )
-from zeroulp.simulator.models.attention.flash_steps import MAX_SPLITS
 from zeroulp.simulator.models.coverage import HOPPERS_LIBRARY
 from zeroulp.simulator.models.model import Problem
-from zeroulp.simulator.models.plans import OracleOption, runs_plan
+from zeroulp.simulator.models.plans import OracleOption, planner, runs_plan
+from zeroulp.simulator.oracles import Oracle
 
-_WIDE_BLOCK, _FEWEST_SPLITS = 128, 4
+_WIDE_BLOCK, _HEADS_IN_A_BLOCK, _MOST_SPLITS = 128, 16, 64
 
 
 def decode_block(heads: int, keys: int, multiprocessors: int) -> int:
@@ -27,10 +28,12 @@ def decode_block(heads: int, keys: int, multiprocessors: int) -> int:
     return 64 if keys <= 128 or (keys <= 256 and heads <= multiprocessors) else _WIDE_BLOCK
 
 
-def decode_splits(kv_heads: int, keys: int, multiprocessors: int) -> int:
-    """A power of two, at most one for each whole block of keys and two blocks of threads a multiprocessor."""
-    most = min(keys // _WIDE_BLOCK, 2 * multiprocessors // max(kv_heads, 1), MAX_SPLITS)
-    return 1 << most.bit_length() - 1 if most >= _FEWEST_SPLITS else 1
+def decode_splits(blocks: int, keys: int, multiprocessors: int) -> int:
+    """The least power of two that gives every multiprocessor a block of threads, if there are keys enough."""
+    if keys <= 4 * _WIDE_BLOCK or not 0 < 2 * blocks <= multiprocessors:
+        return 1
+    wanted = 1 << (ceil_div(multiprocessors, blocks) - 1).bit_length()
+    return min(wanted, 1 << (keys // _WIDE_BLOCK).bit_length() - 1, _MOST_SPLITS)
 
 
 @runs_plan(HOPPERS_LIBRARY)
@@ -73,13 +76,23 @@ def torch_cudnn_attention(
             raise InputError("cuDNN chooses block_keys and splits only for one query; leave them out")
         return replace(plan, steps=steps)
     width = block_keys or decode_block(batch * heads, min(keys, 128) if is_causal else keys, multiprocessors)
-    steps = replace(steps, exponent="scaled_twice", block_keys=width)
+    steps = replace(steps, exponent="scaled_twice", block_keys=width, fused_log=True)
     if width == _WIDE_BLOCK:
         steps = replace(steps, key_warps=4)
-        splits = splits or decode_splits(batch * kv_heads, keys, multiprocessors)
+        blocks = batch * kv_heads * ceil_div(heads // kv_heads, _HEADS_IN_A_BLOCK)
+        splits = splits or decode_splits(blocks, keys, multiprocessors)
     if splits and splits > 1:
         steps = replace(steps, splits=splits, interleaved=True, merge="online")
     return replace(plan, steps=steps)
+
+
+def _hazards(oracle: Oracle | None = None, predicted: Any = None, **arguments: Any) -> list[str]:
+    if planner(torch_cudnn_attention)(**arguments).steps.key_warps == 1:
+        return []
+    return [
+        "cuDNN's kernel for this shape adds four warps' sums atomically, so its bits change from run to run, "
+        "and about 4 f16 outputs in 100,000 differ from any prediction"
+    ]
 
 
 def _block_sizes(problem: Problem) -> list[int | None]:
@@ -88,7 +101,7 @@ def _block_sizes(problem: Problem) -> list[int | None]:
 
 def _split_counts(problem: Problem) -> list[int | None]:
     plan: FlashPlan = problem.with_params(splits=None).plan
-    most = min(plan.k.shape[2] // _WIDE_BLOCK, MAX_SPLITS) if plan.steps.key_warps > 1 else 0
+    most = min(plan.k.shape[2] // _WIDE_BLOCK, _MOST_SPLITS) if plan.steps.key_warps > 1 else 0
     return [None, *(1 << power for power in range(most.bit_length()))]
 
 
@@ -101,6 +114,7 @@ MODEL = flash_model(
         "block_keys": _block_sizes,
         "splits": _split_counts,
     },
+    hazards=_hazards,
     other_names=(
         *("sdpa", "torch.sdpa", "scaled_dot_product_attention", "f.scaled_dot_product_attention"),
         "torch.nn.functional.scaled_dot_product_attention",

@@ -14,14 +14,24 @@ from zeroulp.simulator.models.matmul.lanes import Lanes
 from zeroulp.simulator.models.matmul.steps import Gemm
 
 Kernel = Literal[
-    "wgmma", "s16816", "s1688", "sgemm", "xmma", "xmma_buffered", "gemmSN_NN", "gemmSN_TN", "gemv2T", "gemvx"
+    "wgmma",
+    "segment_k",
+    "s16816",
+    "s1688",
+    "sgemm",
+    "xmma",
+    "xmma_buffered",
+    "gemmSN_NN",
+    "gemmSN_TN",
+    "gemv2T",
+    "gemvx",
 ]
 Recipe = dict[str, Any]
 
-ON_TENSOR_CORES = ("wgmma", "s16816", "s1688")
+ON_TENSOR_CORES = ("wgmma", "segment_k", "s16816", "s1688")
 MOST_LANES = 1024
 _USUAL_TILE_K = {"s16816": 64, "s1688": 32, "gemmSN_NN": 128, "gemvx": 1}
-_USUAL_LANES = {"xmma": 2, "xmma_buffered": 3, "gemvx": 32}
+_USUAL_LANES = {"segment_k": 2, "xmma": 2, "xmma_buffered": 3, "gemvx": 32}
 _MOST_SPLITS, _MOST_SHARES = 64, 160
 _FEW_ROWS, _SHORT_K = 16, 2048
 _VECTOR_BYTES, _LINE_BYTES = 16, 128
@@ -41,6 +51,7 @@ def kernel_steps(steps: Gemm, kernel: Kernel, tile_k: int | None, lanes: int | N
         raise InputError(f"lanes is {count}, but gemvx has a power of two")
     choices: dict[str, Recipe] = {
         "wgmma": {},
+        "segment_k": {"lanes": Lanes(count, 32, "tree", in_turn=False)},
         "s16816": {"head_tile": depth},
         "s1688": {"products": 8, "head_tile": depth},
         "sgemm": {"products": 1},
@@ -79,6 +90,9 @@ def recipes(m: int, n: int, k: int, element_bytes: int, has_bias: bool) -> Itera
                 yield {**kernel, "split_length": length, "reduction": reduction}
 
     if is_f32:
+        yield from (
+            {**tf32, "kernel": "segment_k", "lanes": count} for count in range(2, min(8, k // 32) + 1)
+        )
         yield from of_cutlass(kernel="sgemm")
         for lanes in range(2, min(_MOST_SPLITS, ceil_div(k, 8)) + 1):
             yield from ({"kernel": name, "lanes": lanes} for name in ("xmma", "xmma_buffered")[: lanes - 1])

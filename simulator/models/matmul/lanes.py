@@ -11,22 +11,26 @@ from zeroulp.simulator.formats import Array
 from zeroulp.simulator.matrices import ceil_div
 
 Add = Callable[[Array, Array], Array]
-Fold = Literal["in_order", "halves", "buffers"]
+Fold = Literal["in_order", "halves", "buffers", "tree"]
 
 
 @dataclass(frozen=True)
 class Lanes:
     count: int = 1
     run: int = 1
-    """The lanes take so many values of k in turn."""
+    """The lanes take so many values of k at a time."""
     fold: Fold = "in_order"
+    in_turn: bool = True
+    """Otherwise each takes an unbroken share of the runs."""
 
     def chains(self, spans: Sequence[slice]) -> list[Array]:
         """Lane by lane, its values of k in each of a split's spans."""
         first, by_span = spans[0].start, []
+        shares = np.arange(1, self.count) * ceil_div(spans[-1].stop - first, self.run) // self.count
         for span in spans:
             ks = np.arange(span.start, span.stop)
-            owners = (ks - first) // self.run % self.count
+            runs = (ks - first) // self.run
+            owners = runs % self.count if self.in_turn else np.searchsorted(shares, runs, side="right")
             ends = np.bincount(owners, minlength=self.count).cumsum()
             by_span.append(np.split(ks[np.argsort(owners, kind="stable")], ends[:-1]))
         return [ks for of_lane in zip(*by_span, strict=True) for ks in of_lane]
@@ -52,4 +56,9 @@ def _buffers(sums: Sequence[Array], add: Add) -> Array:
     return reduce(add, (reduce(add, others[i::count]) for i in range(min(count, len(others)))), last)
 
 
-_FOLDS = {"in_order": _in_order, "halves": _halves, "buffers": _buffers}
+def _tree(sums: Sequence[Array], add: Add) -> Array:
+    half = len(sums) // 2
+    return add(_tree(sums[:half], add), _tree(sums[half:], add)) if half else sums[0]
+
+
+_FOLDS = {"tree": _tree, "in_order": _in_order, "halves": _halves, "buffers": _buffers}
