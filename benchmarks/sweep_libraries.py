@@ -246,7 +246,7 @@ def check_shape(sweep: str, index: int, seed: int, budget: float) -> Verdict:
         runs = len({to_numpy("out", call.launch(x)).tobytes() for _ in range(_RERUNS)})
         if runs > 1:
             status = "unrepeatable"
-            message = f"another order of its atomic additions gives the bits, and {_RERUNS} runs gave {runs} results"
+            message = f"other atomic orders give the bits, and {_RERUNS} runs gave {runs} results"
     return Verdict(
         sweep,
         str(call),

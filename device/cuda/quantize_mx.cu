@@ -10,7 +10,7 @@ enum Codes { FP8_E4M3, FP8_E5M2, FP4_E2M1 };
 
 constexpr Rule RULE = CFG_RULE;
 constexpr Codes CODES = CFG_CODES;
-constexpr int THREADS = CFG_THREADS, LINES = CFG_LINES, SPAN = CFG_SPAN;
+constexpr int THREADS = 128, LINES = 4, SPAN = 16;  // with a SPAN of 8, NVFP4 is a fifth slower
 
 #if CFG_BFLOAT
 using In = BF16;
@@ -23,7 +23,6 @@ using In = F16;
 constexpr int GROUP = RULE == NVFP4 ? 16 : 32;  // elements that share a scale
 constexpr int CODES_A_BYTE = CODES == FP4_E2M1 ? 2 : 1, CODE_WORDS = SPAN / CODES_A_BYTE / 4;
 constexpr int ACROSS = THREADS / LINES, TILES = ACROSS * SPAN / (4 * GROUP);  // of a thread block
-static_assert(SPAN == 8 || SPAN == 16);
 static_assert(32 % LINES == 0 && THREADS % 32 == 0 && ACROSS * SPAN % (4 * GROUP) == 0);
 
 struct Problem {

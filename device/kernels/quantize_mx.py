@@ -44,17 +44,6 @@ class Codes:
     in_a_byte: int = 1
 
 
-@dataclass(frozen=True)
-class Tuning:
-    """How the work is dealt out, which changes no bit."""
-
-    threads: int = 128
-    lines: int = 4
-    """A thread block takes so many of the 32 lines of a tile of scales, and so four times as many rows."""
-    span: int = 16
-    """A thread takes 8 or 16 neighbours in each of four rows."""
-
-
 RECIPES = {
     "torchao.mx_floor": Recipe("FLOOR"),
     "torchao.mx_ceil": Recipe("CEIL"),
@@ -67,18 +56,15 @@ CODES = {
     "e5m2": Codes("FP8_E5M2", ("float8_e5m2", "uint8")),
     "e2m1": Codes("FP4_E2M1", ("uint8", "float4_e2m1fn_x2"), 2),
 }
-TUNING = Tuning()
+_THREADS, _LINES, _SPAN = 128, 4, 16  # as in the kernel
 
 
 @cache
-def kernel_for(input_format: str, recipe: str, out_dtype: str, tuning: Tuning = TUNING) -> Kernel:
+def kernel_for(input_format: str, recipe: str, out_dtype: str) -> Kernel:
     defines = (
         ("CFG_BFLOAT", int(input_format == "bf16")),
         ("CFG_RULE", RECIPES[recipe].rule),
         ("CFG_CODES", CODES[out_dtype].name),
-        ("CFG_THREADS", tuning.threads),
-        ("CFG_LINES", tuning.lines),
-        ("CFG_SPAN", tuning.span),
     )
     return Kernel("quantize_mx.cu", "quantize_mx", defines, "sm_89")
 
@@ -111,23 +97,11 @@ def quantize_mx(
         raise LaunchError(f"out_dtype is {out_dtype!r}, but with {recipe} must be one of {formats}")
     if tensor_scale is not None and not RECIPES[recipe].takes_tensor_scale:
         raise LaunchError(f"tensor_scale is for NVFP4, but recipe is {recipe}; leave it out")
-    return launch_quantizer(x, tensor_scale, recipe, out_dtype or formats[0], out, out_scale, stream)
-
-
-def launch_quantizer(
-    x: Any,
-    tensor_scale: Any,
-    recipe: str,
-    out_dtype: str,
-    out: Any,
-    out_scale: Any,
-    stream: Any,
-    tuning: Tuning = TUNING,
-) -> tuple[Any, Any]:
+    out_dtype = out_dtype or formats[0]
     source = view_of("x", x, ("float16", "bfloat16"), (None, None))
     m, n = source.shape
-    across = -(-n // (tuning.threads // tuning.lines * tuning.span))
-    blocks = -(-m // 128) * (32 // tuning.lines) * across
+    across = -(-n // (_THREADS // _LINES * _SPAN))
+    blocks = -(-m // 128) * (32 // _LINES) * across
     if max(m, n) >= 2**30 or blocks >= 2**31:
         raise LaunchError(
             f"x has shape {[m, n]}; the limits are 2^30 rows or columns, and 2^31 thread blocks"
@@ -146,11 +120,11 @@ def launch_quantizer(
             source = source if source.strides[1] == 1 else aligned(source)
             addresses = source.address, codes.address, scales.address, scale_view.address if scale_view else 0
             sizes = source.strides[0], codes.strides[0], m, n, across
-            vector_bytes = tuning.span // CODES[out_dtype].in_a_byte
+            vector_bytes = _SPAN // CODES[out_dtype].in_a_byte
             vectors = is_aligned(source) and (codes.address | codes.strides[0]) % vector_bytes == 0
             problem = c_struct("4Q2q4if", *addresses, *sizes, vectors, scale_number)
-            kernel = kernel_for(source.format, recipe, out_dtype, tuning)
-            launch(kernel, (blocks,), tuning.threads, (problem,), early=True)
+            kernel = kernel_for(source.format, recipe, out_dtype)
+            launch(kernel, (blocks,), _THREADS, (problem,), early=True)
     return codes.owner, scales.owner
 
 

@@ -15,7 +15,6 @@ from zeroulp.conformance.suites import quantize_mx as suite
 from zeroulp.conformance.suites.runner import run_case
 from zeroulp.device import LaunchError, quantize_mx
 from zeroulp.device.arrays import upload
-from zeroulp.device.kernels.quantize_mx import Tuning, launch_quantizer
 from zeroulp.simulator.formats import FORMATS, bits
 from zeroulp.simulator.oracles import get_oracle
 
@@ -68,12 +67,6 @@ def test_every_magnitude_as_the_largest_of_its_group(arrays, name, form):
     codes = np.maximum(tops - below, 0) | draws.integers(below.shape, 0, 1) << 15
     x = {"x": codes.astype(np.uint16).view(fmt.dtype).reshape(-1, 2048)}
     assert_stored(quantize_mx(upload(x["x"]), recipe=form[0], out_dtype=form[1]), x, *form)
-
-
-@pytest.mark.parametrize("tuning", [Tuning(256, 32, 8), Tuning(64, 1, 16)], ids=str)
-def test_no_tuning_changes_a_bit(arrays, tuning):
-    x, form = suite.hard("bf16", 130, 1096), suite.USUAL["nvfp4"]
-    assert_stored(launch_quantizer(upload(x["x"]), None, *form, None, None, None, tuning), x, *form)
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (3, 33), (129, 31), (0, 32), (4, 0)], ids=str)

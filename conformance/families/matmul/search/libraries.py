@@ -8,7 +8,14 @@ import numpy as np
 
 from zeroulp.conformance.dumps.capture import Capture
 from zeroulp.conformance.families.matmul.search.chains import sample_of
-from zeroulp.conformance.identify.space import Params, SearchSpace, Spelling, complexity, with_typed_outputs
+from zeroulp.conformance.identify.space import (
+    Params,
+    SearchSpace,
+    Spelling,
+    complexity,
+    respelled,
+    with_typed_outputs,
+)
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, bits
 from zeroulp.simulator.models.matmul.product import Product
@@ -35,7 +42,7 @@ def library_spaces(capture: Capture, pins: Params, oracle: Oracle) -> list[Searc
     product: Product = capture.problem.with_params(**first).plan
 
     def screen(recipes: Sequence[Gemm], on: Capture, wrong: Array) -> list[Gemm]:
-        given = on.problem.with_params(**first).plan.as_given()
+        given = respelled(on, (model.name, first)).problem.plan.as_given()
         x, got = sample_of(given, on.outputs["out"], wrong, _SCREENED_OUTPUTS)
         return [
             steps for steps in recipes if np.array_equal(bits(steps.compute(steps.operands(x), oracle)), got)
