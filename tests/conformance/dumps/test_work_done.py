@@ -50,7 +50,10 @@ def small_problems():
         "lmdeploy.quantize_kv": {"x": values("f16", 2, 1, 64), "kv_format": "u4"},
         "lmdeploy.decode_attention": cache
         | {"q": values("f16", 1, 1, 64), "lengths": [6], "kv_format": "u8"},
-        "torch.flash_attention": dict.fromkeys("qkv", values("f16", 1, 1, 4, 32)),
+        **dict.fromkeys(
+            ("attention", "torch.cudnn_attention", "torch.flash_attention"),
+            dict.fromkeys("qkv", values("f16", 1, 1, 4, 32)),
+        ),
     }
 
 

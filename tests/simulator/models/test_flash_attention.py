@@ -4,10 +4,7 @@ import pytest
 import zeroulp
 from zeroulp.conformance.inputs import Draws
 from zeroulp.simulator import lg2, logf, round_to, torch_flash_attention
-from zeroulp.simulator.models.attention.torch_flash_attention import (
-    choose_splits,
-    torch_flash_attention_float64,
-)
+from zeroulp.simulator.models.attention.torch_flash_attention import MODEL, choose_splits
 
 
 def inputs(heads, kv_heads, queries, keys, size, dtype="f16"):
@@ -42,7 +39,7 @@ def test_both_forms_agree_and_compute_attention(queries, keys, causal, splits, s
     )
     for one, other in zip(fast, plain, strict=True):
         same_bits(one, other)
-    np.testing.assert_allclose(fast.out, torch_flash_attention_float64(**x, causal=causal), atol=2e-3)
+    np.testing.assert_allclose(fast.out, MODEL.float64(**x, causal=causal), atol=2e-3)
 
 
 @pytest.mark.parametrize(

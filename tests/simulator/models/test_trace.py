@@ -45,6 +45,7 @@ def made_up():
         names = name, f"{name}_scale", f"{name}_zero"
         cache |= zip(names, lmdeploy_quantize_kv(x, kv_format="u4"), strict=True)
     flash = {"q": bell("f16", 1, 4, 3, 96), "k": bell("f16", 1, 2, 300, 96), "v": bell("f16", 1, 2, 300, 96)}
+    linear = {"a": bell("bf16", 2, 1, 3, 150), "b": bell("bf16", 2, 4, 150), "bias": bell("bf16", 4)}
     nvfp4 = {name: bell("e2m1", 3, 150) for name in "ab"}
     nvfp4 |= {f"scale_{name}": bell("e4m3", 3, 10) for name in "ab"}
     return {
@@ -71,6 +72,19 @@ def made_up():
         "passes": ("lmdeploy.decode_attention", heads | plain, {"splits": 40, "out_dtype": "f32"}),
         "flash": ("torch.flash_attention", flash, {"causal": True}),
         "flash_whole": ("torch.flash_attention", flash, {"splits": 1}),
+        "cudnn": ("torch.cudnn_attention", flash, {"causal": True}),
+        "cudnn_split": (
+            "torch.cudnn_attention",
+            flash | {"q": flash["q"][:, :, :1]},
+            {"block_keys": 128, "splits": 2},
+        ),
+        "attention": ("attention", flash, {"block_keys": 32, "exponent": "fused", "splits": 3}),
+        "head_first": (
+            "torch.matmul",
+            linear,
+            {"kernel": "s1688", "split_length": 72, "reduction": "in_place"},
+        ),
+        "fma_lanes": ("torch.matmul", linear, {"kernel": "gemvx", "lanes": 4, "tile_k": 3}),
         "kv": ("lmdeploy.quantize_kv", {"x": bell("bf16", 3, 2, 96)}, {"kv_format": "e2m1"}),
         "nvfp4_codes": ("quantize", {"x": bell("bf16", 2, 3, 40)}, {"recipe": "torchao.nvfp4"}),
         "weights": ("lmdeploy.quantize_fp8", {"x": bell("bf16", 129, 257)}, {"block": [128, 128]}),
