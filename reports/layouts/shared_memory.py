@@ -80,7 +80,7 @@ def describe_access(served: BankConflicts, pattern: str) -> list[str]:
     notes = [f"{access.name}, {pattern}{active}: {conflict}, {cost}."]
     if is_partial and access.may_pair:
         notes.append(
-            "For wide loads by part of a warp, an H100 differed from this count in 4 of 125 patterns."
+            "For wide loads by part of a warp, Nsight Compute differed from this count in 4 of 125 patterns."
         )
     return notes
 

@@ -12,7 +12,7 @@ CYCLES, NSIGHT = (
     dict(np.load(Path(__file__).parents[1] / "data" / f"{name}.npz"))
     for name in ("bank_cycles", "nsight_probes")
 )
-PROFILED = [x for x in probes.OPCODES if x[:2] in ("ld", "st") and "shared" in x and f"probe {x}" in NSIGHT]
+PROFILED = [x for x in probes.OPCODES if x[:2] in ("ld", "st") and "shared" in x]
 
 
 @pytest.mark.parametrize("access", CYCLES)
@@ -23,7 +23,7 @@ def test_counts_are_the_cycles_that_an_h100_took(access):
     assert [bank_conflicts(row[:32], access).cycles for row in rows] == rows[:, 32].tolist()
 
 
-def test_counts_are_nsight_computes_wavefronts_on_an_h100():
+def test_counts_are_nsight_computes_wavefronts_on_hopper():
     """But for four wide loads by part of a warp, as docs/layouts.md says."""
     missed = []
     for opcode in PROFILED:
@@ -31,7 +31,7 @@ def test_counts_are_nsight_computes_wavefronts_on_an_h100():
             served = bank_conflicts([None if x < 0 else x for x in offsets], opcode)
             if served.cycles != counts[0]:
                 missed.append(served)
-    assert (len(PROFILED), len(missed)) == (17, 4)
+    assert (len(PROFILED), len(missed)) == (22, 4)
     assert all(served.access.may_pair and len(served.lanes) < 32 for served in missed)
 
 
