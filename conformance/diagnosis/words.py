@@ -50,4 +50,4 @@ def listed(indices: Array, count: int, noun: str) -> str:
 
 
 def spelled(params: Mapping[str, object]) -> str:
-    return ", ".join(f"{name}={str(value).lower()}" for name, value in params.items())
+    return ", ".join(f"{name}={x if isinstance(x, str) else str(x).lower()}" for name, x in params.items())

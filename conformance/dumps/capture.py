@@ -10,7 +10,7 @@ import numpy as np
 from zeroulp.conformance.dumps.ignored import ignore_flags
 from zeroulp.conformance.dumps.interpretation import TILED, Assumption, Interpretation, Support, settable
 from zeroulp.conformance.dumps.scales import fits, restore_scales
-from zeroulp.conformance.dumps.shapes import drop_spare_axes, orient_b, orient_heads
+from zeroulp.conformance.dumps.shapes import drop_spare_axes, orient_b, orient_heads, vectors_as_matrices
 from zeroulp.conformance.dumps.tensor_names import listed
 from zeroulp.conformance.dumps.true_types import restore_types
 from zeroulp.conformance.dumps.weights import join_blocks, orient_groups, unpack_words
@@ -111,7 +111,9 @@ def interpret(model: Model, tensors: Mapping[str, Array], params: Mapping[str, A
     state = Interpretation({name: tensors[name] for name in names if name in tensors}, values)
     if "e2m1" in model.storage.formats.get("b", ()):
         join_blocks(state)
-    drop_spare_axes(state, model.storage.axes)
+    if model.storage.has_batches:
+        vectors_as_matrices(state)
+    drop_spare_axes(state, model.storage)
     if has_weights := model.storage.takes_weights and "scale_b" in tensors and "scale_a" not in tensors:
         unpack_words(state)
     restore_types(state, model)

@@ -1,6 +1,5 @@
 """Spare axes, b as [K, N], and attention's tensors as [B, S, H, D]."""
 
-from collections.abc import Mapping
 from math import prod
 
 import numpy as np
@@ -9,11 +8,32 @@ from zeroulp.conformance.dumps.interpretation import Assumption, Interpretation,
 from zeroulp.simulator.errors import AmbiguityError
 from zeroulp.simulator.formats import bits
 from zeroulp.simulator.matrices import shape_text
+from zeroulp.simulator.models.storage import Storage
 
 
-def drop_spare_axes(state: Interpretation, axes: Mapping[str, int]) -> None:
+def vectors_as_matrices(state: Interpretation) -> None:
+    """A vector is one row of a, or gives one column of the output."""
+    tensors = state.tensors
+    if tensors["b"].ndim == 1 and "out" in tensors and tensors["out"].shape == tensors["a"].shape[:-1]:
+        tensors["out"] = tensors["out"][..., None]
+    for name in "ab":
+        if (x := tensors[name]).ndim == 1:
+            is_column = name == "b" and state.values.get("b_layout") == "kn"
+            tensors[name] = matrix = x[:, None] if is_column else x[None]
+            state.notes.append(f"{name} is {shape_text(x)}, read as {shape_text(matrix)}")
+
+
+def _has_a_b_for_each_batch(state: Interpretation) -> bool:
+    """A convolution's weights [N, K, 1, 1] are one matrix."""
+    a, b = state.tensors["a"], state.tensors["b"]
+    return a.ndim > 0 and prod(b.shape[:-2]) != 1 and a.shape[-1] in b.shape[-2:]
+
+
+def drop_spare_axes(state: Interpretation, storage: Storage) -> None:
     """Axes of size 1 go, from the left. Tokens in batches, as a linear layer takes them, become rows."""
-    tensors, tokens = state.tensors, None
+    tensors, axes, tokens = state.tensors, storage.axes, None
+    if storage.has_batches and _has_a_b_for_each_batch(state):
+        axes = {name: count for name, count in axes.items() if name not in ("a", "b")}
     for name, x in tensors.items():
         if name not in axes:
             continue

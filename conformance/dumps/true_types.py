@@ -70,7 +70,7 @@ class _Formats:
         elif named := self.by_parameter(name):
             if could_be(x, named) or name != "c":  # a c that beta leaves unread may be anything
                 self.known[name] = named
-        elif name.startswith("scale") and stored in ("float64", "int64") and not x.ndim:
+        elif name.startswith(("scale", "tensor_scale")) and stored in ("float64", "int64") and not x.ndim:
             self.state.tensors[name] = x.astype(dtype_of("f32"))  # a Python number, rounded as by a launch
             self.state.notes.append(f"{name} is a {stored} number, read as f32")
         elif x.dtype == E2M1_PAIR or (stored in self.allowed.get(name, ()) and stored not in ("f32", "u8")):

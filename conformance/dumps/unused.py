@@ -13,6 +13,8 @@ from zeroulp.simulator.models.registry import all_models
 
 _WORDS_OF_WEIGHTS = {"weight", "bias", "scale", "proj"}
 """They make `output_scale` and `out_proj` parts of a checkpoint, and no outputs."""
+_TOLD_BY_HEADS = {"enable_gqa"}
+"""Options that only allow what the counts of heads show."""
 
 
 def left_over(
@@ -74,11 +76,13 @@ def _unnumbered(name: str) -> str:
 
 
 def has_no_part(model: Model, name: str, entry: Entry, output_sizes: Collection[int]) -> bool:
-    """Whether an entry is text without numbers, or a reference for an output."""
+    """Whether an entry is text without numbers, a reference for an output, or what the shapes tell anyway."""
     with suppress(InputError, MemoryError, ValueError, SystemError):  # the last two for broken Unicode
         x = entry()
         if x.dtype.kind == "U":
             return not holds_numbers(x.tolist())
+        if model.storage.has_heads and last_part(name) in _TOLD_BY_HEADS and x.size == 1:
+            return True
         return _is_reference(model, name, x.size, output_sizes)
     return False
 

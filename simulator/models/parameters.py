@@ -23,6 +23,8 @@ _R = TypeVar("_R")
 OPTIONS = ("rows", "cols", "oracle")
 """Keyword arguments that choose what is computed and how, and never change a bit."""
 
+_BEYOND_ANY_TENSOR = 2**48
+
 _KINDS = {
     bool: "true or false",
     int: "a whole number",
@@ -126,6 +128,13 @@ def parameters_of(function: Callable[..., Any]) -> Mapping[str, Parameter]:
     return found
 
 
+def _capped(value: Any) -> Any:
+    """A length beyond any tensor's means all of it, and must not overflow the steps' int64."""
+    if isinstance(value, tuple):
+        return tuple(map(_capped, value))
+    return None if value is None else min(value, _BEYOND_ANY_TENSOR)
+
+
 def checked(architectures: Coverage) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
     """Hold a model's parameters to their annotations, and `arch` to these architectures, on every call."""
 
@@ -136,6 +145,8 @@ def checked(architectures: Coverage) -> Callable[[Callable[_P, _R]], Callable[_P
             for name, parameter in parameters_of(function).items():
                 if name in kwargs:
                     kwargs[name] = parameter.check(kwargs[name])
+                    if parameter.kind in (int, tuple):
+                        kwargs[name] = _capped(kwargs[name])
             if isinstance(kwargs.get("arch"), str):
                 architectures.check(kwargs)
             return function(*args, **kwargs)

@@ -61,6 +61,8 @@ class Storage:
     """The forms of `scale_a` and `scale_b`, by the names that a parameter `scaling` has for them."""
     has_heads: bool = False
     """`q`, `k`, `v` and `out` are [B, H, S, D]."""
+    has_batches: bool = False
+    """`a` and `b` may lead with axes of batches, and either may be a vector, as in `torch.matmul`."""
     library_takes_kn: bool = False
     """The call that is modelled takes `b` as [K, N], so a square one is as likely that as [N, K]."""
     takes_weights: bool = False

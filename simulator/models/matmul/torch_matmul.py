@@ -59,7 +59,7 @@ def _recipes(problem: Problem) -> Iterator[cublas.Recipe]:
 MODEL = product_model(
     "torch.matmul",
     torch_matmul,
-    product_storage({"a b": FLOATS, "bias": FLOATS}, library_takes_kn=True),
+    product_storage({"a b": FLOATS, "bias": FLOATS}, has_batches=True, library_takes_kn=True),
     searched={
         "allow_tf32": (False,),
         **dict.fromkeys(("kernel", "tile_k", "lanes"), (None,)),
