@@ -159,7 +159,8 @@ def _beside(
         return []
     if not rest.wrong.any():
         return []
-    pairs = [replace(both(variant, h), is_filling=h.is_filling) for h in hypotheses(rest, family)]
+    others = (h for h in hypotheses(rest, family) if h.may_follow(variant))
+    pairs = [replace(both(variant, h), is_filling=h.is_filling) for h in others]
     return Search(rest, pairs, tile, randomised).single_fits(len(pairs))
 
 

@@ -1,9 +1,9 @@
 """Running part of a problem again, as the model would or as a faulty kernel might."""
 
 from collections.abc import Callable, Sequence
-from copy import copy
+from copy import copy, deepcopy
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from inspect import getmembers
 from typing import Any
 
@@ -86,6 +86,24 @@ class Replay:
         return outputs | {"out": self.store(self, self.finish(self, outputs["out"]))}
 
 
+def remembering(replay: Replay) -> Replay:
+    """Hypotheses that change only later stages, or that come to the same steps, then share the first stage.
+
+    The steps must be hashable.
+    """
+    under = lru_cache(maxsize=4)(lambda steps: replay.compute(replace(replay, steps=steps)))
+
+    def compute(r: Replay) -> Any:
+        is_alike = r.tensors is replay.tensors and r.oracle is replay.oracle
+        return (
+            deepcopy(under(r.steps))
+            if is_alike and type(r.steps) is type(replay.steps)
+            else replay.compute(r)
+        )
+
+    return replace(replay, compute=compute)
+
+
 Change = Callable[[Replay], Replay]
 
 
@@ -131,6 +149,11 @@ class Hypothesis:
     """How many of the kernel's values it was made from."""
     constant: float | None = None
     """A gain or an addend that was read off the errors, if it says no more than that."""
+    is_recipe: bool = False
+    """It makes every choice of the steps, so it is never added to another legal variant."""
+
+    def may_follow(self, first: "Hypothesis") -> bool:
+        return not (self.is_recipe and first.kind == LEGAL)
 
 
 def both(first: Hypothesis, second: Hypothesis) -> Hypothesis:

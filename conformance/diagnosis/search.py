@@ -17,6 +17,7 @@ from zeroulp.simulator.models.model import Tensors
 
 _MOST_ATTEMPTS = 16
 _MOST_VARIANTS = 8
+_MENDED_FOR_EACH_SPOILT = 4
 _BAND_ELEMENTS = 1 << 21
 _RACE = Cause("race", "if that place moves from run to run, a barrier is missing", False)
 
@@ -35,6 +36,12 @@ class Fit:
 
 def _merit(fit: Fit) -> tuple[float, float]:
     return -fit.nearer, -fit.reproduced
+
+
+def _is_progress(fit: Fit, wrong: Array) -> bool:
+    """Whether it mends far more outputs than it spoils. Any other order mends some, and spoils as many."""
+    mended, spoilt = np.count_nonzero(wrong & ~fit.differing), np.count_nonzero(fit.differing & ~wrong)
+    return bool(mended > _MENDED_FOR_EACH_SPOILT * spoilt)
 
 
 class Sample:
@@ -90,12 +97,16 @@ class Search:
         hypotheses = [fit.hypothesis for fit in self._screened]
         near = [fit.hypothesis for fit in sorted(self._screened, key=_merit) if fit.nearer > 0.5]
         for first in near[:2]:
+            if first.kind == LEGAL and not _is_progress(self._large.fit(first), self._large.wrong):
+                continue
             # A second fault could be made to absorb a few stray outputs, so it needs evidence of its own.
             rest = self._evidence_beyond(first, len(hypotheses))
             fits = {
                 other: self._small.fit(both(first, other))
                 for other in hypotheses
-                if other is not first and (other.kind == LEGAL or (rest and rest.suffices(other)))
+                if other is not first
+                and other.may_follow(first)
+                and (other.kind == LEGAL or (rest and rest.suffices(other)))
             }
             seconds = [other for other, fit in fits.items() if fit.reproduced == 1]
             rivals = (both(h, other) for other in seconds[:1] for h in near if h not in (first, other))
@@ -104,11 +115,11 @@ class Search:
         return []
 
     def likeliest_variant(self) -> Hypothesis | None:
-        """The legal variant that leaves the fewest mismatches, if it mends more outputs than it spoils."""
+        """The legal variant that leaves the fewest mismatches, if it mends far more than it spoils."""
         legal = [fit for fit in self._screened if fit.hypothesis.kind == LEGAL and fit.reproduced]
         best = sorted(legal, key=lambda fit: fit.differing.sum())[:_MOST_VARIANTS]
         fits = sorted((self._large.fit(fit.hypothesis) for fit in best), key=lambda fit: fit.differing.sum())
-        return fits[0].hypothesis if fits and fits[0].differing.sum() < self._large.wrong.sum() else None
+        return fits[0].hypothesis if fits and _is_progress(fits[0], self._large.wrong) else None
 
     @cached_property
     def _large(self) -> Sample:

@@ -273,7 +273,8 @@ def general_chain(a: Array, b: Array, c: Array | None, core: TensorCore) -> Arra
     m, n, count = len(a), len(b), -(-len(b) // _PANEL)
     panels = np.zeros((count, m * _PANEL), np.float32)
     if c is not None:
-        padded = np.pad(c, ((0, 0), (0, count * _PANEL - n)))
+        padded = np.zeros((m, count * _PANEL), np.float32)
+        padded[:, :n] = c
         panels[:] = padded.reshape(m, count, _PANEL).swapaxes(0, 1).reshape(panels.shape)
     codes = codes_of(a), codes_of(b)
     tables = [_operand_table(x.dtype, np.float32, core.run > 1) for x in (a, b)]

@@ -17,6 +17,7 @@ from zeroulp.conformance.diagnosis.replay import (
     before,
     both,
     equal_parts,
+    remembering,
 )
 from zeroulp.conformance.diagnosis.stores import through
 from zeroulp.conformance.diagnosis.words import listed
@@ -28,6 +29,7 @@ from zeroulp.conformance.families.attention.common_faults import (
     softmax_scale_faults,
 )
 from zeroulp.conformance.families.attention.flash_variants import legal_variants, other_splits
+from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array
 from zeroulp.simulator.models.attention.flash_plan import FlashPlan
 from zeroulp.simulator.models.attention.flash_steps import Flash, Running
@@ -43,6 +45,8 @@ def _attend(r: Replay) -> dict[str, Array]:
 
 
 def _in_the_kernels_order(r: Replay) -> Array:
+    if r.steps.key_warps == 1:  # beside a variant of another kernel
+        raise InputError("only warps that share a block add atomically")
     got = r.subject.got["out"][r.rows + r.parts[r.index].origin]
     return nearest_to(got, possible_outputs(r.steps, **r.tensors), partial(r.store, r))
 
@@ -65,7 +69,7 @@ class Flashing(Subject):
     def replay(self, index: int, rows: Array, cols: Array) -> Replay:
         x = self.parts[index].tensors
         tensors = {**x, "q": x["q"][rows], "limits": self.plan.limits[rows]}
-        return self.new_replay(index, rows, cols, tensors, _attend)
+        return remembering(self.new_replay(index, rows, cols, tensors, _attend))
 
     def owner(self, index: Sequence[int]) -> str:
         sequence, head, query = index[:3]

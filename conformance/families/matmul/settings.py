@@ -134,7 +134,7 @@ def _library_kernels(subject: Multiplying) -> Iterator[Hypothesis]:
         changed = {name: x for name, x in params.items() if x != problem.params.get(name, defaults[name])}
         if steps != subject.steps:
             text = f"cuBLAS picks another kernel ({whose}{spelled(changed) or 'its defaults'})"
-            yield Hypothesis(LEGAL, text, partial(Replay.set, **vars(steps)))
+            yield Hypothesis(LEGAL, text, partial(Replay.set, **vars(steps)), is_recipe=True)
 
 
 def _tilings(subject: Multiplying) -> Iterator[Hypothesis]:

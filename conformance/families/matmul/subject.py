@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from zeroulp.conformance.diagnosis.replay import Hint, Replay, Subject, Window, spread
+from zeroulp.conformance.diagnosis.replay import Hint, Replay, Subject, Window, remembering, spread
 from zeroulp.conformance.families.matmul.overruns import are_products_of, past_row_ends
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, type_name, widen
@@ -77,7 +77,7 @@ class Multiplying(Subject):
 
     def replay(self, index: int, rows: Array, cols: Array) -> Replay:
         replay = self.new_replay(index, rows, cols, {}, _sums, _finish, _store)
-        return gathered(replay, self.parts[index].tensors)
+        return remembering(gathered(replay, self.parts[index].tensors))
 
     def steps_with(self, **params: Any) -> Gemm | None:
         """The model's steps for other values of its parameters, if it has those and takes them."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, Literal
 
 import numpy as np
@@ -28,6 +28,13 @@ Reduction = Literal["f32", "rounded", "in_place", "late_bias"]
 
 def _rows(x: Array, rows: Array) -> Array:
     return np.asarray(x[rows])
+
+
+@cache
+def _core(of_a: np.dtype[Any], of_b: np.dtype[Any], products: int | None, *choices: Any) -> TensorCore:
+    """Every chain asks for it."""
+    core = tensor_core(np.empty(0, of_a), np.empty(0, of_b), *choices)
+    return replace(core, products=products) if products else core
 
 
 @dataclass(frozen=True)
@@ -112,10 +119,8 @@ class Gemm:
             return None
         if self.products == 1:
             return CUDA_CORE
-        core = tensor_core(
-            x["a"], x["b"], self.arch, self.instruction, self.accumulator, self.kinds or (None,)
-        )
-        return replace(core, products=self.products) if self.products else core
+        choices = self.arch, self.instruction, self.accumulator, self.kinds or (None,)
+        return _core(x["a"].dtype, x["b"].dtype, self.products, *choices)
 
     def cut(self, k: int) -> Cut:
         chain_length = self.promote_every or self.chain_scale_depth or k
