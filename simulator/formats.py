@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, Literal, TypeAlias
 
 import ml_dtypes
@@ -119,8 +119,13 @@ def get_format(spec: object) -> Format:
 
 def type_name(x: Array) -> str:
     """The name of an array's type, for messages."""
-    found = find_format(x.dtype)
-    return found.name if found else str(x.dtype)
+    return _name_of(x.dtype)
+
+
+@cache
+def _name_of(dtype: np.dtype[Any]) -> str:
+    found = find_format(dtype)
+    return found.name if found else str(dtype)
 
 
 def bits(x: Array) -> Array:

@@ -38,11 +38,10 @@ _VECTOR_BYTES, _LINE_BYTES = 16, 128
 
 
 def kernel_steps(steps: Gemm, kernel: Kernel, tile_k: int | None, lanes: int | None) -> Gemm:
-    for name, value, usual in (("tile_k", tile_k, _USUAL_TILE_K), ("lanes", lanes, _USUAL_LANES)):
-        if value is not None and kernel not in usual:
-            raise InputError(
-                f"{name} is only for the kernels {', '.join(usual)}; leave it out, or set kernel"
-            )
+    if lanes is not None and kernel not in _USUAL_LANES:
+        raise InputError(
+            f"lanes is only for the kernels {', '.join(_USUAL_LANES)}; leave it out, or set kernel"
+        )
     depth = _USUAL_TILE_K.get(kernel, 1) if tile_k is None else tile_k
     count = _USUAL_LANES.get(kernel, 1) if lanes is None else lanes
     if depth < 1 or not 1 <= count <= MOST_LANES:

@@ -15,7 +15,8 @@ from zeroulp.conformance.suites.hard_cases import hard_cases
 from zeroulp.simulator import Model, round_to
 from zeroulp.simulator.formats import bits
 
-MATMUL, FLASH, QUANTISER = "torch.matmul", "torch.flash_attention", "lmdeploy.quantize_fp8"
+MATMUL = "triton.dot"  # it takes no bias
+FLASH, QUANTISER = "torch.flash_attention", "lmdeploy.quantize_fp8"
 BIAS = np.ones(6, np.float16)
 
 
@@ -43,7 +44,7 @@ def attention(queries, keys):
 
 @pytest.fixture
 def good():
-    return with_out(MATMUL, {"a": values(4, 32), "b": values(6, 32, seed=1)})
+    return with_out(MATMUL, {"a": values(4, 32), "b": values(6, 32, seed=1)}, out_dtype="f16")
 
 
 @pytest.fixture
@@ -159,7 +160,9 @@ def test_numbers_in_the_metadata(check, good):
 
 
 def test_another_models_parameters_count_if_they_say_what_is_computed(check, good):
-    check(0, save("c.safetensors", good, model="lmdeploy.gemm", params='{"alpha": 1.0, "tile_k": 32}'))
+    save("c.safetensors", good, model="lmdeploy.gemm", params='{"alpha": 1.0, "tile_k": 32}')
+    for model in (MATMUL, "torch.matmul"):
+        check(0, "c.safetensors", model=model)
     assert "params.alpha" in check(
         2, save("c.safetensors", good, model="lmdeploy.gemm", params='{"alpha": 2}')
     )
@@ -271,6 +274,14 @@ def test_predict_identify_and_trace_name_what_is_unused(cli, good):
     assert "does not use softcap" in cli("trace", file, "--model", MATMUL, "--at", "0,0").out
 
 
+def test_a_model_that_takes_a_bias_uses_the_layers_own(check, good):
+    layers = {"l0.weight": -good["b"], "l0.bias": -BIAS, "l1.weight": good["b"], "l1.bias": BIAS}
+    right = zeroulp.predict("torch.matmul", a=good["a"], b=good["b"], bias=BIAS)
+    for code, out in ((0, right), (1, good["out"])):
+        file = save("d.npz", layers | {"input": good["a"], "output": out})
+        check(code, file, "--map", "b=l1.weight", model="torch.matmul")
+
+
 def test_identify_does_not_fit_by_dropping_a_bias(cli, good):
     assert cli("identify", save("dump.npz", good | {"bias": BIAS})).code == 2
 
@@ -366,7 +377,9 @@ def test_links_in_a_circle(cli, good):
 
 
 def test_an_output_rounded_through_bf16_does_not_pass_as_f32(cli, check):
-    x = with_out(MATMUL, {"a": values(4, 32, fmt="bf16"), "b": values(6, 32, fmt="bf16", seed=1)})
+    x = with_out(
+        MATMUL, {"a": values(4, 32, fmt="bf16"), "b": values(6, 32, fmt="bf16", seed=1)}, out_dtype="bf16"
+    )
     file = save("d.safetensors", x | {"out": x["out"].astype(np.float32)})
     assert "out_dtype" in check(2, file)
     check(1, file, "--set", "out_dtype=f32")

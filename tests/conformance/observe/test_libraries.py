@@ -58,7 +58,7 @@ def test_a_recording_tells_the_recipe_from_its_neighbour(name, wrong, same_bits)
     assert product(**right | wrong).tobytes() != seen.outputs["out"].tobytes()
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if name.endswith(("f32", "row_bias"))])
+@pytest.mark.parametrize("name", [name for name in CASES if name.endswith(("_f32", "row_bias"))])
 def test_tensors_as_pytorch_takes_them_need_no_parameter(name):
     x, seen = recorded(name)
     x = x | {"b": x["b"].T, "scale_b": x["scale_b"].T}
