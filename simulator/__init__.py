@@ -42,6 +42,7 @@ with default_mode():
     from zeroulp.simulator.models.attention.torch_flash_attention import torch_flash_attention
     from zeroulp.simulator.models.elementwise.convert import convert
     from zeroulp.simulator.models.elementwise.sfu import sfu
+    from zeroulp.simulator.models.matmul.deepgemm_gemm_fp8 import deepgemm_gemm_fp8
     from zeroulp.simulator.models.matmul.gemm import gemm
     from zeroulp.simulator.models.matmul.int8 import Visit, gemm_int8_with_visitor
     from zeroulp.simulator.models.matmul.lmdeploy_epilogue import lmdeploy_epilogue
@@ -78,6 +79,7 @@ __all__ = [
     "chain",
     "convert",
     "cos",
+    "deepgemm_gemm_fp8",
     "dequantize_kv",
     "div_approx",
     "div_full",

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from zeroulp.conformance.bench import attention, executor, gemms, launches, oracle, quantisers
+from zeroulp.conformance.bench import attention, executor, fp8_gemms, gemms, launches, oracle, quantisers
 from zeroulp.conformance.bench.timing import Measurement
 from zeroulp.device.errors import DeviceUnavailable
 
@@ -15,7 +15,7 @@ class Benchmark:
 
 
 def all_benchmarks() -> list[Benchmark]:
-    modules = gemms, attention, quantisers, launches, oracle, executor
+    modules = fp8_gemms, gemms, attention, quantisers, launches, oracle, executor
     return [Benchmark(name, run) for module in modules for name, run in module.benchmarks()]
 
 

@@ -1,82 +1,58 @@
-"""The FP8, split-K and int8 GEMMs beside PyTorch's."""
+"""The split-K and int8 GEMMs beside PyTorch's, and how any GEMM is set beside its peers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
-from itertools import cycle, pairwise
-from typing import Any
+from itertools import cycle
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from zeroulp.conformance.bench import timing
-from zeroulp.conformance.bench.inputs import fp8_problem, grouped_fp8_problem, halves, int8_problem
+from zeroulp.conformance.bench.inputs import halves, int8_problem
 from zeroulp.conformance.bench.timing import Measurement, Work, hopper_cupy, predicted
 from zeroulp.conformance.observe.host import all_to_cupy
-from zeroulp.device import gemm_fp8, gemm_int8, gemm_split_k
-from zeroulp.device.machine import find_gpu, import_cupy
+from zeroulp.device import gemm_int8, gemm_split_k
+from zeroulp.device.machine import find_gpu
 from zeroulp.simulator.formats import Array, bits
 
-FP8_SHAPES = (4096, 4096, 4096), (4096, 7168, 2048), (4096, 4096, 7168), (8192, 8192, 8192), (128, 4096, 7168)
+_NO_PEER = "no peer is installed that takes this call"
 
 
-def _beside_torch(
-    x: dict[str, Array], want: Array, ours: Work, out: Any, peer: Callable[[Any], Work], name: str, unit: str
-) -> Measurement:
-    """Time `ours`, which must make `out` equal `want`, and the call that `peer` makes from PyTorch."""
-    launches, peer_name, note = [ours], "", timing.NO_TORCH
+class Peer(NamedTuple):
+    name: str
+    work: Work
+    bits: Callable[[], Array] | None = None
+    """Of its last output, if that should equal ours."""
+
+
+def torch_peer(name: str, make: Callable[[Any], Work]) -> Iterator[Peer]:
+    """The call that `make` makes from PyTorch, unless that is missing or refuses it."""
     if torch := timing.cuda_torch():
-        try:
-            (theirs := peer(torch))()
-        except (RuntimeError, ValueError):
-            note = f"no peer: PyTorch {torch.__version__} refuses this call"
-        else:
-            launches, peer_name, note = [ours, theirs], f"{name} {torch.__version__}", ""
-    times = timing.gpu_seconds(launches)
+        with suppress(RuntimeError, ValueError):
+            (work := make(torch))()
+            yield Peer(f"{name} {torch.__version__}", work)
+
+
+def beside_peers(
+    x: dict[str, Array], want: Array, ours: Work, out: Any, peers: Sequence[Peer], unit: str
+) -> Measurement:
+    """Time `ours`, which must make `out` equal `want`, in turn with the peers. The fastest is reported."""
+    seconds, *others = timing.gpu_seconds([ours, *(peer.work for peer in peers)])
     operations = 2 * want.size * x["a"].shape[1]
     moved_bytes = want.nbytes + sum(array.nbytes for array in x.values())
     work = moved_bytes / 1e9 if unit == "GB/s" else operations / 1e12
     mismatches = timing.count_differing(bits(out.get()), bits(want))
-    roofline = {"operations": operations, "bytes": moved_bytes, "seconds": times[0]}
-    peer_rate = work / times[1] if peer_name else None
+    ranked = sorted((time, peer.name) for time, peer in zip(others, peers, strict=True))
+    notes = [f"{name}: {work / time:.0f}" for time, name in ranked[1:]] if peers else [_NO_PEER]
+    for peer in peers:
+        if peer.bits:
+            notes.append(f"{timing.count_differing(peer.bits(), bits(want))} outputs of {peer.name} differ")
+    rate, name = (work / ranked[0][0], ranked[0][1]) if peers else (None, "")
+    roofline = {"operations": operations, "bytes": moved_bytes, "seconds": seconds}
     return Measurement(
-        unit, work / times[0], peer_rate, peer_name, mismatches, find_gpu().name, note, roofline
+        unit, work / seconds, rate, name, mismatches, find_gpu().name, "; ".join(notes), roofline
     )
-
-
-def fp8_on_gpu(x: dict[str, Array]) -> dict[str, Any]:
-    """With scale_a column-major, which PyTorch demands. Both kernels read the same memory."""
-    cupy = import_cupy()
-    arrays = {name: cupy.asarray(bits(x[name])) for name in ("a", "b")}
-    return arrays | {"scale_a": cupy.asarray(x["scale_a"].T.copy()).T, "scale_b": cupy.asarray(x["scale_b"])}
-
-
-def torch_scaled_mm(arrays: dict[str, Any], torch: Any) -> Work:
-    a, b, u, v = (torch.from_dlpack(array) for array in arrays.values())
-    a, b = a.view(torch.float8_e4m3fn), b.view(torch.float8_e4m3fn)
-    return partial(torch._scaled_mm, a, b.T, u, v.T, out_dtype=torch.bfloat16)
-
-
-def _fp8(m: int, n: int, k: int) -> Measurement:
-    cupy, x = hopper_cupy(), fp8_problem(m, n, k)
-    arrays, out = fp8_on_gpu(x), cupy.zeros((m, n), np.uint16)
-    ours, want = partial(gemm_fp8, **arrays, out=out), predicted("lmdeploy.gemm_fp8", x)
-    return _beside_torch(x, want, ours, out, partial(torch_scaled_mm, arrays), "torch._scaled_mm", "TFLOP/s")
-
-
-def _grouped_fp8(groups: int, m: int, n: int, k: int) -> Measurement:
-    cupy, x = hopper_cupy(), grouped_fp8_problem(groups, m, n, k)
-    arrays, out = fp8_on_gpu(x), cupy.zeros((m, n), np.uint16)
-
-    def peer(torch: Any) -> Work:
-        calls = []
-        for group, (start, end) in enumerate(pairwise(x["offsets"].tolist())):
-            a, scale_a = arrays["a"][start:end], cupy.asarray(x["scale_a"][start:end].T.copy()).T
-            own = {"a": a, "b": arrays["b"][group], "scale_a": scale_a, "scale_b": arrays["scale_b"][group]}
-            calls.append(torch_scaled_mm(own, torch))
-        return lambda: [call() for call in calls]
-
-    ours = partial(gemm_fp8, **arrays, offsets=cupy.asarray(x["offsets"]), out=out)
-    want = predicted("lmdeploy.gemm_fp8", x)
-    return _beside_torch(x, want, ours, out, peer, "a loop of torch._scaled_mm", "TFLOP/s")
 
 
 def in_rotation(function: Callable[[Any], object], weights: list[Any]) -> Work:
@@ -95,7 +71,9 @@ def _split_k(m: int, n: int, k: int, **params: Any) -> Measurement:
     weights = [cupy.asarray(x["b"]) for _ in range(timing.LAUNCHES)]
     ours = in_rotation(partial(gemm_split_k, a, out=out, **params), weights)
     want = predicted("lmdeploy.gemm", x, **params)
-    return _beside_torch(x, want, ours, out, partial(torch_matmul, a, weights), "torch.matmul", "GB/s")
+    return beside_peers(
+        x, want, ours, out, [*torch_peer("torch.matmul", partial(torch_matmul, a, weights))], "GB/s"
+    )
 
 
 def torch_int_mm(arrays: dict[str, Any], torch: Any) -> Work:
@@ -106,14 +84,12 @@ def _int8(size: int) -> Measurement:
     cupy, x = hopper_cupy(), int8_problem(size)
     arrays, out = all_to_cupy(x), cupy.zeros((size, size), np.uint16)
     ours, want = partial(gemm_int8, **arrays, out=out), predicted("sglang.gemm_int8", x)
-    return _beside_torch(x, want, ours, out, partial(torch_int_mm, arrays), "torch._int_mm", "TOP/s")
+    return beside_peers(
+        x, want, ours, out, [*torch_peer("torch._int_mm", partial(torch_int_mm, arrays))], "TOP/s"
+    )
 
 
 def benchmarks() -> timing.Benchmarks:
-    for m, n, k in FP8_SHAPES:
-        yield f"gemm_fp8/{m}x{n}x{k}", partial(_fp8, m, n, k)
-    for groups, m, n, k in ((8, 4096, 4096, 4096), (64, 8192, 2048, 4096)):
-        yield f"gemm_fp8/{groups}_groups_{m}x{n}x{k}", partial(_grouped_fp8, groups, m, n, k)
     for m, n, k, tile_k, k_groups, splits in (
         (16, 4096, 7168, 128, 1, 2),
         (16, 4096, 7168, 256, 2, 1),

@@ -14,7 +14,7 @@ def fp8_problem(m: int, n: int, k: int) -> dict[str, Array]:
         "a": pool[pick.integers(len(pool), size=(m, k), dtype=np.uint16)],
         "b": pool[pick.integers(len(pool), size=(n, k), dtype=np.uint16)],
         "scale_a": draws.floats((m, k // 128), -8, -7, signed=False),
-        "scale_b": draws.floats((n // 128, k // 128), -8, -7, signed=False),
+        "scale_b": draws.floats((-(-n // 128), k // 128), -8, -7, signed=False),
     }
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 from zeroulp.conformance.bench import timing
-from zeroulp.conformance.bench.gemms import fp8_on_gpu, torch_scaled_mm
+from zeroulp.conformance.bench.fp8_gemms import fp8_on_gpu, torch_scaled_mm
 from zeroulp.conformance.bench.inputs import fp8_problem
 from zeroulp.conformance.bench.timing import Measurement, Work, predicted
 from zeroulp.conformance.families.matmul.inputs import halves, int8

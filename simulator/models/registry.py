@@ -11,6 +11,7 @@ from zeroulp.simulator.models.attention import (
 )
 from zeroulp.simulator.models.elementwise import convert, sfu
 from zeroulp.simulator.models.matmul import (
+    deepgemm_gemm_fp8,
     gemm,
     lmdeploy_epilogue,
     lmdeploy_gemm,
@@ -39,6 +40,7 @@ MODELS: dict[str, Model] = {
         torch_int_mm.MODEL,
         triton_dot.MODEL,
         lmdeploy_gemm_fp8.MODEL,
+        deepgemm_gemm_fp8.MODEL,
         lmdeploy_decode_attention.MODEL,
         lmdeploy_quantize_kv.MODEL,
         torch_cudnn_attention.MODEL,

@@ -73,6 +73,16 @@ def matmul(
     return LibraryCall("torch.matmul", tensors, launch, params)
 
 
+def deep_gemm(m: int, n: int, k: int, groups: int | None = None) -> LibraryCall:
+    tensors = dict(scaled_mm(m, n, k, "block").tensors)
+    if groups:
+        tensors |= {
+            name: TensorSpec((groups, *tensors[name].shape), tensors[name].dtype) for name in ("b", "scale_b")
+        }
+        tensors["offsets"] = TensorSpec((groups + 1,), "int32")
+    return LibraryCall("deepgemm.gemm_fp8", tensors, partial(launches.deep_gemm), {}, "deep_gemm")
+
+
 def int_mm(m: int, n: int, k: int) -> LibraryCall:
     return LibraryCall("torch.int_mm", _operands(m, n, k, "int8", "int8"), partial(launches.int_mm), {})
 

@@ -1,11 +1,12 @@
 """The launches of library calls. Each takes the tensors of a model, on the GPU, and gives `out`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 OnGpu = Mapping[str, Any]
+_GROUP_ROWS = 128
 _TYPES = {
     "f32": "float32",
     "f16": "float16",
@@ -58,6 +59,36 @@ def matmul(x: OnGpu, *, b_layout: str, allow_tf32: bool) -> Any:
         return torch.nn.functional.linear(a, b, x["bias"]) if "bias" in x else a @ b.mT
     finally:
         backend.allow_tf32 = before
+
+
+def deep_gemm(x: OnGpu) -> Any:
+    import deep_gemm as library
+    import torch
+
+    a, weights = x["a"], (x["b"], x["scale_b"])
+    if "offsets" not in x:
+        out = a.new_full((len(a), len(x["b"])), np.nan, dtype=torch.bfloat16)
+        library.fp8_gemm_nt((a, x["scale_a"]), weights, out)
+        return out
+    padded, groups, rows = padded_groups(a, x["scale_a"], x["offsets"].tolist())
+    out = a.new_full((len(groups), x["b"].shape[1]), np.nan, dtype=torch.bfloat16)
+    library.m_grouped_fp8_gemm_nt_contiguous(padded, weights, out, groups)
+    return out[rows]
+
+
+def padded_groups(a: Any, scale_a: Any, offsets: Sequence[int]) -> tuple[tuple[Any, Any], Any, Any]:
+    """As DeepGEMM takes groups, in whole tiles: a with its scales, each row's group or -1, and our rows."""
+    import torch
+
+    sizes = np.diff(offsets)
+    groups = np.concatenate(
+        [[group] * size + [-1] * (-size % _GROUP_ROWS) for group, size in enumerate(sizes)]
+    )
+    rows = torch.as_tensor(np.flatnonzero(groups >= 0), device=a.device)
+    codes = a.new_zeros((len(groups), a.shape[1]), dtype=torch.uint8)
+    scales = scale_a.new_zeros((scale_a.shape[1], len(groups))).T
+    codes[rows], scales[rows] = a.view(torch.uint8), scale_a
+    return (codes.view(a.dtype), scales), torch.as_tensor(groups, dtype=torch.int32, device=a.device), rows
 
 
 def int_mm(x: OnGpu) -> Any:

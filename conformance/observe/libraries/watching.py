@@ -12,7 +12,7 @@ from zeroulp.device.machine import Gpu, driver_version, find_gpu, require_hopper
 from zeroulp.simulator.models.model import Problem
 from zeroulp.simulator.models.registry import get_model
 
-_TITLES = {"torch": "PyTorch", "triton": "Triton"}
+_TITLES = {"torch": "PyTorch", "triton": "Triton", "deep_gemm": "DeepGEMM"}
 _NAME_LENGTH = 120
 
 

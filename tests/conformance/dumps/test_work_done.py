@@ -41,7 +41,7 @@ def small_problems():
         "torch.matmul": operands("bf16"),
         "torch.int_mm": integers,
         "triton.dot": operands("f16"),
-        "lmdeploy.gemm_fp8": ordinary(3, 5, 128),
+        **dict.fromkeys(("lmdeploy.gemm_fp8", "deepgemm.gemm_fp8"), ordinary(3, 5, 128)),
         "lmdeploy.gemm": operands("f16"),
         "lmdeploy.epilogue": {"partials": values("f32", 2, 3, 4)},
         "sglang.gemm_int8": integers | rows,

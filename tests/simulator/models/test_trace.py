@@ -64,6 +64,7 @@ def made_up():
         "int_mm": ("torch.int_mm", {"a": batch["a"][0], "b": batch["b"]}, {}),
         "dot": ("triton.dot", fp8, {"block_m": 16}),
         "blocks": ("lmdeploy.gemm_fp8", fp8 | blocks, {}),
+        "unflushed": ("deepgemm.gemm_fp8", fp8 | blocks, {}),
         "gated": ("lmdeploy.gemm", half, {"k_groups": 2, "splits": 2, "beta": 0.3, "gated_silu": True}),
         "untouched": ("lmdeploy.epilogue", {"partials": bell("f32", 1, 2, 2)}, {}),
         "batch": ("sglang.gemm_int8", batch, {}),
