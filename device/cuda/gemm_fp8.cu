@@ -115,7 +115,7 @@ INLINE void load_operands(const TensorMap& map_a, const TensorMap& map_b, const 
       else if (LOADS_B) tma_load(b, map_b, k * TILE_K, tile.column, tile.group, at.full());
     }
   });
-  _Pragma("unroll 1") for (int i = 0; i < STAGES; ++i, at.next()) at.empty().wait(at.parity ^ 1);  // see Ring
+  _Pragma("unroll 1") for (int i = 0; i < STAGES; ++i, at.next()) at.empty().wait(at.parity ^ 1);  // bounds the math warps' waits
 }
 
 // One thread of another warp. U comes by TMA, from the multiple of 4 rows at or before the tile's first,
@@ -221,40 +221,33 @@ INLINE int u_index(const Tile& tile, int warp_row) {
 }
 
 #if CFG_IN_FLIGHT
-// The stages, as a math warp goes through them.
-struct Ring {
-  Gmma::Operand a, b;
-  int first_u;
-  Cursor at, oldest;
-  bool ready;
-
-  INLINE void peek() { ready = at.full().test(at.parity); }
-
-  // A trap in this wait would cost the warp its extra registers. The loaders bound it instead, since they wait
-  // for every stage's release.
-  INLINE Gmma::Block acquire() {
-    if (!ready) at.full().wait_unbounded(at.parity);
-    const auto& stage = shared->stage[at.stage];
-    Gmma::Block block = {a.plus(at.stage * TILE_M * TILE_K), b.plus(at.stage * TILE_N * TILE_K)};
-    UNROLL for (int i = 0; i < 2 * Gmma::DOWN; ++i) block.u[i / 2][i % 2] = stage.u[first_u + i / 2 * 64 + i % 2 * 8];
-    UNROLL for (int i = 0; i < Gmma::V_COUNT; ++i) block.v[i] = stage.v[i];
-    at.next(), ready = false;
-    return block;
-  }
-
-  INLINE void release() { ::release(oldest), oldest.next(); }
-};
-
 INLINE void multiply_tiles(const TensorMap& map_out, const Problem& problem, int warp) {
   const int first_row = warp / 4 * WARPGROUP_M, warp_row = first_row + warp % 4 * 16;
-  Ring ring = {Gmma::Operand::at(shared_address(shared->a) + first_row * TILE_K), Gmma::Operand::at(shared_address(shared->b))};
+  const auto a = Gmma::Operand::at(shared_address(shared->a) + first_row * TILE_K);
+  const auto b = Gmma::Operand::at(shared_address(shared->b));
+
+  Cursor at, oldest;
   u32 next_box = 0;
   Tiles tiles(problem, 0, 1);
   for (bool more = tiles.advance(); more;) {
     const Tile tile = tiles.now;
-    ring.first_u = u_index(tile, warp_row), ring.ready = false;
+    const int first_u = u_index(tile, warp_row);
+    bool ready = false;
     Gmma::multiply(
-        ring, problem.k_blocks, u32(tile.column) % SCALE_BLOCK,
+        problem.k_blocks, u32(tile.column) % SCALE_BLOCK, [&] { ready = at.full().test(at.parity); },
+        [&] {
+          // A trap in this wait would cost the warp its extra registers. The loaders bound it instead, since they
+          // wait for every stage's release.
+          if (!ready) at.full().wait_unbounded(at.parity);
+          ready = false;
+          const auto& stage = shared->stage[at.stage];
+          Gmma::Block block = {a.plus(at.stage * TILE_M * TILE_K), b.plus(at.stage * TILE_N * TILE_K)};
+          UNROLL for (int i = 0; i < 2 * Gmma::DOWN; ++i) block.u[i / 2][i % 2] = stage.u[first_u + i / 2 * 64 + i % 2 * 8];
+          UNROLL for (int i = 0; i < Gmma::V_COUNT; ++i) block.v[i] = stage.v[i];
+          at.next();
+          return block;
+        },
+        [&] { release(oldest), oldest.next(); },
         [&] {
           more = tiles.advance();
           return TEAM_WARPGROUPS == 1 || tile.row + first_row < tile.row_end;

@@ -2,7 +2,8 @@
 //
 // The tensor cores idle from the end of a product until its registers are free for the next. While they are busy,
 // a barrier or a load from shared memory answers slowly. So each loop keeps those answers off the path from one
-// product to the next; moving one line can cost a tenth of the speed.
+// product to the next. Moving one line can cost a tenth of the speed, and a rewrite that only makes ptxas order
+// its instructions otherwise a thirtieth: time any change with benchmarks/tune_gemm_fp8.py.
 #pragma once
 #include "scaled_gmma.cuh"
 
@@ -23,35 +24,36 @@ struct RollingGmma {
     float u[DOWN][2], v[V_COUNT];
   };
 
-  // `ring.acquire()` waits for the next block, `ring.peek()` asks early whether it has come, and `ring.release()`
+  // `acquire()` waits for the next block, `peek()` asks early whether it has come, and `release()`
   // frees the oldest. `finish(atom, row, column)` gets each finished atom. `meanwhile()` runs under the first
   // product. If it says that no output is wanted, the tensor cores are left to the other warpgroup.
-  template <class Ring, class Meanwhile, class Finish>
-  INLINE static void multiply(Ring& ring, int blocks, int lead, Meanwhile meanwhile, Finish finish) {
-    Block now = ring.acquire();
+  template <class Peek, class Acquire, class Release, class Meanwhile, class Finish>
+  INLINE static void multiply(int blocks, int lead, Peek peek, Acquire acquire, Release release, Meanwhile meanwhile,
+                              Finish finish) {
+    Block now = acquire();
     Atom product;
     issue(product, now, 0);
     if (!meanwhile()) {
       wgmma_wait<0>();
-      ring.release();
-      _Pragma("unroll 1") while (--blocks) ring.acquire(), ring.release();
+      release();
+      _Pragma("unroll 1") while (--blocks) acquire(), release();
       return;
     }
 
     Atom accum[ATOMS] = {};
     const auto land = [&](Atom& last, int atom) {
       wgmma_wait<0>();
-      if (atom == ATOMS - 1) ring.release();
+      if (atom == ATOMS - 1) release();
       scale(accum[atom], last, now, atom, lead);
     };
     if constexpr (IN_FLIGHT == 2) {
       // ptxas serialises the products unless each wait follows its newest product within one lap of the loop.
       Atom other;
       const auto overtake = [&](Atom& finishing, Atom& starting) {
-        const Block next = ring.acquire();
+        const Block next = acquire();
         issue(starting, next, 0);
         wgmma_wait<1>();
-        ring.release();
+        release();
         scale(accum[0], finishing, now, 0, lead);
         now = next;
       };
@@ -62,18 +64,18 @@ struct RollingGmma {
       return;
     } else if constexpr (ATOMS == 1) {
       _Pragma("unroll 1") while (--blocks) {
-        ring.peek();
+        peek();
         land(product, 0);
-        issue(product, now = ring.acquire(), 0);
+        issue(product, now = acquire(), 0);
       }
     } else {
       _Pragma("unroll 1") while (--blocks) {
         UNROLL for (int atom = 0; atom < ATOMS - 1; ++atom) land(product, atom), issue(product, now, atom + 1);
-        const Block next = ring.acquire();
+        const Block next = acquire();
         wgmma_wait<0>();
         scale(accum[ATOMS - 1], product, now, ATOMS - 1, lead);
         issue(product, now = next, 0);
-        ring.release();
+        release();
       }
     }
     UNROLL for (int atom = 0; atom < ATOMS; ++atom) {
