@@ -133,7 +133,7 @@ def _variant_cases() -> Iterator[Case]:
 
 
 def _rolling_cases() -> Iterator[Case]:
-    """The loops of the tiles that the launcher chooses: one product of two atoms, one of one, and two products."""
+    """Each of the loops that the launcher chooses among, at the edges of K and of groups."""
     chosen = {f"{config.tile_m}x{config.tile_n}": config for config in COSTS}
     shape: tuple[Any, int, int]
     for tile in ("128x256", "128x192", "128x128", "64x32"):

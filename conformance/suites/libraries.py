@@ -37,7 +37,7 @@ def ordinary(call: LibraryCall) -> dict[str, Array]:
             return draws.integers(shape, -128, 127).astype(np.int8)
         if name == "offsets":
             rows = call.tensors["a"].shape[0]
-            return np.r_[0, np.sort(draws.integers((shape[0] - 2,), 0, rows)), rows].astype(np.int32)
+            return np.array([0, *np.sort(draws.integers((shape[0] - 2,), 0, rows)), rows], np.int32)
         if name.startswith("scale"):
             return draws.floats(shape, -5, -3, signed=False)
         return draws.floats(shape, *((-3, 0) if name in ("q", "k") else (-6, 2)), FORMATS[dtype])

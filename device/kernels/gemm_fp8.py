@@ -39,8 +39,8 @@ class GemmFp8Config:
     pipe_m: int = 1
     pipe_n: int = 1
     in_flight: int = 0
-    """0 is LMDeploy's loop, which drains the tensor cores at each block of K. With 1 or 2, so many products roll
-    along all of K."""
+    """0 is LMDeploy's loop, which drains the tensor cores at each block of K. With 1 or 2, so many
+    products roll along all of K."""
     max_blocks: int | None = None
     """Leaves multiprocessors free for other work."""
 
@@ -122,8 +122,8 @@ def default_config(m: int, n: int, k: int, groups: int, multiprocessors: int) ->
 
     def adapted(config: GemmFp8Config) -> GemmFp8Config:
         if groups > 1:
-            # A group's weights come from memory, so all the tiles that need a piece of them run at once. Pairs of
-            # tiles along M would often leave one idle. Only the tile of 192 columns gains from pairs along N.
+            # A group's weights come from memory, so all the tiles that need a piece of them run at once.
+            # Pairs of tiles along M would often leave one idle. Only 192 columns gain from pairs along N.
             return replace(
                 config, raster="row", swizzle=3, multicast_a=1 + (config.tile_n == 192), multicast_b=1
             )
