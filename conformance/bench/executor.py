@@ -13,7 +13,7 @@ from zeroulp.conformance.bench.timing import Benchmarks, Measurement, cpu_name
 from zeroulp.device.errors import DeviceUnavailable
 from zeroulp.simulator.oracles import thread_count
 
-_RUNS = 4  # with the one that compiles
+_RUNS, _CHAIN_RUNS = 4, 8  # with the one that compiles
 _ONE_THREAD = dict.fromkeys(("ZEROULP_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 
 
@@ -32,29 +32,46 @@ def _printed_by(module: str, *arguments: str, **environment: str) -> Any:
     return json.loads(done.stdout)
 
 
-def _simulated(name: str, threads: int = 1) -> float:
-    return float(statistics.median(_timed(name, _RUNS, ZEROULP_THREADS=str(threads))["seconds"][1:]))
+def _simulated(name: str, threads: int = 1) -> tuple[float, int]:
+    """The seconds of a launch, and the mismatches of all."""
+    found = _timed(name, _RUNS, ZEROULP_THREADS=str(threads))
+    return statistics.median(found["seconds"][1:]), found["mismatches"]
 
 
 def _beside_interpreter(name: str) -> Measurement:
-    peer = _timed(name, 1, TRITON_INTERPRET="1")
-    peer_name = f"TRITON_INTERPRET=1 of Triton {peer['triton']}"
+    peer, (seconds, mismatches) = _timed(name, 1, TRITON_INTERPRET="1"), _simulated(name)
     return Measurement(
-        "s", _simulated(name), peer["seconds"][0], peer_name, hardware=f"one core of {cpu_name()}"
+        "s",
+        seconds,
+        peer["seconds"][0],
+        f"TRITON_INTERPRET=1 of Triton {peer['triton']}",
+        mismatches + peer["mismatches"],
+        f"one core of {cpu_name()}",
     )
+
+
+def _beside_chain(name: str) -> Measurement:
+    found = _printed_by("triton_kernels", name, str(_CHAIN_RUNS), "chain", **_ONE_THREAD)
+    ours, peer = found["ours"] / 1e9, found["chain"] / 1e9
+    return Measurement("GMAC/s", ours, peer, "chain", found["mismatches"], f"one core of {cpu_name()}")
 
 
 def _two_cores(name: str) -> Measurement:
     if thread_count() < 2:
         return Measurement(note="not run: there is only one core here")
-    return Measurement("s", _simulated(name, 2), _simulated(name), "one core", hardware=cpu_name())
+    (two, of_two), (one, of_one) = _simulated(name, 2), _simulated(name)
+    return Measurement("s", two, one, "one core", of_two + of_one, cpu_name())
 
 
 def _start() -> Measurement:
     """The second process finds the kernel in Triton's cache, and nothing of ours, which keeps none."""
-    seconds = [_timed("start", 1)["seconds"][0] for _ in range(2)]
+    _, found = (_timed("start", 1) for _ in range(2))
     return Measurement(
-        "s", seconds[1], note="a small kernel's first launch", hardware=f"one core of {cpu_name()}"
+        "s",
+        found["seconds"][0],
+        mismatches=found["mismatches"],
+        hardware=f"one core of {cpu_name()}",
+        note="a small kernel's first launch",
     )
 
 
@@ -67,7 +84,9 @@ def _verify(name: str) -> Measurement:
         f"memory is {memory['times_the_tensors']:.0f}× the tensors"
     )
     hardware = f"two cores of {cpu_name()}"
-    return Measurement("s", times["verify"], times["simulate"], "simulate()", hardware=hardware, note=note)
+    return Measurement(
+        "s", times["verify"], times["simulate"], "simulate()", times["mismatches"], hardware, note
+    )
 
 
 def benchmarks() -> Benchmarks:
@@ -75,6 +94,8 @@ def benchmarks() -> Benchmarks:
         yield f"executor/{name}", partial(_beside_interpreter, name)
     for name in ("rmsnorm", "softmax", "swiglu"):
         yield f"executor/two_cores_{name}", partial(_two_cores, name)
+    for name in ("attention", "matmul"):
+        yield f"executor/products_{name}", partial(_beside_chain, name)
     yield "executor/start", _start
     for name in ("rmsnorm", "attention"):
         yield f"verify/{name}", partial(_verify, name)

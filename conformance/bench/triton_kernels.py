@@ -2,27 +2,36 @@
 
 It runs in a process of its own, since Triton picks its interpreter when it is imported, and since a first
 launch is only that once: `python -m` this module, with a kernel's name and a count of launches.
-It prints JSON.
+It prints JSON. With `chain` after those, the launches take turns with `chain` on the same operands.
 """
 
 import json
+import math
 import os
 import sys
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
 
+from zeroulp.conformance.bench.timing import count_differing, in_turn
 from zeroulp.conformance.observe.simulated.block import simulate
+from zeroulp.conformance.verifying.judge import judge
+from zeroulp.conformance.verifying.runs import Trial
+from zeroulp.conformance.verifying.verdict import Verdict
+from zeroulp.simulator import chain
+from zeroulp.simulator.formats import Array
 
 _jit: Callable[[Callable[..., None]], Any] = triton.jit
 _Value: TypeAlias = tl.tensor
 """Triton takes no `Any` for an annotation."""
 _SIDE, _TOKENS, _HEAD, _TILE = 4096, 1024, 128, 64
+_SCALE = 1.442695 * _HEAD**-0.5
 
 
 @_jit
@@ -87,21 +96,78 @@ def _halves(count: int, *shape: int) -> list[Any]:
     return [torch.randn(shape).half() for _ in range(count)]
 
 
-def _call(name: str) -> Callable[[], object]:
+class _Problem(NamedTuple):
+    launch: Callable[..., object]
+    """It takes the inputs, and then the output."""
+    reference: Callable[..., Any]
+    inputs: list[Any]
+    output: Any
+
+
+def plain_rmsnorm(x: Any, w: Any) -> Any:
+    return x * torch.rsqrt(x.pow(2).mean(1, keepdim=True) + 1e-6) * w
+
+
+def _problem(name: str) -> _Problem:
     """One launch, on f16 tensors that are already there."""
     if name == "attention":
-        x = _halves(4, _TOKENS, _HEAD)
-        return lambda: attention[(_TOKENS // _TILE,)](*x, 1.442695 * _HEAD**-0.5, _HEAD, _TILE, num_stages=2)
+        *inputs, out = _halves(4, _TOKENS, _HEAD)
+        return _Problem(
+            lambda *x: attention[(_TOKENS // _TILE,)](*x, _SCALE, _HEAD, _TILE, num_stages=2),
+            lambda q, k, v: _weights(q, k) @ v,
+            inputs,
+            out,
+        )
     if name == "matmul":
-        x = _halves(3, _TOKENS, _TOKENS)
-        return lambda: _matmul[_TOKENS // 128, _TOKENS // 128](*x, _TOKENS, 128)
+        *inputs, out = _halves(3, _TOKENS, _TOKENS)
+        grid = _TOKENS // 128, _TOKENS // 128
+        return _Problem(lambda *x: _matmul[grid](*x, _TOKENS, 128), torch.matmul, inputs, out)
     side = 8 if name == "start" else _SIDE
-    x = _halves(3, side, _SIDE)
+    first, second, out = _halves(3, side, _SIDE)
     if name == "softmax":
-        return lambda: _softmax[(side,)](*x[:2], _SIDE, _SIDE)
+        return _Problem(lambda *x: _softmax[(side,)](*x, _SIDE, _SIDE), lambda x: x.softmax(1), [first], out)
     if name == "swiglu":
-        return lambda: _swiglu[(side * _SIDE // 1024,)](*x, side * _SIDE, 1024)
-    return lambda: rmsnorm[(side,)](*x, _SIDE, 1e-6, _SIDE, num_warps=8)
+        return _Problem(
+            lambda *x: _swiglu[(side * _SIDE // 1024,)](*x, side * _SIDE, 1024),
+            lambda gate, up: gate * gate.sigmoid() * up,
+            [first, second],
+            out,
+        )
+    return _Problem(
+        lambda *x: rmsnorm[(side,)](*x, _SIDE, 1e-6, _SIDE, num_warps=8),
+        lambda x, w: plain_rmsnorm(x, w[0]),
+        [first, second],
+        out,
+    )
+
+
+def _weights(q: Any, k: Any) -> Any:
+    is_later = torch.ones(_TOKENS, _TOKENS, dtype=torch.bool).triu(1)
+    return (q @ k.T * (_SCALE * math.log(2))).masked_fill(is_later, -math.inf).softmax(1)
+
+
+def verified(
+    kernel: Callable[..., Any], reference: Callable[..., Any], inputs: dict[str, Any]
+) -> tuple[Verdict, Array]:
+    """The verdict, which must be that it is right, and the output that it is of."""
+    trial = Trial(kernel, inputs)
+    verdict, (output,) = judge(trial, trial.expected(reference))
+    if verdict.status != "right":
+        sys.exit(f"the verdict is {verdict.status}")
+    return verdict, output.got
+
+
+def _expected(name: str, problem: _Problem) -> Array:
+    """The matmul's bits by `chain`. Another's depend on Triton's layouts, and are those of a verified run."""
+    if name == "matmul":
+        a, b = (x.numpy() for x in problem.inputs)
+        return chain(a, b.T).astype(np.float16)
+
+    def kernel(x: list[Any]) -> Any:
+        problem.launch(*x, out := torch.empty_like(problem.output))
+        return out
+
+    return verified(kernel, lambda x: problem.reference(*x), {"x": problem.inputs})[1]
 
 
 def _mend_interpreter() -> None:
@@ -117,19 +183,53 @@ def _mend_interpreter() -> None:
     interpreter._patch_lang_tensor = patch_with_index
 
 
-def _seconds(name: str, runs: int) -> list[float]:
-    torch.manual_seed(0)
-    torch.set_num_threads(1)
-    call, times = _call(name), []
+def _launches(name: str, runs: int) -> dict[str, Any]:
+    """The interpreter's bits are no GPU's, so of those it counts the ones that are not finite."""
+    problem, times, outputs = _problem(name), [], []
     if is_interpreted := os.environ.get("TRITON_INTERPRET") == "1":
         _mend_interpreter()
     with nullcontext() if is_interpreted else simulate():
         for _ in range(runs):
+            outputs.append(torch.full_like(problem.output, math.nan))
             start = time.perf_counter()
-            call()
+            problem.launch(*problem.inputs, outputs[-1])
             times.append(time.perf_counter() - start)
-    return times
+    if is_interpreted:
+        return {"seconds": times, "mismatches": sum(int((~x.isfinite()).sum()) for x in outputs)}
+    want = _expected(name, problem)
+    return {"seconds": times, "mismatches": sum(count_differing(x.numpy(), want) for x in outputs)}
+
+
+def _beside_chain(name: str, runs: int) -> dict[str, Any]:
+    """Multiply-adds a second. A causal kernel does only those of the tiles that it visits."""
+    problem = _problem(name)
+    if name == "matmul":
+        pairs, done = [(problem.inputs[0], problem.inputs[1].T)], _TOKENS**3
+    else:
+        q, k, v = problem.inputs
+        pairs, done = (
+            [(q, k), (_weights(q.float(), k.float()).half(), v.T)],
+            _TOKENS * (_TOKENS + _TILE) * _HEAD,
+        )
+    operands = [(a.numpy(), b.contiguous().numpy()) for a, b in pairs]
+    outputs = [torch.full_like(problem.output, math.nan) for _ in range(runs)]
+    unused = iter(outputs)
+    with simulate():
+        ours, peer = in_turn(
+            [lambda: problem.launch(*problem.inputs, next(unused)), lambda: [chain(*x) for x in operands]],
+            runs,
+        )
+    want = _expected(name, problem)
+    mismatches = sum(count_differing(x.numpy(), want) for x in outputs)
+    for number, (a, b) in enumerate(operands):
+        rows = chain(a[:: _TOKENS // 8], b, oracle="numpy")
+        mismatches += sum(count_differing(x[number][:: _TOKENS // 8], rows) for x in peer.outputs)
+    chained = sum(a.size * len(b) for a, b in operands)
+    return {"ours": done / ours.seconds, "chain": chained / peer.seconds, "mismatches": mismatches}
 
 
 if __name__ == "__main__":
-    print(json.dumps({"seconds": _seconds(sys.argv[1], int(sys.argv[2])), "triton": triton.__version__}))
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+    measure = _beside_chain if sys.argv[3:] == ["chain"] else _launches
+    print(json.dumps(measure(sys.argv[1], int(sys.argv[2])) | {"triton": triton.__version__}))

@@ -3,7 +3,6 @@
 import json
 import math
 import resource
-import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -12,11 +11,9 @@ from typing import Any
 
 import torch
 
-from zeroulp.conformance.bench.triton_kernels import attention, rmsnorm
+from zeroulp.conformance.bench.timing import count_differing, in_turn
+from zeroulp.conformance.bench.triton_kernels import attention, plain_rmsnorm, rmsnorm, verified
 from zeroulp.conformance.observe.simulated.block import simulate
-from zeroulp.conformance.verifying.judge import judge
-from zeroulp.conformance.verifying.runs import Trial
-from zeroulp.conformance.verifying.verdict import Verdict
 
 _WIDTH, _HEAD, _TILE, _RUNS = 4096, 128, 64, 3
 
@@ -35,22 +32,14 @@ def _attend(q: Any, k: Any, v: Any) -> Any:
 def _problem(name: str, part: int = 1) -> tuple[Callable[..., Any], Callable[..., Any], dict[str, Any]]:
     if name == "rmsnorm":
         inputs = {"x": torch.randn(1024 // part, _WIDTH).half(), "w": torch.randn(_WIDTH).half()}
-        return _normalise, lambda x, w: x * torch.rsqrt(x.pow(2).mean(1, keepdim=True) + 1e-6) * w, inputs
+        return _normalise, plain_rmsnorm, inputs
     plain = partial(torch.nn.functional.scaled_dot_product_attention, is_causal=True)
     return _attend, lambda q, k, v: plain(q, k, v), {x: torch.randn(512 // part, _HEAD).half() for x in "qkv"}
 
 
-def _verify(kernel: Callable[..., Any], reference: Callable[..., Any], inputs: dict[str, Any]) -> Verdict:
-    trial = Trial(kernel, inputs)
-    verdict = judge(trial, trial.expected(reference))[0]
-    if verdict.status != "right":
-        sys.exit(f"the verdict is {verdict.status}")
-    return verdict
-
-
-def _simulate(kernel: Callable[..., Any], inputs: dict[str, Any]) -> None:
+def _simulate(kernel: Callable[..., Any], inputs: dict[str, Any]) -> Any:
     with simulate():
-        kernel(**inputs)
+        return kernel(**inputs)
 
 
 def _seconds(work: Callable[[], object]) -> float:
@@ -68,7 +57,7 @@ def _memory(name: str) -> dict[str, float]:
     peaks, sizes = [], []
     for part in (8, 1):
         kernel, reference, inputs = _problem(name, part)
-        str(_verify(kernel, reference, inputs))
+        str(verified(kernel, reference, inputs)[0])
         peaks.append(_peak_bytes())
         sizes.append(sum(x.nbytes for x in (*inputs.values(), next(iter(inputs.values())))))
     return {"times_the_tensors": (peaks[1] - peaks[0]) / (sizes[1] - sizes[0])}
@@ -76,12 +65,12 @@ def _memory(name: str) -> dict[str, float]:
 
 def _times(name: str) -> dict[str, float]:
     kernel, reference, inputs = _problem(name)
-    first = _seconds(lambda: str(_verify(kernel, reference, inputs)))
-    verified, simulated = [], []
-    for _ in range(_RUNS):
-        verified.append(_seconds(partial(_verify, kernel, reference, inputs)))
-        simulated.append(_seconds(partial(_simulate, kernel, inputs)))
-    return {"first": first, "verify": statistics.median(verified), "simulate": statistics.median(simulated)}
+    first = _seconds(lambda: str(verified(kernel, reference, inputs)[0]))
+    works = lambda: verified(kernel, reference, inputs)[1], partial(_simulate, kernel, inputs)
+    ours, peer = in_turn(works, 1 + _RUNS)
+    pairs = zip(ours.outputs, peer.outputs, strict=True)
+    mismatches = sum(count_differing(got.numpy(), want) for want, got in pairs)
+    return {"first": first, "verify": ours.seconds, "simulate": peer.seconds, "mismatches": mismatches}
 
 
 if __name__ == "__main__":
