@@ -32,6 +32,7 @@ from zeroulp.simulator.ptx.jit.values import (
     select,
 )
 from zeroulp.simulator.ptx.operands import FormError
+from zeroulp.simulator.ptx.parabolas import table_entry
 from zeroulp.simulator.ptx.rounding import (
     NAN,
     SMALLEST_NORMAL,
@@ -74,12 +75,12 @@ def _nan_where(condition: Value, x: Value) -> Value:
 def _ex2(x: Value) -> Value:
     fixed = (minimum(abs(x), 128) * ONE_BINADE).to(S32)
     fixed = select(is_negative(x), -fixed - (fixed & FRACTION != 0), fixed)
-    code = _looked_up("ex2", fixed & FRACTION) + ((fixed >> 23) - 1 << 23)
+    code = table_entry("ex2", fixed & FRACTION) + ((fixed >> 23) - 1 << 23)
     return _nan_where(is_nan(x), _normal_or_zero(code))
 
 
 def _rcp(x: Value) -> Value:
-    magnitude = _normal_or_zero(_looked_up("rcp", x.code & FRACTION) - (_exponent(x) << 23))
+    magnitude = _normal_or_zero(table_entry("rcp", x.code & FRACTION) - (_exponent(x) << 23))
     return _nan_where(is_nan(x), with_sign(select(_is_tiny(x), _INFINITY, magnitude), x))
 
 
