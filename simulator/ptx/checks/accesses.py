@@ -25,6 +25,7 @@ from zeroulp.simulator.ptx.checks.state import (
     of_launch,
 )
 from zeroulp.simulator.ptx.checks.suspects import contest, examine_read, examine_write, read_unwritten, trace
+from zeroulp.simulator.ptx.checks.windows import Window, suits_a_window
 from zeroulp.simulator.ptx.jit.control import Variable, each_lane, first_lane, give, span, when
 from zeroulp.simulator.ptx.jit.records import Pointer, copy_bytes, load, store
 from zeroulp.simulator.ptx.jit.routines import Routine
@@ -36,6 +37,7 @@ from zeroulp.simulator.ptx.jit.values import (
     U16,
     Value,
     flags_of,
+    intrinsic,
     lane_numbers,
     mask_of,
     reduced,
@@ -52,7 +54,8 @@ class _Readers:
         self._plane, self._known = plane, known
         self._own_slot = 1 + (WarpChecks(warp.extra).number + warp.cluster.index & plane.slot_count - 2)
 
-    def add(self, cells: Cells, host: Value, stamp: Value) -> None:
+    def _place(self, cells: Cells, host: Value, stamp: Value) -> tuple[Value, Value]:
+        """The slot, which it opens, and what goes there."""
         with when(cells.page.slots == 0):
             open_slot(self._plane, host, 0)
         first = cells.reader(0, host)[0]
@@ -60,7 +63,21 @@ class _Readers:
         slot = select(is_same | self._known.covers(first), 0, self._own_slot)
         with when(cells.page.slots >> slot & 1 == 0):
             open_slot(self._plane, host, slot)
-        cells.reader(slot, host)[0] = stamp | select(is_same, first & EQUAL, 0)
+        return slot, stamp | select(is_same, first & EQUAL, 0)
+
+    def add(self, cells: Cells, host: Value, stamp: Value) -> None:
+        slot, noted = self._place(cells, host, stamp)
+        cells.reader(slot, host)[0] = noted
+
+    def add_together(self, cells: Cells, hosts: Pointer, lanes: Value, stamp: Value) -> Value:
+        """Gives the lanes that are left, to be examined and added one by one."""
+        window, left = Window(cells, hosts, lanes), Variable(lanes)
+        with when(window.are_settled(window.writers(), self._known)):
+            slot, noted = self._place(cells, hosts[first_lane(lanes)], stamp)
+            with when(window.are_alike(window.readers(0))):
+                window.fill(window.readers(slot), noted)
+                left.now = lanes & ~window.lanes
+        return left.now
 
 
 @Routine
@@ -79,7 +96,10 @@ def note_reads(warp: Warp, addresses: Value, mask: Value, size: Value, stamp: Va
             plane.was_skipped = 1
         readers = _Readers(warp, plane, known)
         for cells, lanes in by_page(plane, hosts, in_plane * is_tracked, size):
-            for lane in each_lane(lanes):
+            left = Variable(lanes)
+            with when(suits_a_window(cells, lanes, size) & ~varies):
+                left.now = readers.add_together(cells, hosts, lanes, stamp)
+            for lane in each_lane(left.now):
                 for host in span(first := hosts[lane], first + size, 1 << cells.shift):
                     written = cells.writer(host)[0]
                     with when(~known.covers(written) | (written & CONTESTED != 0) | varies):
@@ -129,6 +149,10 @@ def _winners(warp: Warp, mask: Value, size: Value) -> None:
     """Gives the staying lane of each place, and above them those of which a loser has other bytes."""
     access, shift = of_cluster(warp).access, first_lane(size)
     hosts, values, left, disputed = access.hosts, access.values.address, Variable(mask), Variable(0)
+    places = hosts.lanes >> shift & 63
+    taken = reduced("or", select(flags_of(mask), 1 << places, 0))
+    with when(intrinsic("ctpop", taken) == intrinsic("ctpop", mask)):
+        give(mask)
     for lane in each_storing_lane(mask, size):
         access.staying_lanes[hosts[lane] >> shift & PLACES - 1] = lane
     for lane in each_lane(mask):
@@ -175,6 +199,33 @@ def _write_row(warp: Warp, plane: Plane, size: Value, stamp: Value) -> None:
 
 
 @Routine
+def _write_together(warp: Warp, plane: Plane, lanes: Value, size: Value, stamp: Value) -> None:
+    """Of lanes with a cell each in one page, those that change bytes in good order. Gives those it did."""
+    access, known, changing = of_cluster(warp).access, Knowledge(warp), Variable(0)
+    hosts, values = access.hosts, access.values.address
+    for lane in each_lane(lanes):
+        changing.now |= _differs(hosts[lane], values + lane * size, size).to(S64) << lane
+    with when(changing.now == 0):
+        give(0)
+    first = hosts[first_lane(changing.now)]
+    window = Window(cells := Cells(plane, page_of(plane, first)), hosts, changing.now)
+    with when(~window.are_settled(window.writers(), known)):
+        give(0)
+    for slot in each_lane(cells.page.slots):
+        with when(~window.are_settled(window.readers(slot), known)):
+            give(0)
+    save_page(plane, first)
+    window.fill(window.writers(), stamp)
+    for slot in each_lane(cells.page.slots):
+        window.fill(window.readers(slot), 0)
+    marks = plane.marks
+    for lane in each_lane(window.lanes):
+        _clear_marks(marks, host := hosts[lane], size)
+        _copy(host, values + lane * size, size)
+    give(window.lanes)
+
+
+@Routine
 def note_writes(warp: Warp, mask: Value, size: Value, stamp: Value, is_update: Value) -> None:
     """Of the access's `values` to its `hosts`. An update's values are unknown.
 
@@ -203,6 +254,10 @@ def note_writes(warp: Warp, mask: Value, size: Value, stamp: Value, is_update: V
             step, left = 1 << cells.shift, Variable(lanes)
             with when(is_row & (lanes == ALL_LANES) & (is_update == 0) & (plane.number >= 0)):
                 left.now = select(_write_row(warp, plane, size, stamp) == 0, lanes, 0)
+            with when(suits_a_window(cells, left.now, size) & (is_update | disputed.now == 0)):
+                done = _write_together(warp, plane, left.now, size, stamp)
+                left.now &= ~done
+                has_changed.now |= done != 0
             for lane in each_lane(left.now):
                 first, is_disputed = hosts[lane], disputed.now >> lane & 1
                 is_forced = _clear_marks(marks, first, size) | (is_update | is_disputed != 0)
@@ -228,15 +283,16 @@ def note_writes(warp: Warp, mask: Value, size: Value, stamp: Value, is_update: V
 @Routine
 def note_copies(warp: Warp, mask: Value, size: Value, stamp: Value, is_update: Value) -> None:
     """From the access's `sources` to its `hosts`. What a source lacks of the size is zeros."""
-    access, whole = of_cluster(warp).access, Variable(0)
-    for lane in each_lane(mask):
-        whole.now |= (access.source_sizes[lane] == size).to(S64) << lane
-    note_reads(warp, access.sources.address, whole.now, size, stamp & ~STRONG)
-    for lane in each_lane(mask & ~whole.now):
+    access = of_cluster(warp).access
+    whole = mask & mask_of(access.source_sizes.lanes == size)
+    note_reads(warp, access.sources.address, whole, size, stamp & ~STRONG)
+    for lane in each_lane(mask & ~whole):
         for place in span(0, access.source_sizes[lane]):
             access.parts[lane] = access.sources[lane] + place
             note_reads(warp, access.parts.address, 1 << lane, 1, stamp & ~STRONG)
-    for lane in each_lane(mask):
+    for lane in each_lane(chunks := select(size == CHUNK, whole, 0)):
+        store(access.values.address + lane * CHUNK, load(access.sources[lane], U8, CHUNK))
+    for lane in each_lane(mask & ~chunks):
         value = access.values.address + lane * size
         store(value, load(access.margin.address, U8, CHUNK))
         _copy(value, access.sources[lane], access.source_sizes[lane])

@@ -187,16 +187,21 @@ def _note_matrix(warp: Warp, descriptor: Value, is_transposed: Value, first: Val
     """So many rows, each with two chunks of K. A transposed matrix has 8 rows of one k in each chunk."""
     access = _new_access(warp, 0)
     stamp = clocks.stamp_of(warp, clocks.agent_of(warp, Agent.PRODUCTS), warp.product_queue.tail)
-    for row in span(first, first + count, LANES // 2):
-        lane, start = lane_numbers(), row.to(U32)
-        offsets = select(
-            is_transposed != 0,
-            operand_address(descriptor, True, start + 8 * (lane >> 4), lane & 15),
-            operand_address(descriptor, False, start + (lane >> 1), CHUNK * (lane & 1)),
-        ).to(S64)
-        is_inside = mask_of((offsets >= SHARED_START) & (offsets < warp.launch.shared_end & -CHUNK))
-        lanes = is_inside & (1 << minimum(2 * (first + count - row), LANES)) - 1
-        access.hosts.lanes = warp.block.shared + offsets
+    is_wide = count & 63 == 0  # then the chunks of 64 rows go together, as they lie
+    for done in span(0, 2 * count, LANES):
+        chunk, start = done.to(U32) + lane_numbers(), first.to(U32)
+        eight = select(is_wide, chunk >> 7 << 3 | chunk & 7, chunk >> 4)
+        offsets = Variable(chunk)
+        with when(is_transposed):
+            k = select(is_wide, chunk >> 3, chunk) & 15
+            offsets.now = operand_address(descriptor, True, start + 8 * eight, k)
+        with when(is_transposed == 0):
+            offsets.now = operand_address(descriptor, False, start + (chunk >> 1), CHUNK * (chunk & 1))
+        is_inside = mask_of(
+            (offsets.now >= SHARED_START) & (offsets.now < warp.launch.shared_end.to(U32) & -CHUNK)
+        )
+        lanes = is_inside & (1 << minimum(2 * count - done, LANES)) - 1
+        access.hosts.lanes = warp.block.shared + offsets.now
         note_reads(warp, access.hosts.address, lanes, CHUNK, stamp)
 
 
