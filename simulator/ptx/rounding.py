@@ -9,8 +9,9 @@ from llvmlite import ir
 from zeroulp.simulator.formats import FORMATS, Format
 from zeroulp.simulator.ptx.jit.control import stack_room
 from zeroulp.simulator.ptx.jit.records import load, store
-from zeroulp.simulator.ptx.jit.routines import Routine
+from zeroulp.simulator.ptx.jit.routines import Routine, widens_halves
 from zeroulp.simulator.ptx.jit.values import (
+    BUILDER,
     F32,
     F64,
     LANES,
@@ -119,6 +120,10 @@ def widened(codes: Value, fmt: Format) -> Value:
     codes = codes.to(U32)
     if fmt.exponent_bits == 8:
         return (codes << 23 - fmt.fraction_bits).view(F32)
+    if fmt == FORMATS["f16"] and codes.lanes > 1 and widens_halves():
+        halves = BUILDER.get().bitcast(codes.to(U16).llvm, ir.VectorType(ir.HalfType(), codes.lanes))
+        code = Value(BUILDER.get().fpext(halves, F32.in_llvm(codes.lanes)), F32).code
+        return select(code & NAN > 0x7F800000, code | NAN, code).view(F32)
     magnitude = codes & fmt.sign_bit - 1
     normal = (magnitude << 23 - fmt.fraction_bits) + (127 - fmt.bias << 23)
     subnormal = magnitude.view(S32).to(F32) * 2.0 ** (fmt.min_exponent - fmt.fraction_bits)

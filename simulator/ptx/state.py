@@ -3,7 +3,7 @@
 from enum import IntEnum, auto
 
 from zeroulp.simulator.ptx.jit.records import Field, Fields, Inner, Link, Record
-from zeroulp.simulator.ptx.jit.values import F32, LANES, S32, U8, U16, U32
+from zeroulp.simulator.ptx.jit.values import F32, LANES, S16, S32, U8, U16, U32
 
 SLOT_BYTES = 4 * LANES
 """A register of up to 32 bits has one slot, and one of 64 two. A predicate is a mask at a slot's start."""
@@ -177,12 +177,12 @@ class Barrier(Record):
 
 
 class Operands(Record):
-    """Those of one matrix instruction, decoded: K is the slow axis, and each value has its power of two."""
+    """Those of one matrix instruction, decoded: K is the slow axis, and each value has its exponent."""
 
     a = Fields(2 * 32 * LANES, F32)
-    a_powers = Fields(2 * 32 * LANES, F32)
+    a_exponents = Fields(2 * 32 * LANES, S16)
     b = Fields(32 * LANES, F32)
-    b_powers = Fields(32 * LANES, F32)
+    b_exponents = Fields(32 * LANES, S16)
 
 
 class Cluster(Record):

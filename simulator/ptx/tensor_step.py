@@ -16,6 +16,7 @@ from zeroulp.simulator.ptx.jit.values import (
     F32,
     F64,
     LANES,
+    S16,
     S32,
     S64,
     U32,
@@ -31,14 +32,17 @@ from zeroulp.simulator.ptx.jit.values import (
     select,
 )
 from zeroulp.simulator.ptx.rounding import narrowed, widened, with_gpu_nan
-from zeroulp.simulator.ptx.state import SLOT_BYTES, Operands
+from zeroulp.simulator.ptx.state import Operands
 
 ELEMENT_BITS = {"f16": 16, "bf16": 16, "tf32": 32, "e4m3": 8, "e5m2": 8, "s8": 8, "u8": 8}
 COLUMNS = [8 * (place // 8) + 2 * (place % 4) + place % 8 // 4 for place in range(LANES)]
 """The column at each place of a row of `Operands.b`: of every eight, the even ones come first."""
-_MODERATE = 2.0**40
-"""Float32 holds the products of operands within this factor of 1, and the scale that aligns them."""
-_EXPONENT_FIELD = 0x7F800000
+_MODERATE = 39
+"""Float32 holds the products of operands whose exponents are this near 0, and the scale that aligns them."""
+_MODERATE_SUM = 100
+"""It also holds the grid of an accumulator whose exponent is this near 0, and any sum on that grid."""
+_ABSENT = -1000
+"""The exponent of a zero."""
 
 
 @dataclass(frozen=True)
@@ -57,32 +61,39 @@ class Multiplier:
         return 32 // ELEMENT_BITS[getattr(self, side)]
 
     def decode(self, side: str, codes: Value, negates: Value | None = None) -> tuple[Value, Value]:
-        """The values of the codes in the low bits, and the powers of two with which they enter a step."""
+        """The values of the codes in the low bits, and the exponents with which they enter a step."""
         name = getattr(self, side)
         if self.core is None:
             values = codes.to(Type("s" if name == "s8" else "u", 8)).to(S32).to(F32)
-            return values, values
+            return values, constant(0, S16).spread()
         if name == "tf32":
             values, fmt = (codes & -1 << 13).view(F32), FORMATS["f32"]
         else:
             values = widened(codes & (1 << ELEMENT_BITS[name]) - 1, FORMATS[name])
             fmt = F16 if self.core.widened else FORMATS[name]
-        return values if negates is None else select(negates, -values, values), _power(values, fmt)
+        return values if negates is None else select(negates, -values, values), _exponent(values, fmt, S16)
 
-    def unusual(self, values: Value) -> Value:
+    def unusual(self, exponents: Value) -> Value:
         """A mask that is not 0 if any of them needs the general step."""
-        is_usual = (abs(values) < _MODERATE) & ((abs(values) > 1 / _MODERATE) | (values == 0))
-        return mask_of(~is_usual)
+        return _beyond(exponents, _MODERATE)
 
 
-def _power(values: Value, fmt: Format) -> Value:
-    """0 for a zero. That of an infinity or a NaN does not matter, but is finite."""
-    own = minimum(values.code & _EXPONENT_FIELD, _EXPONENT_FIELD - (1 << 23)).view(F32)
-    return select(values == 0, 0, maximum(own, 2.0**fmt.min_exponent))
+def _beyond(exponents: Value, limit: int) -> Value:
+    return mask_of(((exponents + limit).code > 2 * limit) & (exponents != _ABSENT))
+
+
+def _exponent(values: Value, fmt: Format, type: Type) -> Value:
+    """That of an infinity or a NaN does not matter, but is not moderate."""
+    own = ((values.code >> 23).to(type) & 0xFF) - 127
+    return select(values == 0, _ABSENT, maximum(own, fmt.min_exponent))
+
+
+def _power_of_two(exponent: Value, type: Type) -> Value:
+    return (exponent + 127 << 23 if type == F32 else exponent.to(S64) + 1023 << 52).view(type)
 
 
 def _row(of: Pointer, number: Value | int) -> Pointer:
-    return Pointer(of.address + number * SLOT_BYTES, F32)
+    return Pointer(of.address + number * (LANES * of.type.size), of.type)
 
 
 def put_a(
@@ -98,22 +109,22 @@ def put_a(
     """
     count, unusual = multiplier.per_word("a"), constant(0)
     for element in range(count):
-        values, powers = multiplier.decode("a", words >> 32 // count * element, negates)
-        unusual |= multiplier.unusual(values)
+        values, exponents = multiplier.decode("a", words >> 32 // count * element, negates)
+        unusual |= multiplier.unusual(exponents)
         for quad in range(4):
             k, of_row = (
                 (register // 2 * 4 + quad) * count + element,
                 [lane & -4 | quad for lane in range(LANES)],
             )
             _row(operands.a, 2 * k + register % 2).lanes = values.shuffled(of_row)
-            _row(operands.a_powers, 2 * k + register % 2).lanes = powers.shuffled(of_row)
+            _row(operands.a_exponents, 2 * k + register % 2).lanes = exponents.shuffled(of_row)
     return unusual
 
 
-def put_b(operands: Operands, k: Value | int, values: Value, powers: Value) -> None:
+def put_b(operands: Operands, k: Value | int, values: Value, exponents: Value) -> None:
     """For up to 32 columns, in the order of `COLUMNS`."""
     store(_row(operands.b, k).address, values)
-    store(_row(operands.b_powers, k).address, powers)
+    store(_row(operands.b_exponents, k).address, exponents)
 
 
 def _inverse(power: Value) -> Value:
@@ -121,39 +132,49 @@ def _inverse(power: Value) -> Value:
 
 
 _Factors = Callable[[bool, Value | int], tuple[Value, Value]]
-"""Gives a's and b's values, or their powers, at a k."""
+"""Gives a's and b's values, or their exponents, at a k."""
 
 
 def _step(core: TensorCore, factors: _Factors, ks: Sequence[int], c: Value, unusual: Value) -> Value:
-    top = _power(c, core.accumulator)
-    general_top, units = Variable(constant(0, F64).spread()), Variable(constant(0, F64).spread())
-
-    def scale_for(largest: Value) -> Value:
-        general_top.now = maximum(largest, 2.0**core.floor_exponent)
-        return _inverse(general_top.now) * 2.0**core.aligned_bits
-
+    of_c, of_products = _exponent(c, core.accumulator, S32), constant(core.floor_exponent, S16)
+    for k in ks:
+        a, b = factors(True, k)
+        of_products = maximum(a + b, of_products)
+    top, result = maximum(of_c, of_products), Variable(c)
+    units, is_done = Variable(constant(0, F64).spread()), Variable(0)
     with when(unusual == 0):
-        largest, total = top, constant(0, S32)
-        for k in ks:
-            a, b = factors(True, k)
-            largest = maximum(a * b, largest)
-        # A scale beyond float32 comes only where every product is zero.
-        scale = minimum(scale_for(largest.to(F64)), 2.0**126).to(F32)
+        # A top below this comes only where every product is zero.
+        grid, total = maximum(top, -_MODERATE_SUM) - core.aligned_bits, constant(0, S32)
+        scale = _power_of_two(-grid, F32)
         for k in ks:
             a, b = factors(False, k)
             total += (a * b * scale).to(S32)  # exact, and cut toward zero
-        units.now = total.to(F64)
-    with when(unusual):
-        order, widest = on_stack(by_lane(ks)), Variable(top.to(F64))
-        for i in span(0, len(ks)):
-            a, b = factors(True, order[i].to(S64))
-            widest.now = maximum(a.to(F64) * b.to(F64), widest.now)
-        scale = scale_for(widest.now)
-        for i in span(0, len(ks)):
+        if core.accumulator != F16:
+            with when(_beyond(of_c, _MODERATE_SUM) == 0):
+                result.now = _cut_sum(total, (c * scale).to(S32), core.kept_bits) * _power_of_two(grid, F32)
+                is_done.now = 1
+        with when(is_done.now == 0):
+            units.now = total.to(F64)
+    with when(is_done.now == 0):
+        quantum = _power_of_two(top - core.aligned_bits, F64)
+        scale, order = _inverse(quantum), on_stack(by_lane(ks))
+        for i in span(0, select(unusual == 0, 0, len(ks))):
             a, b = factors(False, order[i].to(S64))
             units.now += intrinsic("trunc", a.to(F64) * b.to(F64) * scale)
-    quantum = general_top.now * 2.0**-core.aligned_bits
-    exact = (units.now + intrinsic("trunc", c.to(F64) * _inverse(quantum))) * quantum
+        result.now = _rounded(core, (units.now + intrinsic("trunc", c.to(F64) * scale)) * quantum)
+    return result.now
+
+
+def _cut_sum(x: Value, y: Value, kept_bits: int) -> Value:
+    """As a float32 with so many fraction bits, cut toward zero. The sum may need 33 bits."""
+    is_negative = (x & y) + ((x ^ y) >> 1) < 0
+    size = select(is_negative, -(x + y), x + y).code
+    # With the bit after the first 24 cleared, rounding to nearest goes down.
+    code = (size & ~(size >> 24)).to(F32).code & -1 << 23 - kept_bits
+    return select(is_negative, code | 1 << 31, code).view(F32)
+
+
+def _rounded(core: TensorCore, exact: Value) -> Value:
     own = clip((exact.code & 0x7FF << 52).view(F64), 2.0**core.accumulator.min_exponent, 2.0**500)
     last_place = own * 2.0**-core.kept_bits
     kept = intrinsic("roundeven" if core.accumulator == F16 else "trunc", exact * _inverse(last_place))
@@ -197,10 +218,10 @@ def accumulate(multiplier: Multiplier) -> Routine:
             group, half, odd = number >> 2, number >> 1 & 1, number & 1
 
             def factors(
-                powers: bool, k: Value | int, half: Value = half, place: Value = 8 * group + 4 * odd
+                exponents: bool, k: Value | int, half: Value = half, place: Value = 8 * group + 4 * odd
             ) -> tuple[Value, Value]:
-                a, b = (operands.a_powers, operands.b_powers) if powers else (operands.a, operands.b)
-                four = load(_row(b, k).address + 4 * place, F32, 4)
+                a, b = (operands.a_exponents, operands.b_exponents) if exponents else (operands.a, operands.b)
+                four = load(_row(b, k).address + b.type.size * place, b.type, 4)
                 return _row(a, 2 * k + half).lanes, four.shuffled([lane % 4 for lane in range(LANES)])
 
             is_packed = multiplier.accumulator == "f16"

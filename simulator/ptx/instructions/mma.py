@@ -62,10 +62,10 @@ def _put_b(multiplier: Multiplier, form: Form, register: int, words: Value) -> V
     count, unusual = multiplier.per_word("b"), constant(0)
     for element in range(count):
         decoded = multiplier.decode("b", words >> 32 // count * element)
-        unusual |= multiplier.unusual(decoded[0])
+        unusual |= multiplier.unusual(decoded[1])
         for quad in range(4):
-            values, powers = (x.shuffled([4 * column + quad for column in COLUMNS[:8]]) for x in decoded)
-            put_b(form.warp.cluster.matrices, (4 * register + quad) * count + element, values, powers)
+            values, exponents = (x.shuffled([4 * column + quad for column in COLUMNS[:8]]) for x in decoded)
+            put_b(form.warp.cluster.matrices, (4 * register + quad) * count + element, values, exponents)
     return unusual
 
 

@@ -11,8 +11,8 @@ from zeroulp.simulator.ptx.faults import Rule, checked, fail
 from zeroulp.simulator.ptx.forms import Definition, Form
 from zeroulp.simulator.ptx.instructions.mma import dimensions, multiplier_of
 from zeroulp.simulator.ptx.instructions.tensor_maps import swizzled
-from zeroulp.simulator.ptx.jit.control import Loop, Variable, first_lane, span, when
-from zeroulp.simulator.ptx.jit.records import Pointer, load, on_stack
+from zeroulp.simulator.ptx.jit.control import Loop, Variable, first_lane, span, stack_room, when
+from zeroulp.simulator.ptx.jit.records import Pointer, load, on_stack, store
 from zeroulp.simulator.ptx.jit.routines import Routine, call_at
 from zeroulp.simulator.ptx.jit.values import (
     BOOL,
@@ -21,9 +21,10 @@ from zeroulp.simulator.ptx.jit.values import (
     S64,
     U16,
     U32,
-    Type,
+    Number,
     Value,
     by_lane,
+    joined,
     lane_numbers,
     mask_of,
     minimum,
@@ -34,6 +35,8 @@ from zeroulp.simulator.ptx.state import PRODUCT_QUEUE, SHARED_START, SLOT_BYTES,
 from zeroulp.simulator.ptx.tensor_step import COLUMNS, Multiplier, accumulate, put_a, put_b
 
 ADDS, NEGATES_A, NEGATES_B, TRANSPOSES_A, TRANSPOSES_B = (1 << bit for bit in range(5))
+_CHUNK = 16
+"""So many bytes of a matrix lie together, in any layout."""
 
 
 def operand_address(descriptor: Value, is_transposed: bool, row: Value, k: Value) -> Value:
@@ -56,36 +59,48 @@ def operand_address(descriptor: Value, is_transposed: bool, row: Value, k: Value
 
 @cache
 def _reader(is_transposed: bool) -> Routine:
-    def read(warp: Warp, descriptor: Value, rows: Value, words: Value) -> None:
-        """For each lane's row, a word of K: on entry its number, and then its bytes."""
-        row, word = Pointer(rows, U32).lanes, Pointer(words, U32)
+    def read(warp: Warp, descriptor: Value, first: Value, count: Value, words: Value) -> None:
+        """Gives `words` a slot for each of K's eight, with the rows in the order of `COLUMNS`.
 
-        def gathered(k: Value, type: Type) -> Value:
+        Of its 32 rows, those beyond the count repeat earlier ones.
+        """
+        lane, chunks = lane_numbers(), stack_room(_CHUNK * LANES)
+        start, end = first.to(U32), (first + count).to(U32)
+        for half in span(0, 2):
+            if is_transposed:
+                row, k = minimum(start + 8 * (lane & 3), end - 8), 8 * half.to(U32) + (lane >> 2)
+            else:
+                row, k = minimum(start + by_lane(COLUMNS), end - 1), (_CHUNK * half).to(U32).spread()
             address = operand_address(descriptor, is_transposed, row, k)
-            room = (warp.launch.shared_end - SHARED_START).to(S32) - type.size
+            room = (warp.launch.shared_end - SHARED_START).to(S32) - _CHUNK
             with when(
                 wrong := mask_of((address < SHARED_START) | ((address - SHARED_START).view(S32) > room))
             ):
-                fail(warp, Rule.SHARED, first_lane(wrong), address[first_lane(wrong)], type.size)
-            return Pointer(warp.block.shared, type)[address >> type.size // 2].to(U32)
-
-        k = word.lanes
-        word.lanes = (
-            gathered(2 * k, U16) | gathered(2 * k + 1, U16) << 16 if is_transposed else gathered(4 * k, U32)
-        )
+                fail(warp, Rule.SHARED, first_lane(wrong), address[first_lane(wrong)], _CHUNK)
+            addresses, shared = on_stack(address), warp.block.shared
+            for four in span(0, LANES, 4):
+                parts = [load(shared + addresses[four + i], U32, 4) for i in range(4)]
+                store(chunks + _CHUNK * four, joined(parts))
+            for word in range(4):
+                if is_transposed:
+                    pairs = load(chunks + SLOT_BYTES * word, U16, 2 * LANES)
+                    found = pairs.shuffled([column + LANES * odd for column in COLUMNS for odd in (0, 1)])
+                else:
+                    found = load(chunks, U32, 4 * LANES).shuffled(range(word, 4 * LANES, 4))
+                store(words + SLOT_BYTES * (4 * half + word), found)
 
     return Routine(read)
 
 
-def _read(warp: Warp, descriptor: Value, transposes: Value | None, rows: Value, words: Value) -> Value:
+def _read(warp: Warp, descriptor: Value, transposes: Value | None, first: Value, count: Number) -> Value:
+    """Gives the address of the words. A slot of room follows them."""
     reader = (
         _reader(False).address
         if transposes is None
         else select(transposes != 0, _reader(True).address, _reader(False).address)
     )
-    room = on_stack(words.to(U32).spread())
-    checked(call_at(reader, warp, descriptor, on_stack(rows).address, room.address))
-    return room.lanes
+    checked(call_at(reader, warp, descriptor, first, count, words := stack_room(9 * SLOT_BYTES)))
+    return words
 
 
 @cache
@@ -95,33 +110,28 @@ def _completion(multiplier: Multiplier, a_in_registers: bool) -> Routine:
         of_a, of_b = (
             flags & flag if multiplier.per_word("a") == 2 else None for flag in (TRANSPOSES_A, TRANSPOSES_B)
         )
+        if not a_in_registers:
+            a_words = _read(warp, product.a_descriptor, of_a, 16 * (warp.index & 3), 16)
         for number in span(0, 4):
             if a_in_registers:
                 words = load(product.a_registers.address + SLOT_BYTES * number, U32, LANES)
             else:
-                rows = (16 * (warp.index & 3) + 8 * (number & 1)).to(U32) + (lane_numbers() >> 2)
-                words = _read(
-                    warp, product.a_descriptor, of_a, rows, 4 * (number >> 1) + (lane_numbers() & 3)
-                )
+                four = load(a_words + 4 * SLOT_BYTES * (number >> 1) + 32 * (number & 1), U32, 4 * LANES)
+                words = four.shuffled([lane % 4 * LANES + COLUMNS.index(lane // 4) for lane in range(LANES)])
             a_unusual.now |= put_a(multiplier, matrices, number, words, flags & NEGATES_A != 0)
         count, per_group = multiplier.per_word("b"), 2 if multiplier.accumulator == "f16" else 4
         for first in span(0, product.columns, LANES):
-            unusual, columns = (
-                Variable(a_unusual.now),
-                minimum(by_lane(COLUMNS) + first, product.columns - 1).to(U32),
-            )
+            unusual, columns = Variable(a_unusual.now), minimum(product.columns - first, LANES)
+            b_words = _read(warp, product.b_descriptor, of_b, first, columns)
             for word in span(0, 8):
-                words = _read(warp, product.b_descriptor, of_b, columns, word)
+                words = load(b_words + SLOT_BYTES * word, U32, LANES)
                 for element in range(count):
-                    values, powers = multiplier.decode(
+                    values, exponents = multiplier.decode(
                         "b", words >> 32 // count * element, flags & NEGATES_B != 0
                     )
-                    unusual.now |= multiplier.unusual(values)
-                    put_b(matrices, word * count + element, values, powers)
-            offsets, groups = (
-                product.accumulators + first * per_group,
-                minimum(product.columns - first, LANES) >> 3,
-            )
+                    unusual.now |= multiplier.unusual(exponents)
+                    put_b(matrices, word * count + element, values, exponents)
+            offsets, groups = product.accumulators + first * per_group, columns >> 3
             accumulate(multiplier)(matrices, warp.registers, offsets, groups, flags & ADDS, unusual.now)
 
     return Routine(complete)

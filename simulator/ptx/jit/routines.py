@@ -91,6 +91,13 @@ class Routine:
 
 
 @cache
+def widens_halves() -> bool:
+    """Whether this CPU has an instruction that makes a float32 of an f16."""
+    features = binding.get_host_cpu_features()
+    return bool(features.get("f16c") or features.get("neon"))
+
+
+@cache
 def _compiler() -> tuple[Any, Any]:
     """LLVM's description of this CPU, and the engine that owns all machine code."""
     binding.initialize_native_target()

@@ -207,6 +207,15 @@ def interleaved(parts: Sequence[Value]) -> Value:
     return Value(BUILDER.get().shuffle_vector(even.llvm, odd.llvm, order.llvm), even.type)
 
 
+def joined(parts: Sequence[Value]) -> Value:
+    """All lanes of the first, then those of the second, and so on. Their count is a power of two."""
+    if len(parts) == 1:
+        return parts[0]
+    low, high = joined(parts[: len(parts) // 2]), joined(parts[len(parts) // 2 :])
+    order = by_lane(range(2 * low.lanes))
+    return Value(BUILDER.get().shuffle_vector(low.llvm, high.llvm, order.llvm), low.type)
+
+
 def minimum(x: Number, y: Number) -> Value:
     """`y` if either is NaN."""
     first, second = alike(x, y)
