@@ -3,6 +3,7 @@
 import json
 import math
 import resource
+import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -11,7 +12,7 @@ from typing import Any
 
 import torch
 
-from zeroulp.conformance.bench.timing import count_differing, in_turn
+from zeroulp.conformance.bench.timing import count_differing
 from zeroulp.conformance.bench.triton_kernels import attention, plain_rmsnorm, rmsnorm, verified
 from zeroulp.conformance.observe.simulated.block import simulate
 
@@ -42,10 +43,10 @@ def _simulate(kernel: Callable[..., Any], inputs: dict[str, Any]) -> Any:
         return kernel(**inputs)
 
 
-def _seconds(work: Callable[[], object]) -> float:
+def _timed(work: Callable[[], Any]) -> tuple[float, Any]:
     start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
+    result = work()
+    return time.perf_counter() - start, result
 
 
 def _peak_bytes() -> int:
@@ -65,12 +66,16 @@ def _memory(name: str) -> dict[str, float]:
 
 def _times(name: str) -> dict[str, float]:
     kernel, reference, inputs = _problem(name)
-    first = _seconds(lambda: str(verified(kernel, reference, inputs)[0]))
-    works = lambda: verified(kernel, reference, inputs)[1], partial(_simulate, kernel, inputs)
-    ours, peer = in_turn(works, 1 + _RUNS)
-    pairs = zip(ours.outputs, peer.outputs, strict=True)
-    mismatches = sum(count_differing(got.numpy(), want) for want, got in pairs)
-    return {"first": first, "verify": ours.seconds, "simulate": peer.seconds, "mismatches": mismatches}
+    first, _ = _timed(lambda: str(verified(kernel, reference, inputs)[0]))
+    verifying, simulating, mismatches = [], [], 0
+    for _ in range(_RUNS):
+        seconds, (_, want) = _timed(partial(verified, kernel, reference, inputs))
+        verifying.append(seconds)
+        seconds, got = _timed(partial(_simulate, kernel, inputs))
+        simulating.append(seconds)
+        mismatches += count_differing(got.numpy(), want)
+    medians = {"verify": statistics.median(verifying), "simulate": statistics.median(simulating)}
+    return {"first": first, **medians, "mismatches": mismatches}
 
 
 if __name__ == "__main__":

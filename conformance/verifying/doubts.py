@@ -29,7 +29,7 @@ def of_agreement(outputs: Sequence[Comparison], habits: Habits) -> Iterator[str]
     if not any(x.ordinary.any() for x in outputs):
         yield "the reference has no finite value to compare; choose other inputs"
     for x in outputs:
-        if x.want.size and np.isnan(x.want).all():
+        if x.want.size and not x.ordinary.any() and np.isnan(x.want).all():
             yield f"all of the reference's {x.name} is NaN, which tests nothing; choose other inputs"
         elif count := np.count_nonzero(x.undefined):
             yield (
@@ -52,7 +52,7 @@ def of_agreement(outputs: Sequence[Comparison], habits: Habits) -> Iterator[str]
                 f"the mathematics of {x.name} is right, but rounding moves it by {x.rounding_error:.0%}; "
                 "choose inputs that suit the kernel's formats, or widen those"
             )
-        elif _mostly_hidden(x):
+        elif x.is_mostly_hidden:
             yield (
                 f"many elements of {x.name} differ, but are too small beside its largest to judge; "
                 "choose inputs of more even sizes"
@@ -75,13 +75,6 @@ def of_overflows(trial: Trial, run: Run, outputs: Sequence[Comparison]) -> Itera
                 f"a value overflows at {first_few(run.findings.overflows, _MOST_PLACES)}, which spoils "
                 f"{x.name} ({place_of(spoilt)}); widen its format, or choose smaller inputs"
             )
-
-
-def _mostly_hidden(x: Comparison) -> bool:
-    """Where the kernel's own value is near its shadow, that shadow is no noise of float64's."""
-    at = np.nonzero(x.gap > 2.0**-10 * abs(x.want))
-    is_real = (x.shadow[at] != 0) & (4 * abs(x.got[at].astype(np.float64) - x.shadow[at]) < x.gap[at])
-    return bool(4 * np.count_nonzero(is_real) > x.want.size)
 
 
 def _codes_used_again(place: object) -> str:

@@ -40,7 +40,7 @@ def judge(trial: Trial, expected: Expected) -> tuple[Verdict, list[Comparison]]:
             status, reasons = "undecided", (f"{trial.twin.differences[0]}; {advice}",)
         summaries = {x.name: _summary(x) for x in outputs}
     for x in outputs:
-        del x.gap  # the runs by line need its room
+        x.forget_gap()  # the runs by line need its room
     blame = Blame(list(run.findings.roundings), partial(by_line, trial, outputs))
     return Verdict(
         status, summaries, reasons, tuple(_remarks(plain, trial.twin, outputs)), tuple(plain.launches), blame
@@ -108,14 +108,12 @@ def _summary(x: Comparison) -> Output:
             count = int(np.count_nonzero(marked))
             yield Difference(kind, count, place_of(marked), tuple(map(int, index)), *values)  # type: ignore[arg-type]
 
-    is_number = ~(x.unwritten | x.not_finite)
     differences = tuple(found for pair in marked_by_kind(x).items() for found in difference(*pair))
-    residual = x.relative(x.gap if is_number.all() else np.where(is_number, x.gap, 0))
     return Output(
         x.name,
         x.shape,
         x.got.dtype.name,
-        residual,
+        x.residual,
         x.relative(x.bound),
         x.rounding_error,
         differences,

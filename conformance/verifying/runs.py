@@ -23,6 +23,7 @@ from zeroulp.conformance.observe.simulated.session import (
 from zeroulp.conformance.verifying import numpy_kernel, numpy_reference
 from zeroulp.conformance.verifying.gpu_twin import Twin
 from zeroulp.conformance.verifying.habits import Habits
+from zeroulp.conformance.verifying.survey import is_widened
 from zeroulp.conformance.verifying.values import (
     arrays_in,
     copied,
@@ -91,6 +92,8 @@ def _changed(before: dict[str, Array], after: dict[str, Array], outputs: dict[st
         if new.dtype.names:
             return any(differ(old[field], new[field]) for field in new.dtype.names)
         with np.errstate(invalid="ignore"):
+            if is_widened(old, new):
+                return False
             old = old.astype(new.dtype, copy=False)
             return not (np.array_equal(bits(old), bits(new)) or np.array_equal(old, new, is_float(new)))
 

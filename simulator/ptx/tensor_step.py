@@ -28,7 +28,6 @@ from zeroulp.simulator.ptx.jit.values import (
     intrinsic,
     mask_of,
     maximum,
-    minimum,
     select,
 )
 from zeroulp.simulator.ptx.rounding import narrowed, widened, with_gpu_nan

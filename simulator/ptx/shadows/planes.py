@@ -2,24 +2,33 @@
 
 import bisect
 import mmap
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from zeroulp.simulator.formats import Array
-from zeroulp.simulator.ptx.jit.control import Variable, give, span
-from zeroulp.simulator.ptx.jit.records import Pointer
+from zeroulp.simulator.formats import Array, find_format
+from zeroulp.simulator.ptx.jit.control import Variable, give, span, when
+from zeroulp.simulator.ptx.jit.records import Pointer, load
 from zeroulp.simulator.ptx.jit.routines import Routine
-from zeroulp.simulator.ptx.jit.values import F64, U32, Value, select
-from zeroulp.simulator.ptx.shadows.notes import followed
+from zeroulp.simulator.ptx.jit.values import BOOL, F64, LANES, U32, Value, constant, mask_of, select
+from zeroulp.simulator.ptx.shadows.notes import Element, check_of, elements_of, followed
 from zeroulp.simulator.ptx.shadows.state import CHECK_KEY
+
+_DENSE = range(1 << 20, 1 << 25)
+"""The bytes of a tensor whose notes get huge pages. A larger one is often a cache, and little written."""
 
 
 def _untouched(count: int, dtype: type) -> Array:
-    """NumPy would ask for huge pages, in which one note takes two megabytes."""
-    return np.frombuffer(mmap.mmap(-1, max(count, 1) * np.dtype(dtype).itemsize, mmap.MAP_PRIVATE), dtype)
+    """Huge pages save the time of many faults, but in them one note takes two megabytes."""
+    room = mmap.mmap(-1, max(count, 1) * np.dtype(dtype).itemsize, mmap.MAP_PRIVATE)
+    if count in _DENSE and hasattr(mmap, "MADV_HUGEPAGE"):
+        with suppress(OSError):  # the kernel has none
+            room.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(room, dtype)
 
 
 @dataclass(eq=False)
@@ -44,6 +53,36 @@ def _follow(values: Value, shadows: Value, checks: Value, count: Value, is_float
         room[i] = select(check == 0, room[i], shadow)
         is_lost.now |= (check != 0) & ~applies
     give(is_lost.now)
+
+
+@cache
+def _row_follower(element: Element) -> Routine:
+    size = element.type.size
+
+    def follow(codes: Value, shadows: Value, checks: Value, count: Value, results: Value) -> None:
+        """As `_follow`, for whole vectors of floats in a row. The notes start at their first byte."""
+        lost, noted = Variable(0), range(size - 1, size * LANES, size)
+        for i in span(0, count, LANES):
+            values = element.decoded(load(codes + size * i, element.type.unsigned, LANES))
+            all_checks = load(checks + 4 * size * i, U32, size * LANES)
+            for byte in range(size - 1):  # it was written as another type
+                lost.now |= mask_of(all_checks.shuffled(range(byte, size * LANES, size)) != 0)
+            check, room = all_checks.shuffled(noted), Pointer(results + 8 * i, F64)
+            shadow = load(shadows + 8 * size * i, F64, size * LANES).shuffled(noted)
+            room.lanes = select(check == 0, values, shadow)
+            with when(mask_of((check != 0) & (check != check_of(values)))):
+                moved, applies = followed(values, shadow, check, constant(1, BOOL))
+                room.lanes = select(check == 0, values, moved)
+                lost.now |= mask_of((check != 0) & ~applies)
+        give(lost.now != 0)
+
+    return Routine(follow)
+
+
+def element_of(x: Array) -> Element | None:
+    """If it has one of the usual float types, for which compiled code has quicker ways."""
+    fmt = find_format(x.dtype)
+    return elements_of(fmt.name)[0] if fmt and fmt.name in ("f16", "bf16", "f32") else None
 
 
 def is_float(x: Array) -> bool:
@@ -102,6 +141,10 @@ class Planes:
 
     def shadows_of(self, x: Array) -> tuple[Array, bool]:
         """As float64, and whether the note of any element no longer applied."""
+        if (element := element_of(x)) and x.flags.c_contiguous and x.size % LANES == 0 and self.has_notes(x):
+            values, (_, *notes) = np.empty(x.shape), self._views(x, 0)
+            addresses = (y.ctypes.data for y in (x, *notes))
+            return values, bool(_row_follower(element).from_python()(*addresses, x.size, values.ctypes.data))
         with np.errstate(invalid="ignore"):
             values = np.array(x, np.float64, order="C")
         if not self.has_notes(x):
