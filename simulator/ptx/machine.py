@@ -11,7 +11,7 @@ from zeroulp.simulator.ptx.arguments import Memory
 from zeroulp.simulator.ptx.jit.values import LANES
 from zeroulp.simulator.ptx.program import Program
 from zeroulp.simulator.ptx.special_registers import MULTIPROCESSORS
-from zeroulp.simulator.ptx.state import SHARED_START, Block, Cluster, Launch, Segment, Warp
+from zeroulp.simulator.ptx.state import SHARED_START, Block, Cluster, Launch, Operands, Segment, Warp
 from zeroulp.simulator.ptx.variables import aligned_zeros
 
 Sizes = tuple[int, int, int]
@@ -129,6 +129,7 @@ class Machine:
         cluster = Cluster.on_host(address := self.allocate(Cluster.size))
         cluster.launch, cluster.blocks = ctypes.addressof(launch), self.allocate(Block.size * launch.blocks)
         cluster.warps = self.allocate(Warp.size * launch.warps * launch.blocks)
+        cluster.matrices = self.allocate(Operands.size) if self.program.multiplies_matrices else 0
         for rank in range(launch.blocks):
             block = Block.on_host(cluster.blocks + rank * Block.size)
             block.cluster, block.rank, block.warps = (

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -38,6 +39,10 @@ class Program:
     register_bytes: int
     is_ordered: bool
     """Its blocks may see each other's progress."""
+
+    @cached_property
+    def multiplies_matrices(self) -> bool:
+        return any(x.parts[0] in ("mma", "wgmma") for x in self.statements)
 
 
 def assemble(linked: Linked, places: Places, arch: str, rules: Rules | None = None) -> Program:

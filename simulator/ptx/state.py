@@ -17,6 +17,7 @@ RANK_SHIFT = 24
 BARRIERS = 16
 COPY_QUEUE, PRODUCT_QUEUE, TRANSFER_QUEUE = 128, 64, 512
 """When a queue of asynchronous work is full, its oldest entry completes early."""
+KEPT_MATRICES = 8
 
 
 class Step(IntEnum):
@@ -176,19 +177,36 @@ class Barrier(Record):
     ayes = Field()
 
 
-class Operands(Record):
-    """Those of one matrix instruction, decoded: K is the slow axis, and each value has its exponent."""
+class Factor(Record):
+    """A, or 32 columns of B, decoded: K is the slow axis, and each value has its exponent."""
 
-    a = Fields(2 * 32 * LANES, F32)
-    a_exponents = Fields(2 * 32 * LANES, S16)
-    b = Fields(32 * LANES, F32)
-    b_exponents = Fields(32 * LANES, S16)
+    values = Fields(32 * LANES, F32)
+    exponents = Fields(32 * LANES, S16)
+
+
+class Decoded(Record):
+    """The B of a `wgmma`, for the other warps and products that complete at the same time."""
+
+    parts = Inner(Factor, 256 // LANES)
+    unusual = Fields(256 // LANES)
+    key = Fields(8)
+
+
+class Operands(Record):
+    """Those of matrix instructions."""
+
+    a = Inner(Factor, 2)
+    """Its upper eight rows, and its lower."""
+    b = Inner(Decoded, KEPT_MATRICES)
 
 
 class Cluster(Record):
     """The blocks that run together. A launch without clusters has one block in each."""
 
-    matrices = Inner(Operands)
+    matrices = Link(lambda: Operands)
+    """Only if the kernel has matrix instructions."""
+    decoded = Field()
+    """How many of B there have been since shared memory may have changed."""
     launch = Link(lambda: Launch)
     blocks = Link(lambda: Block)
     warps = Link(lambda: Warp)

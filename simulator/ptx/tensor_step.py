@@ -31,11 +31,11 @@ from zeroulp.simulator.ptx.jit.values import (
     select,
 )
 from zeroulp.simulator.ptx.rounding import narrowed, widened, with_gpu_nan
-from zeroulp.simulator.ptx.state import Operands
+from zeroulp.simulator.ptx.state import Factor
 
 ELEMENT_BITS = {"f16": 16, "bf16": 16, "tf32": 32, "e4m3": 8, "e5m2": 8, "s8": 8, "u8": 8}
 COLUMNS = [8 * (place // 8) + 2 * (place % 4) + place % 8 // 4 for place in range(LANES)]
-"""The column at each place of a row of `Operands.b`: of every eight, the even ones come first."""
+"""The column at each place of a row of B's `Factor`: of every eight, the even ones come first."""
 _MODERATE = 39
 """Float32 holds the products of operands whose exponents are this near 0, and the scale that aligns them."""
 _MODERATE_SUM = 100
@@ -97,7 +97,7 @@ def _row(of: Pointer, number: Value | int) -> Pointer:
 
 def put_a(
     multiplier: Multiplier,
-    operands: Operands,
+    a: Factor,
     register: Value | int,
     words: Value,
     negates: Value | None = None,
@@ -115,15 +115,15 @@ def put_a(
                 (register // 2 * 4 + quad) * count + element,
                 [lane & -4 | quad for lane in range(LANES)],
             )
-            _row(operands.a, 2 * k + register % 2).lanes = values.shuffled(of_row)
-            _row(operands.a_exponents, 2 * k + register % 2).lanes = exponents.shuffled(of_row)
+            _row(a[register % 2].values, k).lanes = values.shuffled(of_row)
+            _row(a[register % 2].exponents, k).lanes = exponents.shuffled(of_row)
     return unusual
 
 
-def put_b(operands: Operands, k: Value | int, values: Value, exponents: Value) -> None:
+def put_b(b: Factor, k: Value | int, values: Value, exponents: Value) -> None:
     """For up to 32 columns, in the order of `COLUMNS`."""
-    store(_row(operands.b, k).address, values)
-    store(_row(operands.b_exponents, k).address, exponents)
+    store(_row(b.values, k).address, values)
+    store(_row(b.exponents, k).address, exponents)
 
 
 def _inverse(power: Value) -> Value:
@@ -211,7 +211,13 @@ def accumulate(multiplier: Multiplier) -> Routine:
     """
 
     def add_products(
-        operands: Operands, registers: Value, offsets: Value, groups: Value, keeps: Value, unusual: Value
+        of_a: Factor,
+        of_b: Factor,
+        registers: Value,
+        offsets: Value,
+        groups: Value,
+        keeps: Value,
+        unusual: Value,
     ) -> None:
         for number in span(0, 4 * groups):
             group, half, odd = number >> 2, number >> 1 & 1, number & 1
@@ -219,9 +225,9 @@ def accumulate(multiplier: Multiplier) -> Routine:
             def factors(
                 exponents: bool, k: Value | int, half: Value = half, place: Value = 8 * group + 4 * odd
             ) -> tuple[Value, Value]:
-                a, b = (operands.a_exponents, operands.b_exponents) if exponents else (operands.a, operands.b)
+                a, b = (x.exponents if exponents else x.values for x in (of_a[half], of_b))
                 four = load(_row(b, k).address + b.type.size * place, b.type, 4)
-                return _row(a, 2 * k + half).lanes, four.shuffled([lane % 4 for lane in range(LANES)])
+                return _row(a, k).lanes, four.shuffled([lane % 4 for lane in range(LANES)])
 
             is_packed = multiplier.accumulator == "f16"
             slot = Pointer(registers + Pointer(offsets, S64)[number >> 1 if is_packed else number], U32)

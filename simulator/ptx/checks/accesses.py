@@ -13,11 +13,14 @@ from zeroulp.simulator.ptx.checks.planes import (
 from zeroulp.simulator.ptx.checks.state import (
     AGENT_SHIFT,
     CHUNK,
+    CHUNK_SHIFT,
     CONTESTED,
     EQUAL,
     FLAGS,
+    PAGE,
     PLACES,
     STRONG,
+    BlockChecks,
     Plane,
     Varied,
     WarpChecks,
@@ -25,25 +28,26 @@ from zeroulp.simulator.ptx.checks.state import (
     of_launch,
 )
 from zeroulp.simulator.ptx.checks.suspects import contest, examine_read, examine_write, read_unwritten, trace
-from zeroulp.simulator.ptx.checks.windows import Window, suits_a_window
+from zeroulp.simulator.ptx.checks.windows import Window, suits_a_window, window_of
 from zeroulp.simulator.ptx.jit.control import Variable, each_lane, first_lane, give, span, when
 from zeroulp.simulator.ptx.jit.records import Pointer, copy_bytes, load, store
 from zeroulp.simulator.ptx.jit.routines import Routine
 from zeroulp.simulator.ptx.jit.values import (
     ALL_LANES,
+    BOOL,
     LANES,
     S64,
     U8,
     U16,
     Value,
+    constant,
     flags_of,
-    intrinsic,
     lane_numbers,
     mask_of,
     reduced,
     select,
 )
-from zeroulp.simulator.ptx.state import Warp
+from zeroulp.simulator.ptx.state import SHARED_START, Warp
 from zeroulp.simulator.ptx.store_order import each_storing_lane, staying_lane
 
 
@@ -69,15 +73,37 @@ class _Readers:
         slot, noted = self._place(cells, host, stamp)
         cells.reader(slot, host)[0] = noted
 
-    def add_together(self, cells: Cells, hosts: Pointer, lanes: Value, stamp: Value) -> Value:
-        """Gives the lanes that are left, to be examined and added one by one."""
-        window, left = Window(cells, hosts, lanes), Variable(lanes)
+    def add_together(self, window: Window, stamp: Value) -> Value:
+        """Gives whether it could. If not, each cell is to be examined and added alone."""
+        could = Variable(0)
         with when(window.are_settled(window.writers(), self._known)):
-            slot, noted = self._place(cells, hosts[first_lane(lanes)], stamp)
+            slot, noted = self._place(window.cells, window.first_host, stamp)
             with when(window.are_alike(window.readers(0))):
                 window.fill(window.readers(slot), noted)
-                left.now = lanes & ~window.lanes
-        return left.now
+                could.now = 1
+        return could.now != 0
+
+
+def _may_have_marks(plane: Plane, host: Value) -> Value:
+    """Whether any byte of its page is unwritten. It looks only where the plane has the whole page."""
+    start, found = host & -PAGE, Variable(plane.marks)
+    with when((found.now != 0) & (start >= plane.start) & (start + PAGE <= plane.end)):
+        found.now = mask_of(marks_at(plane.marks, start, constant(1))[0].lanes != 0)
+    return found.now != 0
+
+
+@Routine
+def note_page_reads(warp: Warp, offset: Value, chunks: Value, stamp: Value) -> None:
+    """Of a mask of chunks in a page of the block's shared memory. Gives 0 if that takes `note_reads`."""
+    with when(
+        (offset < SHARED_START) | (offset + PAGE > warp.launch.shared_end) | (of_launch(warp).is_probing != 0)
+    ):
+        give(0)
+    plane, host = BlockChecks(warp.block.extra).shared, warp.block.shared + offset
+    page = page_of(plane, host)
+    with when((page.is_used == 0) | (page.shift != CHUNK_SHIFT) | _may_have_marks(plane, host)):
+        give(0)
+    give(_Readers(warp, plane, Knowledge(warp)).add_together(Window(Cells(plane, page), host, chunks), stamp))
 
 
 @Routine
@@ -98,7 +124,8 @@ def note_reads(warp: Warp, addresses: Value, mask: Value, size: Value, stamp: Va
         for cells, lanes in by_page(plane, hosts, in_plane * is_tracked, size):
             left = Variable(lanes)
             with when(suits_a_window(cells, lanes, size) & ~varies):
-                left.now = readers.add_together(cells, hosts, lanes, stamp)
+                window, inside = window_of(cells, hosts, lanes)
+                left.now = select(readers.add_together(window, stamp), lanes & ~inside, lanes)
             for lane in each_lane(left.now):
                 for host in span(first := hosts[lane], first + size, 1 << cells.shift):
                     written = cells.writer(host)[0]
@@ -149,9 +176,10 @@ def _winners(warp: Warp, mask: Value, size: Value) -> None:
     """Gives the staying lane of each place, and above them those of which a loser has other bytes."""
     access, shift = of_cluster(warp).access, first_lane(size)
     hosts, values, left, disputed = access.hosts, access.values.address, Variable(mask), Variable(0)
-    places = hosts.lanes >> shift & 63
-    taken = reduced("or", select(flags_of(mask), 1 << places, 0))
-    with when(intrinsic("ctpop", taken) == intrinsic("ctpop", mask)):
+    places, clashes = select(flags_of(mask), hosts.lanes >> shift, lane_numbers()).to(U16), constant(0, BOOL)
+    for step in range(1, LANES // 2 + 1):
+        clashes |= places == places.shuffled([(lane + step) % LANES for lane in range(LANES)])
+    with when(mask_of(clashes) == 0):
         give(mask)
     for lane in each_storing_lane(mask, size):
         access.staying_lanes[hosts[lane] >> shift & PLACES - 1] = lane
@@ -203,12 +231,15 @@ def _write_together(warp: Warp, plane: Plane, lanes: Value, size: Value, stamp: 
     """Of lanes with a cell each in one page, those that change bytes in good order. Gives those it did."""
     access, known, changing = of_cluster(warp).access, Knowledge(warp), Variable(0)
     hosts, values = access.hosts, access.values.address
-    for lane in each_lane(lanes):
+    for lane in each_lane(select(size == CHUNK, lanes, 0)):
+        differences = load(hosts[lane], U8, CHUNK) != load(values + lane * CHUNK, U8, CHUNK)
+        changing.now |= (differences.view(U16) != 0).to(S64) << lane
+    for lane in each_lane(select(size == CHUNK, 0, lanes)):
         changing.now |= _differs(hosts[lane], values + lane * size, size).to(S64) << lane
     with when(changing.now == 0):
         give(0)
     first = hosts[first_lane(changing.now)]
-    window = Window(cells := Cells(plane, page_of(plane, first)), hosts, changing.now)
+    window, inside = window_of(cells := Cells(plane, page_of(plane, first)), hosts, changing.now)
     with when(~window.are_settled(window.writers(), known)):
         give(0)
     for slot in each_lane(cells.page.slots):
@@ -218,11 +249,11 @@ def _write_together(warp: Warp, plane: Plane, lanes: Value, size: Value, stamp: 
     window.fill(window.writers(), stamp)
     for slot in each_lane(cells.page.slots):
         window.fill(window.readers(slot), 0)
-    marks = plane.marks
-    for lane in each_lane(window.lanes):
-        _clear_marks(marks, host := hosts[lane], size)
-        _copy(host, values + lane * size, size)
-    give(window.lanes)
+    for lane in each_lane(select(_may_have_marks(plane, first), inside, 0)):
+        _clear_marks(plane.marks, hosts[lane], size)
+    for lane in each_lane(inside):
+        _copy(hosts[lane], values + lane * size, size)
+    give(inside)
 
 
 @Routine

@@ -7,17 +7,31 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from zeroulp.simulator.ptx.checks import clocks
-from zeroulp.simulator.ptx.checks.accesses import note_copies, note_reads, note_writes
+from zeroulp.simulator.ptx.checks.accesses import note_copies, note_page_reads, note_reads, note_writes
 from zeroulp.simulator.ptx.checks.barriers import stamp_on_mbarrier
-from zeroulp.simulator.ptx.checks.state import CHUNK, STRONG, Access, Agent, WarpChecks, of_cluster
+from zeroulp.simulator.ptx.checks.state import (
+    CHUNK,
+    CHUNK_SHIFT,
+    PAGE,
+    STRONG,
+    Access,
+    Agent,
+    WarpChecks,
+    of_cluster,
+)
 from zeroulp.simulator.ptx.faults import checked
 from zeroulp.simulator.ptx.forms import TYPES, Form
 from zeroulp.simulator.ptx.instructions.bulk_copies import Bulk
 from zeroulp.simulator.ptx.instructions.loads import vector_length
 from zeroulp.simulator.ptx.instructions.tensor_maps import box_bytes, box_chunks, copy_map
-from zeroulp.simulator.ptx.instructions.wgmma import TRANSPOSES_A, TRANSPOSES_B, operand_address
+from zeroulp.simulator.ptx.instructions.wgmma import (
+    TRANSPOSES_A,
+    TRANSPOSES_B,
+    descriptor_offsets,
+    operand_address,
+)
 from zeroulp.simulator.ptx.instruments import Execute
-from zeroulp.simulator.ptx.jit.control import Variable, each_lane, span, when
+from zeroulp.simulator.ptx.jit.control import Variable, each_lane, give, span, when
 from zeroulp.simulator.ptx.jit.records import store
 from zeroulp.simulator.ptx.jit.routines import Routine
 from zeroulp.simulator.ptx.jit.values import (
@@ -27,10 +41,12 @@ from zeroulp.simulator.ptx.jit.values import (
     U32,
     Number,
     Value,
+    by_lane,
     interleaved,
     lane_numbers,
     mask_of,
     minimum,
+    reduced,
     select,
 )
 from zeroulp.simulator.ptx.memory import OFFSET_MASK, block_of
@@ -183,25 +199,50 @@ def remote_store(reduces: bool, form: Form, execute: Execute) -> None:
 
 
 @Routine
+def _note_pages(
+    warp: Warp, descriptor: Value, is_transposed: Value, first: Value, count: Value, stamp: Value
+) -> None:
+    """The usual matrix, in which each 8 rows of 128 swizzled bytes are a page. Gives whether all is noted."""
+    start, leading, stride = (x.to(S64) for x in descriptor_offsets(descriptor))
+    with when((descriptor >> 62 & 3 != 1) | (descriptor >> 49 & 7 != 0) | (stride & PAGE - 1 != 0)):
+        give(0)
+
+    def note(offset: Value, chunks: Number) -> None:
+        with when(note_page_reads(warp, offset, chunks, stamp) == 0):
+            give(0)
+
+    with when(is_transposed):
+        with when((start | leading) & PAGE - 1 | (first | count) & 63):
+            give(0)
+        for number in span(first >> 5, first + count >> 5):
+            note(start + (number >> 1) * leading + (number & 1) * stride, -1)
+        give(1)
+    with when((column := start >> CHUNK_SHIFT & 63) > 6):
+        give(0)
+    row, second = by_lane([*range(8)] * 2, S64), by_lane([0] * 8 + [1] * 8, S64)
+    chunks = reduced("or", 1 << 8 * row + (column + second ^ row))
+    for number in span(first >> 3, first + count >> 3):
+        note((start & -PAGE) + number * stride, chunks)
+    give(1)
+
+
+@Routine
 def _note_matrix(warp: Warp, descriptor: Value, is_transposed: Value, first: Value, count: Value) -> None:
     """So many rows, each with two chunks of K. A transposed matrix has 8 rows of one k in each chunk."""
     access = _new_access(warp, 0)
     stamp = clocks.stamp_of(warp, clocks.agent_of(warp, Agent.PRODUCTS), warp.product_queue.tail)
-    is_wide = count & 63 == 0  # then the chunks of 64 rows go together, as they lie
-    for done in span(0, 2 * count, LANES):
-        chunk, start = done.to(U32) + lane_numbers(), first.to(U32)
-        eight = select(is_wide, chunk >> 7 << 3 | chunk & 7, chunk >> 4)
-        offsets = Variable(chunk)
-        with when(is_transposed):
-            k = select(is_wide, chunk >> 3, chunk) & 15
-            offsets.now = operand_address(descriptor, True, start + 8 * eight, k)
-        with when(is_transposed == 0):
-            offsets.now = operand_address(descriptor, False, start + (chunk >> 1), CHUNK * (chunk & 1))
-        is_inside = mask_of(
-            (offsets.now >= SHARED_START) & (offsets.now < warp.launch.shared_end.to(U32) & -CHUNK)
-        )
-        lanes = is_inside & (1 << minimum(2 * count - done, LANES)) - 1
-        access.hosts.lanes = warp.block.shared + offsets.now
+    with when(_note_pages(warp, descriptor, is_transposed, first, count, stamp)):
+        give()
+    for row in span(first, first + count, LANES // 2):
+        lane, start = lane_numbers(), row.to(U32)
+        offsets = select(
+            is_transposed != 0,
+            operand_address(descriptor, True, start + 8 * (lane >> 4), lane & 15),
+            operand_address(descriptor, False, start + (lane >> 1), CHUNK * (lane & 1)),
+        ).to(S64)
+        is_inside = mask_of((offsets >= SHARED_START) & (offsets < warp.launch.shared_end & -CHUNK))
+        lanes = is_inside & (1 << minimum(2 * (first + count - row), LANES)) - 1
+        access.hosts.lanes = warp.block.shared + offsets
         note_reads(warp, access.hosts.address, lanes, CHUNK, stamp)
 
 

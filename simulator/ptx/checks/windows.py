@@ -28,21 +28,30 @@ def suits_a_window(cells: Cells, lanes: Value, size: Value) -> Value:
     return (size == 1 << cells.shift) & (intrinsic("ctpop", lanes) >= _LEAST_LANES)
 
 
-class Window:
-    """The cells round the first lane's. `lanes` are those of the given ones that lie in it."""
+def window_of(cells: Cells, hosts: Pointer, lanes: Value) -> tuple["Window", Value]:
+    """That round the first of some lanes in one page, and those of them that lie in it."""
+    start = hosts[first_lane(lanes)] & -_CELLS << cells.shift
+    numbers = (hosts.lanes - start).to(U32) >> cells.shift.to(U32)
+    inside = lanes & mask_of(numbers < _CELLS)
+    used = reduced("or", select(flags_of(inside), 1 << (numbers & _CELLS - 1).to(S64), 0))
+    return Window(cells, start, used), inside
 
-    def __init__(self, cells: Cells, hosts: Pointer, lanes: Value) -> None:
-        """The lanes must lie in one page."""
-        self._cells, self._start = cells, hosts[first_lane(lanes)] & -_CELLS << cells.shift
-        numbers = (hosts.lanes - self._start).to(U32) >> cells.shift.to(U32)
-        self.lanes = lanes & mask_of(numbers < _CELLS)
-        self._used = reduced("or", select(flags_of(self.lanes), 1 << (numbers & _CELLS - 1).to(S64), 0))
+
+class Window:
+    """Some of the 64 cells from an address on. `used` has a bit for each, and at least one."""
+
+    def __init__(self, cells: Cells, start: Value, used: Value) -> None:
+        self.cells, self._start, self._used = cells, start, used
+
+    @property
+    def first_host(self) -> Value:
+        return self._start + (first_lane(self._used) << self.cells.shift)
 
     def writers(self) -> Pointer:
-        return self._cells.writer(self._start)
+        return self.cells.writer(self._start)
 
     def readers(self, slot: Number) -> Pointer:
-        return self._cells.reader(slot, self._start)
+        return self.cells.reader(slot, self._start)
 
     def _others(self, stamps: Pointer, stamp: Value) -> Value:
         return (load(stamps.address, S64, _CELLS) != stamp).view(S64)

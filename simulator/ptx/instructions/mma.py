@@ -65,7 +65,9 @@ def _put_b(multiplier: Multiplier, form: Form, register: int, words: Value) -> V
         unusual |= multiplier.unusual(decoded[1])
         for quad in range(4):
             values, exponents = (x.shuffled([4 * column + quad for column in COLUMNS[:8]]) for x in decoded)
-            put_b(form.warp.cluster.matrices, (4 * register + quad) * count + element, values, exponents)
+            put_b(
+                form.warp.cluster.matrices.b.parts, (4 * register + quad) * count + element, values, exponents
+            )
     return unusual
 
 
@@ -81,7 +83,7 @@ def _mma(form: Form) -> None:
     form.choice([multiplier.accumulator])
     matrices, depth, unusual = form.warp.cluster.matrices, k // 4 // multiplier.per_word("a"), constant(0)
     for number, register in enumerate(a.items(depth * m // 8)):
-        unusual |= put_a(multiplier, matrices, number * 16 // m, register.read(U32))
+        unusual |= put_a(multiplier, matrices.a, number * 16 // m, register.read(U32))
     for number, register in enumerate(b.items(depth)):
         unusual |= _put_b(multiplier, form, number, register.read(U32))
     count = m // (8 if multiplier.accumulator == "f16" else 4)
@@ -93,7 +95,7 @@ def _mma(form: Form) -> None:
         )
     for number in range(4):
         offsets[number] = SLOT_BYTES * number
-    accumulate(multiplier)(matrices, room, offsets.address, 1, 1, unusual)
+    accumulate(multiplier)(matrices.a, matrices.b.parts, room, offsets.address, 1, 1, unusual)
     for register, slot in zip(d.items(count), slots, strict=False):
         register.write(slot.lanes)
 

@@ -4,8 +4,9 @@ Shared memory is read as late as it may be: when a warp of the group waits for t
 makes any other use of an accumulator wait too, and so does the `wgmma.touch` that `registers` puts before it.
 """
 
+import operator
 from collections.abc import Callable
-from functools import cache
+from functools import cache, reduce
 
 from zeroulp.simulator.ptx.faults import Rule, checked, fail
 from zeroulp.simulator.ptx.forms import Definition, Form
@@ -31,7 +32,16 @@ from zeroulp.simulator.ptx.jit.values import (
     select,
 )
 from zeroulp.simulator.ptx.operands import FormError
-from zeroulp.simulator.ptx.state import PRODUCT_QUEUE, SHARED_START, SLOT_BYTES, Product, Step, Warp
+from zeroulp.simulator.ptx.state import (
+    KEPT_MATRICES,
+    PRODUCT_QUEUE,
+    SHARED_START,
+    SLOT_BYTES,
+    Decoded,
+    Product,
+    Step,
+    Warp,
+)
 from zeroulp.simulator.ptx.tensor_step import COLUMNS, Multiplier, accumulate, put_a, put_b
 
 ADDS, NEGATES_A, NEGATES_B, TRANSPOSES_A, TRANSPOSES_B = (1 << bit for bit in range(5))
@@ -39,9 +49,14 @@ _CHUNK = 16
 """So many bytes of a matrix lie together, in any layout."""
 
 
+def descriptor_offsets(descriptor: Value) -> list[Value]:
+    """Its start, its leading offset and its stride, in bytes."""
+    return [(descriptor >> shift & 0x3FFF).to(U32) << 4 for shift in (0, 16, 32)]
+
+
 def operand_address(descriptor: Value, is_transposed: bool, row: Value, k: Value) -> Value:
     """Of a byte of K, or of a 16-bit element in a transposed matrix. A row is one of M, or of N."""
-    start, leading, stride = ((descriptor >> shift & 0x3FFF).to(U32) << 4 for shift in (0, 16, 32))
+    start, leading, stride = descriptor_offsets(descriptor)
     mode = (descriptor >> 62 & 3).to(U32)
     width = select(mode == 0, 16, 256 >> mode)
     if is_transposed:
@@ -103,6 +118,31 @@ def _read(warp: Warp, descriptor: Value, transposes: Value | None, first: Value,
     return words
 
 
+def _decoded_b(multiplier: Multiplier, warp: Warp, product: Product, transposes: Value | None) -> Decoded:
+    cluster, count, found = warp.cluster, multiplier.per_word("b"), Variable(-1)
+    key = product.b_descriptor, product.complete, product.columns, product.flags & (NEGATES_B | TRANSPOSES_B)
+    for number in span(0, minimum(cluster.decoded, KEPT_MATRICES)):
+        differences = (cluster.matrices.b[number].key[i] ^ x for i, x in enumerate(key))
+        found.now = select(reduce(operator.or_, differences) == 0, number, found.now)
+    with when(found.now < 0):
+        found.now = cluster.decoded % KEPT_MATRICES
+        cluster.decoded += 1
+        b, negates = cluster.matrices.b[found.now], product.flags & NEGATES_B != 0
+        for i, x in enumerate(key):
+            b.key[i] = x
+        for first in span(0, product.columns, LANES):
+            unusual, columns = Variable(0), minimum(product.columns - first, LANES)
+            all_words = _read(warp, product.b_descriptor, transposes, first, columns)
+            for word in span(0, 8):
+                words = load(all_words + SLOT_BYTES * word, U32, LANES)
+                for element in range(count):
+                    values, exponents = multiplier.decode("b", words >> 32 // count * element, negates)
+                    unusual.now |= multiplier.unusual(exponents)
+                    put_b(b.parts[first // LANES], word * count + element, values, exponents)
+            b.unusual[first // LANES] = unusual.now
+    return cluster.matrices.b[found.now]
+
+
 @cache
 def _completion(multiplier: Multiplier, a_in_registers: bool) -> Routine:
     def complete(warp: Warp, product: Product) -> None:
@@ -118,27 +158,25 @@ def _completion(multiplier: Multiplier, a_in_registers: bool) -> Routine:
             else:
                 four = load(a_words + 4 * SLOT_BYTES * (number >> 1) + 32 * (number & 1), U32, 4 * LANES)
                 words = four.shuffled([lane % 4 * LANES + COLUMNS.index(lane // 4) for lane in range(LANES)])
-            a_unusual.now |= put_a(multiplier, matrices, number, words, flags & NEGATES_A != 0)
-        count, per_group = multiplier.per_word("b"), 2 if multiplier.accumulator == "f16" else 4
+            a_unusual.now |= put_a(multiplier, matrices.a, number, words, flags & NEGATES_A != 0)
+        b, per_group = (
+            _decoded_b(multiplier, warp, product, of_b),
+            2 if multiplier.accumulator == "f16" else 4,
+        )
         for first in span(0, product.columns, LANES):
-            unusual, columns = Variable(a_unusual.now), minimum(product.columns - first, LANES)
-            b_words = _read(warp, product.b_descriptor, of_b, first, columns)
-            for word in span(0, 8):
-                words = load(b_words + SLOT_BYTES * word, U32, LANES)
-                for element in range(count):
-                    values, exponents = multiplier.decode(
-                        "b", words >> 32 // count * element, flags & NEGATES_B != 0
-                    )
-                    unusual.now |= multiplier.unusual(exponents)
-                    put_b(matrices, word * count + element, values, exponents)
-            offsets, groups = product.accumulators + first * per_group, columns >> 3
-            accumulate(multiplier)(matrices, warp.registers, offsets, groups, flags & ADDS, unusual.now)
+            offsets, groups = (
+                product.accumulators + first * per_group,
+                minimum(product.columns - first, LANES) >> 3,
+            )
+            part, unusual = b.parts[first // LANES], a_unusual.now | b.unusual[first // LANES]
+            accumulate(multiplier)(matrices.a, part, warp.registers, offsets, groups, flags & ADDS, unusual)
 
     return Routine(complete)
 
 
 @Routine
-def complete_up_to(warp: Warp, stop: Value) -> None:
+def _complete_more(warp: Warp, stop: Value) -> None:
+    """Shared memory must be as it was for the products that were completed last, in this block."""
     queue, pc = warp.product_queue, warp.pc
     with Loop() as loop:
         loop.end_if(queue.head >= stop)
@@ -148,6 +186,11 @@ def complete_up_to(warp: Warp, stop: Value) -> None:
         queue.head += 1
         warp.cluster.work += 1
     warp.pc = pc
+
+
+def complete_up_to(warp: Warp, stop: Value) -> Value:
+    warp.cluster.decoded = 0
+    return _complete_more(warp, stop)
 
 
 def _issue(form: Form) -> None:
@@ -223,9 +266,10 @@ def _wait(form: Form) -> None:
         other = warp.block.warps[index]
         with when((other.product_groups < done) & (other.live != 0)):
             form.poll(Step.RETRY)
+    warp.cluster.decoded = 0
     for index in span(first, minimum(first + 4, warp.launch.warps)):
         other = warp.block.warps[index]
-        checked(complete_up_to(other, _last_where(other, lambda product: product.group < done)))
+        checked(_complete_more(other, _last_where(other, lambda product: product.group < done)))
 
 
 def _fence(form: Form) -> None:
