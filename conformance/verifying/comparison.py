@@ -159,7 +159,7 @@ class Comparison:
 
     def relative(self, x: Array) -> float:
         """The largest among the ordinary elements, over the largest reference."""
-        size = largest(x, self.ordinary if x.ndim else self.ordinary.any())
+        size = largest(x, self.ordinary if x.ndim else bool(self.ordinary.any()))
         return size / self.scale if self.scale else size
 
     @cached_property
