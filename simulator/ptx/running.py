@@ -4,9 +4,11 @@ Clusters that cannot see each other's progress run as the cores come free. Other
 side until each needs what only one may do at a time, and then one after the other, in a seeded order.
 """
 
+import os
 import random
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
 from dataclasses import dataclass
 
 from zeroulp.simulator.float_mode import in_default_mode
@@ -45,13 +47,26 @@ def _first(halts: Iterable[Halt]) -> Halt | None:
     return min(halts, key=lambda halt: Cluster.on_host(halt.clusters[0]).index, default=None)
 
 
+def _move_to_core(number: int) -> None:
+    """Move this thread, and leave it free. Linux may keep new threads on one core for a whole launch."""
+    with suppress(OSError, AttributeError):  # it is not allowed, or this is not Linux
+        cores = sorted(os.sched_getaffinity(0))
+        os.sched_setaffinity(0, [cores[(os.getpid() + number) % len(cores)]])
+        os.sched_setaffinity(0, cores)
+
+
 class _FreeRun:
     def __init__(self, machine: Machine, pool: ThreadPoolExecutor, threads: int) -> None:
         self._run_clusters, self._pool = in_default_mode(run_clusters.from_python()), pool
         self._clusters = [machine.new_cluster() for _ in range(min(threads, machine.geometry.clusters))]
 
+    def _work(self, number: int) -> int:
+        if len(self._clusters) > 1:
+            _move_to_core(number)
+        return self._run_clusters(self._clusters[number])
+
     def run(self) -> Halt | None:
-        outcomes = zip(self._pool.map(self._run_clusters, self._clusters), self._clusters, strict=True)
+        outcomes = zip(self._pool.map(self._work, range(len(self._clusters))), self._clusters, strict=True)
         return _first(
             Halt(outcome, [cluster]) for outcome, cluster in [*outcomes] if outcome != Outcome.FINISHED
         )
