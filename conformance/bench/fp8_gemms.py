@@ -13,6 +13,7 @@ from zeroulp.conformance.bench.inputs import fp8_problem, grouped_fp8_problem
 from zeroulp.conformance.bench.timing import Measurement, Work, hopper_cupy, predicted
 from zeroulp.conformance.observe.libraries import launches
 from zeroulp.device import gemm_fp8
+from zeroulp.device.errors import DeviceUnavailable
 from zeroulp.device.machine import import_cupy
 from zeroulp.simulator.formats import Array, bits
 
@@ -45,6 +46,14 @@ def deep_gemm_peer(copies: list[dict[str, Any]], offsets: Array | None = None) -
     """Where it is installed. Its groups are padded to whole tiles beforehand, which is not timed."""
     if not ((torch := timing.cuda_torch()) and find_spec("deep_gemm")):
         return
+    try:
+        (peer := _deep_gemm(torch, copies, offsets)).work()
+    except (ImportError, OSError, RuntimeError, AssertionError) as error:
+        raise DeviceUnavailable(f"DeepGEMM fails ({error}); repair it, or uninstall it") from error
+    yield peer
+
+
+def _deep_gemm(torch: Any, copies: list[dict[str, Any]], offsets: Array | None) -> Peer:
     import deep_gemm
 
     calls, rows = [], slice(None)
@@ -57,7 +66,7 @@ def deep_gemm_peer(copies: list[dict[str, Any]], offsets: Array | None = None) -
             padded, groups, rows = launches.padded_groups(a, u, offsets.tolist())
             out = a.new_zeros((len(groups), b.shape[1]), dtype=torch.bfloat16)
             calls.append(partial(deep_gemm.m_grouped_fp8_gemm_nt_contiguous, padded, (b, v), out, groups))
-    yield Peer(
+    return Peer(
         f"DeepGEMM {deep_gemm.__version__}",
         in_rotation(lambda call: call(), calls),
         lambda: out[rows].view(torch.uint16).cpu().numpy(),

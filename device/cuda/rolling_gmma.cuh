@@ -61,7 +61,6 @@ struct RollingGmma {
       if (blocks == 2) overtake(product, other), land(other, 0);
       else land(product, 0);
       finish(accum[0], 0, 0);
-      return;
     } else if constexpr (ATOMS == 1) {
       _Pragma("unroll 1") while (--blocks) {
         peek();
@@ -78,10 +77,12 @@ struct RollingGmma {
         release();
       }
     }
-    UNROLL for (int atom = 0; atom < ATOMS; ++atom) {
-      land(product, atom);
-      if (atom < ATOMS - 1) issue(product, now, atom + 1);
-      finish(accum[atom], atom / ACROSS * OP_M, atom % ACROSS * OP_N);
+    if constexpr (IN_FLIGHT == 1) {
+      UNROLL for (int atom = 0; atom < ATOMS; ++atom) {
+        land(product, atom);
+        if (atom < ATOMS - 1) issue(product, now, atom + 1);
+        finish(accum[atom], atom / ACROSS * OP_M, atom % ACROSS * OP_N);
+      }
     }
   }
 

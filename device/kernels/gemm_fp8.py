@@ -142,7 +142,8 @@ def default_config(m: int, n: int, k: int, groups: int, multiprocessors: int) ->
         )
         return -(-blocks // multiprocessors) * COSTS[listed]
 
-    return adapted(min(COSTS, key=time))
+    fitting = [config for config in COSTS if config.multicast_b <= multiprocessors]
+    return adapted(min(fitting, key=time))
 
 
 @cache

@@ -53,6 +53,12 @@ def test_fp8_tiles_are_chosen_by_shape(m, n, groups, want):
     assert (config.tile_m, config.tile_n, config.raster) == want
 
 
+@pytest.mark.parametrize("groups", [1, 8])
+def test_one_multiprocessor_gets_no_cluster(groups):
+    config = default_config(4096, 4032, 128, groups, multiprocessors=1)
+    assert config.multicast_a == config.multicast_b == 1
+
+
 def test_every_kernel_compiles_to_a_cubin():
     pytest.importorskip("cuda.bindings")
     kernels = list({*KERNELS} | {*bank_probe.KERNELS.values()})
