@@ -13,6 +13,7 @@ from zeroulp.conformance.results_file import from_json, to_json
 from zeroulp.reports.attachments import LIST_NAME, add_capture, ignore_in_git, is_attachment, replace_plots
 from zeroulp.reports.junit import render_junit
 from zeroulp.reports.ownership import DRAWN, EARLIER_RESULTS, FAULTS, REPORT, Marks, is_ours, withdraw
+from zeroulp.reports.plot_files import plot_files
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.float_mode import in_default_mode
 
@@ -48,11 +49,14 @@ def _unfinished(reason: str) -> Result:
 
 
 class ReportFolder:
-    """A report that has begun. The earlier one is gone, and junit.xml holds an error until `write`."""
+    """A report that has begun. The earlier one is gone, and junit.xml holds an error until `write`.
 
-    def __init__(self, path: Path) -> None:
+    Only failures get PNG files, unless `all_plots` asks for the rest.
+    """
+
+    def __init__(self, path: Path, all_plots: bool = False) -> None:
         claim(path, REPORT)
-        self._path = path
+        self._path, self._all_plots = path, all_plots
         begun = Document(results=[_unfinished("the run did not finish, so there is no verdict; see its log")])
         write_atomically(path / "junit.xml", render_junit(begun))
 
@@ -85,7 +89,7 @@ class ReportFolder:
         saved = to_json(document)
         write_atomically(self._path / "results.json", saved)
         (self._path / EARLIER_RESULTS).unlink(missing_ok=True)
-        return _draw(self._path, from_json(saved, Document))
+        return _draw(self._path, from_json(saved, Document), self._all_plots)
 
     def copy(self, document: Document, content: bytes, source: Path) -> Path:
         """Write the report of results that were read in `source`, with copies of their captures."""
@@ -96,7 +100,7 @@ class ReportFolder:
                 entry["capture"] = result.capture
             content = json.dumps(stored, indent=1).encode()
         write_atomically(self._path / "results.json", content)
-        return _draw(self._path, replace(document, results=results))
+        return _draw(self._path, replace(document, results=results), self._all_plots)
 
     def _copy_capture(self, result: Result, source: Path) -> Result:
         if not is_attachment(file := source / result.capture):
@@ -104,19 +108,19 @@ class ReportFolder:
         return replace(result, capture=self.save(file.name.removeprefix("failed-"), file.read_bytes()))
 
 
-def redraw(path: Path, document: Document) -> Path:
+def redraw(path: Path, document: Document, all_plots: bool = False) -> Path:
     """Draw results that lie in this folder again. Returns the page's path."""
     _prepare(path, REPORT)
     withdraw(path, DRAWN)
-    return _draw(path, document)
+    return _draw(path, document, all_plots)
 
 
-def _draw(path: Path, document: Document) -> Path:
-    from zeroulp.reports.page import render_page  # matplotlib is slow to import
+def _draw(path: Path, document: Document, all_plots: bool) -> Path:
+    from zeroulp.reports.page import render_page  # most checks write no page, and Jinja is slow to import
 
     saved = {result.capture for result in document.results if is_attachment(path / result.capture)}
-    page, pictures = render_page(document, saved)
-    replace_plots(path, pictures)
+    page = render_page(document, saved)
+    replace_plots(path, plot_files(document, all_plots))
     write_atomically(path / "index.html", page)
     write_atomically(path / "junit.xml", render_junit(document))
     return path / "index.html"

@@ -1,29 +1,39 @@
 """The report: one HTML page that needs no other file and no network."""
 
-from collections import defaultdict
-from collections.abc import Callable, Collection
-from typing import Any
+import base64
+import hashlib
+from collections import Counter, defaultdict
+from collections.abc import Collection
 
-from zeroulp.conformance.results import Document
-from zeroulp.reports import inspections, plots, text
-from zeroulp.reports.templating import data_url, render
+from zeroulp.conformance.results import Document, Result
+from zeroulp.reports import charts, inspections, plot_data, text
+from zeroulp.reports.templating import render
 
 
-def render_page(document: Document, captures: Collection[str]) -> tuple[str, list[tuple[str, bytes]]]:
-    """The page, and each of its plots with a label. `captures` are those that lie in the report's folder."""
-    pictures = []
-    drawn: dict[tuple[str, str], bytes] = {}  # variants of a kernel give equal outputs, and so equal plots
-
-    def picture(data: Any, plot: Callable[[Any], bytes], *owner: str) -> str:
-        key = plot.__name__, repr(data)
-        if key not in drawn:
-            drawn[key] = plot(data)
-        pictures.append((" ".join([*owner, plot.__name__]), drawn[key]))
-        return data_url(drawn[key])
-
+def render_page(document: Document, captures: Collection[str]) -> str:
+    """`captures` are those that lie in the report's folder."""
     suites = defaultdict(list)
     for result in (x for x in document.results if not x.inspection):
         suite = "captures" if result.device == "capture" else result.name.partition("/")[0]
         suites[suite].append(result)
-    tools = {"text": text, "plots": plots, "inspections": inspections, "picture": picture}
-    return render("report.html", document=document, suites=suites, captures=captures, **tools), pictures
+    in_order = sorted(document.results, key=_urgency)
+    script = render("filter.js") if len(in_order) > 1 else ""
+    return render(
+        "report.html",
+        document=document,
+        failed=[result for result in in_order if not result.has_passed],
+        statuses=Counter(result.status for result in in_order),
+        suites=suites,
+        captures=captures,
+        script=script,
+        script_digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        charts=charts,
+        inspections=inspections,
+        plot_data=plot_data,
+        text=text,
+    )
+
+
+def _urgency(result: Result) -> tuple[bool, bool]:
+    """Wrong kernels come first, so that a hundred stale cases cannot bury one. Passes come last."""
+    return result.has_passed, result.status not in ("differs", "wrong", "broken")

@@ -104,7 +104,7 @@ def project(libraries, pytester, monkeypatch):  # in this order, so that `librar
 @pytest.fixture
 def undrawn(monkeypatch):
     """For tests that do not look at the page, which is the slow part of a report."""
-    monkeypatch.setattr("zeroulp.reports.page.render_page", lambda *_: ("<title>zeroulp: ", []))
+    monkeypatch.setattr("zeroulp.reports.page.render_page", lambda *_: "<title>zeroulp: ")
 
 
 def results(folder):

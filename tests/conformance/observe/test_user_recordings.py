@@ -298,7 +298,7 @@ def checkout(libraries, pytester, monkeypatch):  # in this order, so that `libra
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    monkeypatch.setattr("zeroulp.reports.page.render_page", lambda *_: ("<title>zeroulp: ", []))
+    monkeypatch.setattr("zeroulp.reports.page.render_page", lambda *_: "<title>zeroulp: ")
     yield Checkout(pytester, monkeypatch)
     libraries.update(sys.modules)
 
