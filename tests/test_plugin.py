@@ -103,7 +103,7 @@ def project(libraries, pytester, monkeypatch):  # in this order, so that `librar
 
 @pytest.fixture
 def undrawn(monkeypatch):
-    """For tests that do not look at the page, which is the slow part of a report."""
+    """For tests that do not look at the page."""
     monkeypatch.setattr("zeroulp.reports.page.render_page", lambda *_: "<title>zeroulp: ")
 
 
@@ -377,6 +377,11 @@ def test_it(zeroulp_check, worker_id, size):
     saved = [result["capture"] for result in results(project.report) if result["status"] != "exact"]
     assert [load_capture(project.report / name).outputs["out"].size for name in saved] == [1, 2]
     assert "test_it[2]" in (project.report / "index.html").read_text()
+
+
+def test_plots_on_request_bring_a_report_though_nothing_fails(project):
+    project.run("--zeroulp-plots", gpu=H100).assert_outcomes(passed=1)
+    assert len(list(project.report.glob("plots/*test_it-float64_error.png"))) == 1
 
 
 @pytest.mark.parametrize(

@@ -77,6 +77,9 @@ IgnoredNames = Annotated[
     ),
 ]
 Indices = Annotated[str | None, typer.Option(metavar="LIST", help="Only these, e.g. 0:8,100.")]
+Plots = Annotated[
+    bool, typer.Option("--plots", help="Save every plot as a PNG file, not only the failures'.")
+]
 Force = Annotated[bool, typer.Option("--force", help="Replace a file that this command did not write.")]
 _REPORT_HELP = "Where to write index.html, results.json and junit.xml."
 
@@ -105,12 +108,13 @@ def run(
     keyword: Keyword = None,
     device: Device = DeviceChoice.auto,
     out: Annotated[Path, typer.Option(metavar="DIR", help=_REPORT_HELP)] = Path("zeroulp-report"),
+    plots: Plots = False,
     recordings: RecordingsDir = None,
     oracle: OracleName = "auto",
     as_json: Json = False,
 ) -> None:
     """Compare our kernels with the oracle, live or from recordings."""
-    _dispatch("run", as_json, keyword, device.value, out, recordings, oracle)
+    _dispatch("run", as_json, keyword, device.value, out, plots, recordings, oracle)
 
 
 @app.command()
@@ -153,6 +157,7 @@ def check(
         list[Path], typer.Argument(help="Files of tensors, or folders of them.", readable=False)
     ],
     out: Annotated[Path | None, typer.Option(metavar="DIR", help=_REPORT_HELP)] = None,
+    plots: Plots = False,
     model: ModelName = None,
     settings: Settings = None,
     names: Names = None,
@@ -164,7 +169,7 @@ def check(
 ) -> None:
     """Compare captures with the oracle."""
     reading = _reading(model, settings, names, others, raw, ignore)
-    _dispatch("check", as_json, paths, out, reading, oracle)
+    _dispatch("check", as_json, paths, out, plots, reading, oracle)
 
 
 @app.command(cls=withdrawing(REPORT, default_folder), context_settings={"allow_interspersed_args": False})
@@ -256,10 +261,11 @@ def layout(
 def report(
     results: Annotated[Path, typer.Argument(help="A results.json, or its folder.", readable=False)],
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="By default, beside the results.")] = None,
+    plots: Plots = False,
     as_json: Json = False,
 ) -> None:
     """Draw the report again from results.json."""
-    _dispatch("report", as_json, results, out)
+    _dispatch("report", as_json, results, out, plots)
 
 
 @app.command(cls=withdrawing(FAULTS))

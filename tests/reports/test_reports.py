@@ -213,6 +213,21 @@ def test_report_draws_the_same_again(cli):
     assert "not in this page's folder" in Page("index.html").text
 
 
+def test_plots_of_passes_are_files_on_request(cli):
+    x = np.linspace(1, 2, 12, dtype=np.float32)
+    zeroulp.capture("c.safetensors", "convert", x=x, out=zeroulp.predict("convert", x=x, out_dtype="bf16"))
+    cli("check", "c.safetensors", "--out", "plain")
+    assert files("plain/plots") == set()
+    cli("check", "c.safetensors", "--out", "asked", "--plots")
+    cli("report", "plain", "--out", "copy", "--plots")
+    cli("report", "plain", "--plots")
+    assert files("asked/plots") == files("copy/plots") == files("plain/plots") == {"c-float64_error.png"}
+    cli("run", "-k", "split_k/blocked_table", "--device", "recorded", "--plots")
+    assert {"split_k-blocked_table-error_budget.png", "split_error.png"} < files("zeroulp-report/plots")
+    done = cli("check", "c.safetensors", "--plots")
+    assert (done.code, "add --out" in done.err) == (2, True)
+
+
 def test_results_of_the_first_release_open_whole(cli):
     stored = Path(__file__).parents[1] / "data" / "results_1.json"
     document = read_results(stored)[1]

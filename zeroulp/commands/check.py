@@ -21,10 +21,14 @@ from zeroulp.reports.text import count, shell_command
 from zeroulp.simulator.errors import InputError
 
 
-def check(paths: list[Path], out: Path | None, reading: Reading, oracle: str, *, quiet: bool) -> Outcome:
+def check(
+    paths: list[Path], out: Path | None, plots: bool, reading: Reading, oracle: str, *, quiet: bool
+) -> Outcome:
+    if plots and not out:
+        raise InputError("--plots needs a report's folder to draw in; add --out DIR")
     overrides, loader, form = reading.overrides, reading.loader, choose_oracle(oracle)
     sources, copies = loader.find(paths, is_attachment)
-    folder = ReportFolder(out) if out else None
+    folder = ReportFolder(out, plots) if out else None
     options = flags(oracle=oracle) + reading.words
     measure: Measure = "always" if folder or quiet else "failures"  # only a report and the JSON show the rest
     results = []

@@ -19,10 +19,17 @@ from zeroulp.simulator.oracles import Oracle
 
 
 def run(
-    keyword: str | None, device: str, out: Path, recordings: Path | None, oracle: str, *, quiet: bool
+    keyword: str | None,
+    device: str,
+    out: Path,
+    plots: bool,
+    recordings: Path | None,
+    oracle: str,
+    *,
+    quiet: bool,
 ) -> Outcome:
     cases, form = select(all_cases(), keyword), choose_oracle(oracle)
-    devices, folder = DeviceChoice(device, recordings), ReportFolder(out)
+    devices, folder = DeviceChoice(device, recordings), ReportFolder(out, plots)
     # A folder of its own, or repeating one failure would replace the report on all the others.
     again = out if out.name == "repeat" else out / "repeat"
     options = flags(recordings=recordings, oracle=oracle, out=again)

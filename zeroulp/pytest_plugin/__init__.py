@@ -36,6 +36,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--zeroulp-record", action="store_true", help="run zeroulp_check's kernels live, and record them")
     add("--zeroulp-recordings", type=Path, metavar="DIR", help="keep recordings here")
     add("--zeroulp-report", type=Path, metavar="DIR", help="write the report here, even if nothing fails")
+    add("--zeroulp-plots", action="store_true", help="write the report, with every plot as a PNG file")
     add(
         "--zeroulp-gpus",
         choices=("auto", "spread", "shared"),

@@ -46,6 +46,10 @@ def report_path(config: pytest.Config, options: Namespace) -> Path:
     return config.invocation_params.dir / (chosen or config.rootpath / "zeroulp-report/pytest")
 
 
+def is_asked_for(options: Namespace) -> bool:
+    return bool(options.zeroulp_report or options.zeroulp_plots)
+
+
 def _runs_no_tests(options: Namespace) -> bool:
     listings = "help version markers collectonly showfixtures show_fixtures_per_test setupplan cacheshow"
     return any(getattr(options, name, None) for name in listings.split())
@@ -62,7 +66,8 @@ def withdraw_report(config: pytest.Config, options: Namespace) -> None:
 class Findings:
     def __init__(self, config: pytest.Config) -> None:
         withdraw_report(config, config.option)
-        self._is_wanted = bool(config.option.zeroulp_report) and not _runs_no_tests(config.option)
+        self._is_wanted = is_asked_for(config.option) and not _runs_no_tests(config.option)
+        self._all_plots: bool = config.option.zeroulp_plots
         self._path = report_path(config, config.option)
         self._finished = 0
         self._uncompared: list[str] = []
@@ -105,7 +110,7 @@ class Findings:
 
         if not self._folder and not self._ending:
             try:
-                self._folder = Folder(self._path)
+                self._folder = Folder(self._path, self._all_plots)
             except InputError as error:
                 self._ending = [f"no report: {str(error).replace('--out', '--zeroulp-report')}"]
         return self._folder

@@ -11,12 +11,12 @@ import pytest
 
 from zeroulp.conformance.inspecting.listeners import Describe, listening
 from zeroulp.conformance.inspecting.settings import is_on, shown
-from zeroulp.pytest_plugin.findings import VERIFIES, note, report_path
+from zeroulp.pytest_plugin.findings import VERIFIES, is_asked_for, note, report_path
 
 
 class VerifyCalls:
     def __init__(self, config: pytest.Config) -> None:
-        self._is_asked_for = bool(config.option.zeroulp_report)
+        self._is_asked_for = is_asked_for(config.option)
         self._page = report_path(config, config.option) / "index.html"
         self._item: pytest.Item | None = None
         self._failures: WeakKeyDictionary[BaseException, Describe] = WeakKeyDictionary()
