@@ -22,7 +22,7 @@ from zeroulp.conformance.dumps.own_models import load_model
 from zeroulp.conformance.gpu_oracle import choose_oracle, predict_with
 from zeroulp.conformance.observe.host import to_numpy
 from zeroulp.conformance.results import Result, as_dict
-from zeroulp.conformance.verdict import check_capture
+from zeroulp.conformance.verdict import Measure, check_capture
 from zeroulp.reports.text import describe
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.float_mode import in_default_mode
@@ -83,7 +83,7 @@ def mismatch_error(result: Result, more_lines: list[str]) -> MismatchError:
 
 @in_default_mode
 def check_call(
-    got: Any, model: str | Model, oracle: str, arguments: dict[str, Any]
+    got: Any, model: str | Model, oracle: str, arguments: dict[str, Any], measure: Measure = "failures"
 ) -> tuple[Result, Capture]:
     if isinstance(got, str | Model):
         raise InputError(
@@ -97,7 +97,7 @@ def check_call(
         form = ", in a tuple" if len(names) > 1 else ""
         raise InputError(f"no {' or '.join(missing)} was given; {advice}{form}")
     made = _interpret_arguments(model, arguments | outputs)
-    return check_capture("got", made, choose_oracle(oracle), measure="failures"), made
+    return check_capture("got", made, choose_oracle(oracle), measure=measure), made
 
 
 @in_default_mode

@@ -19,7 +19,8 @@ from zeroulp.conformance.observe.user.files import FRAMEWORKS
 from zeroulp.conformance.observe.user.kernels import UserKernel, host_inputs
 from zeroulp.conformance.observe.user.tracing import Code
 from zeroulp.conformance.results import Result, Source
-from zeroulp.pytest_plugin.findings import note
+from zeroulp.conformance.verdict import Measure
+from zeroulp.pytest_plugin.findings import is_asked_for, note
 from zeroulp.reports.text import describe, provenance
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.models.model import Model
@@ -59,7 +60,8 @@ def check(
         _require_architecture(model, arguments, seen)
         outputs = [seen.outputs[name] for name in model.all_outputs if name in seen.outputs]
         got = tuple(outputs) if outputs[1:] else outputs[0]
-        result, capture = check_call(got, model, oracle, arguments | inputs)
+        measure: Measure = "always" if is_asked_for(item.config.option) else "failures"
+        result, capture = check_call(got, model, oracle, arguments | inputs, measure)
     except NoObservation as missing:
         result = Result(
             "", model.name, missing.status, source, message=missing.message, causes=missing.causes
