@@ -64,6 +64,12 @@ def test_the_script_gets_its_arguments_and_each_launch_is_reported(cli, script):
     assert "PyTorch's own operations ran as CPU code" in note
 
 
+def test_the_launches_of_a_scripts_own_block_are_listed(cli, script):
+    path = script("import zeroulp\nwith zeroulp.simulate(), zeroulp.simulate():\n    count_to(64)")
+    done = cli("simulate", "--json", path)
+    assert (done.code, [x["kernel"] for x in done.json["launches"]]) == (0, ["fill"])
+
+
 def test_json_is_all_that_reaches_standard_output(script):
     path = script("count_to(64)\nprint('one')\nos.write(1, b'two')\nsys.exit(0)")
     words = sys.executable, "-m", "zeroulp", "simulate", "--json", "--autotune", "all", "--seed", "5", path

@@ -19,6 +19,7 @@ from zeroulp.conformance.observe.simulated.session import (
     Session,
     UncertainBitsWarning,
     current_session,
+    opened,
 )
 from zeroulp.conformance.verifying import numpy_kernel, numpy_reference
 from zeroulp.conformance.verifying.gpu_twin import Twin
@@ -142,6 +143,7 @@ class Trial:
             if not is_first:
                 autotune = "first" if autotune == "all" else autotune
                 stack.enter_context(warnings.catch_warnings(action="ignore", category=UncertainBitsWarning))
+            stack.enter_context(opened(Session()))  # a script lists the verdict, and not these launches
             yield stack.enter_context(simulate(seed=self._seed, autotune=autotune, checks=checks))
 
     def expected(self, reference: Callable[..., Any]) -> Expected:

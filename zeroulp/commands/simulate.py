@@ -44,7 +44,8 @@ def simulate(
             block.simulate(seed=seed, autotune=choice, checks=checks) as run,
             listening(seen),
         ):
-            launches, run.preview = run.launches, seen.preview
+            launches = run.inner_launches = run.launches
+            run.preview = seen.preview
             _run_script(script, arguments)
     except (Exception, SystemExit) as raised:
         code, error = _failure(raised, script)

@@ -9,7 +9,7 @@ from operator import attrgetter
 from typing import Any, NoReturn
 
 from zeroulp.conformance.observe.simulated.patches import patched
-from zeroulp.conformance.observe.simulated.session import Autotune, Session, opened
+from zeroulp.conformance.observe.simulated.session import Autotune, Session, current_session, opened
 from zeroulp.simulator.errors import InputError, ToolUnavailable
 from zeroulp.simulator.float_mode import default_mode
 from zeroulp.simulator.ptx.toolchain import require_tools
@@ -42,13 +42,16 @@ def simulate(*, seed: int = 0, autotune: Autotune = "first", checks: bool = True
             f'autotune is {autotune!r:.80}, but must be "first", "all" or a dict from kernels\' names to '
             "configurations"
         )
-    session = Session(seed, autotune, checks=checks)
+    listed = current_session().inner_launches
+    session = Session(seed, autotune, checks=checks, inner_launches=listed)
     require_tools()
     with default_mode():
         hooks = [*_torch_hooks(session), *_triton_hooks(autotune)]
     with ExitStack() as stack:
         for hook in hooks:
             stack.enter_context(hook)
+        if listed is not None:
+            stack.callback(listed.extend, session.launches)
         yield stack.enter_context(opened(session))
 
 

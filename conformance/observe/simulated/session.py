@@ -79,6 +79,8 @@ class Session:
     """It is entered round each launch, to repeat it elsewhere, and gets the launch's remarks."""
     preview: Callable[[Call], None] | None = field(default=None, repr=False)
     """It is called before each launch, and leaves memory as it found it."""
+    inner_launches: list[Launch] | None = field(default=None, repr=False)
+    """If it is a list, each `simulate()` block within this one adds its launches to it as it ends."""
     checker: Checks = field(default_factory=Checks, init=False, repr=False)
     _warned: set[tuple[str, tuple[str, ...]]] = field(default_factory=set, init=False, repr=False)
 

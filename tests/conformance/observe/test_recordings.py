@@ -65,7 +65,7 @@ def test_a_changed_case_is_stale(change, part):
 def checkout(tmp_path):
     """A copy of the package to edit, and a function that gives the cases which that makes stale."""
     root = tmp_path / "zeroulp"
-    shutil.copytree(Path(__file__).parents[3] / "zeroulp", root, ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copytree(Path(__file__).parents[3] / "zeroulp", root, ignore=shutil.ignore_patterns("*.nb[ic]"))
     script = """
 import sys
 from zeroulp.conformance.observe.observations import NoObservation
