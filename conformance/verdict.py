@@ -1,12 +1,14 @@
 """The one way to a verdict: predict, compare bit by bit, diagnose what differs, and measure the error."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from zeroulp.conformance.accuracy import error_budget, error_profile
 from zeroulp.conformance.compare import compare
 from zeroulp.conformance.diagnosis.engine import diagnose, with_rounding
+from zeroulp.conformance.diagnosis.time_limit import CUT_SHORT, Clock, OutOfTime, Patience
 from zeroulp.conformance.dumps.capture import Capture, IncompleteError, typed_outputs
 from zeroulp.conformance.families.registry import family_of
 from zeroulp.conformance.gpu_oracle import predict_with
@@ -42,12 +44,14 @@ def judge(
     *,
     measure: Measure = "always",
     known_cause: Cause | None = None,
+    patience: Patience | None = None,
 ) -> Result:
     """Complete `heading` with the verdict on a kernel's outputs.
 
     `read_outputs` gives them, knowing only the shapes and types that are expected. It answers for any that
     it leaves out. A `known_cause` explains every mismatch, in place of a diagnosis.
     """
+    patience = patience or Patience()
     predicted, form = predict_with(oracle, expected.predict)
     got = read_outputs(outline_of(predicted))
     want = {name: x for name, x in predicted.items() if name in got}
@@ -55,11 +59,8 @@ def judge(
 
     problem = expected.problem
     family = family_of(problem.model if problem else None)
-    result = with_rounding(result, got, want, problem, family, oracle)
-    if known_cause is None:
-        result = diagnose(result, got, want, problem, family, oracle, expected.tile)
-    elif result.mismatches:
-        result = replace(result, causes=[known_cause])
+    if result.mismatches:
+        result = _explained(result, got, want, expected, oracle, known_cause, Clock(patience, result))
 
     is_measured = measure == "always" or (measure == "failures" and result.status != "exact")
     if not is_measured or problem is None or problem.model.float64 is None:
@@ -72,7 +73,38 @@ def judge(
     )
 
 
-def check_capture(name: str, capture: Capture, oracle: Oracle, *, measure: Measure = "always") -> Result:
+def _explained(
+    result: Result,
+    got: Tensors,
+    want: Tensors,
+    expected: Expectation,
+    oracle: Oracle,
+    known_cause: Cause | None,
+    clock: Clock,
+) -> Result:
+    """The result with what the time allows of its diagnosis. The bound on rounding may take half."""
+    problem, is_weighed = expected.problem, False
+    family = family_of(problem.model if problem else None)
+    with suppress(OutOfTime), clock.limit(share=0.5):
+        result, is_weighed = with_rounding(result, got, want, problem, family, oracle), True
+    if known_cause:
+        result = replace(result, causes=[known_cause])
+    else:
+        with clock.limit():
+            result = diagnose(result, got, want, problem, family, oracle, expected.tile)
+    if is_weighed or any(cause.proved or cause == CUT_SHORT for cause in result.causes):
+        return result
+    return replace(result, causes=[*result.causes, CUT_SHORT])
+
+
+def check_capture(
+    name: str,
+    capture: Capture,
+    oracle: Oracle,
+    *,
+    measure: Measure = "always",
+    patience: Patience | None = None,
+) -> Result:
     """The verdict on a user's tensors. Equal bits are no pass while a part of them goes unheeded."""
     if "out" not in capture.outputs:
         raise InputError(
@@ -93,7 +125,12 @@ def check_capture(name: str, capture: Capture, oracle: Oracle, *, measure: Measu
 
     expected = Expectation(predict, problem, originals=capture.originals)
     result = judge(
-        heading, expected, lambda outline: typed_outputs(capture, outline, notes), oracle, measure=measure
+        heading,
+        expected,
+        lambda outline: typed_outputs(capture, outline, notes),
+        oracle,
+        measure=measure,
+        patience=patience,
     )
     if result.status == "exact" and capture.gaps:
         raise IncompleteError(f"the compared bits are equal, but {'; and '.join(capture.gaps)}")

@@ -1,6 +1,9 @@
 """The errors that the device package raises."""
 
-INSTALL_HINT = 'in the zeroulp checkout run: pip install ".[cuda13]" (or ".[cuda12]")'
+INSTALL_HINT = (
+    "to run on the GPU, in the zeroulp checkout use: uv run --extra cuda13 zeroulp run "
+    '(or pip install ".[cuda13]"; for a CUDA 12 driver, write cuda12)'
+)
 
 
 class LaunchError(ValueError):

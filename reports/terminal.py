@@ -1,6 +1,7 @@
 """Results and progress on a terminal. Text is printed as it is, never read as markup."""
 
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -9,10 +10,11 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
 from zeroulp.conformance.results import Document, Result
-from zeroulp.reports.text import aligned, count, describe, printable, provenance, verdict
+from zeroulp.reports.text import aligned, count, describe, mismatch_count, printable, provenance, verdict
 
 _STYLES = {"exact": "green", "differs": "bold red"}
 _VALUES_SHOWN = 4
+_INDENT = " " * 10
 
 
 def _print(*parts: str | tuple[str, str]) -> None:
@@ -35,13 +37,50 @@ def progress() -> Iterator[Callable[[str, float], None]]:
         yield lambda label, fraction: bar.update(task, description=printable(label), completed=fraction)
 
 
-def print_result(result: Result) -> None:
+class ResultPrinter:
+    """Prints results in turn. A remark is numbered and said once, and later results refer to its number."""
+
+    def __init__(self) -> None:
+        self._remarks: dict[str, int] = {}
+        self._announced: Result | None = None
+
+    def announce(self, verdict: Result) -> None:
+        """Print that bits differ, ahead of the diagnosis."""
+        self._announced = verdict
+        _print_heading(verdict)
+        _print(_INDENT + mismatch_count(verdict))
+
+    def print(self, result: Result) -> None:
+        lines = [] if result.status == "exact" else describe(result, _VALUES_SHOWN)
+        remarks = [printable(note) for note in result.notes]
+        if result.status == "not run":  # mostly for a reason that many share
+            remarks.insert(0, lines.pop(0))
+        seen = ", ".join(f"[{self._remarks[text]}]" for text in remarks if text in self._remarks)
+        if self._announced and self._announced.name == result.name:
+            lines = [line for line in lines if line != mismatch_count(self._announced)]
+            lines += [f"see {seen}"] if seen else []
+        else:
+            _print_heading(result, f"  see {seen}" if seen else "")
+        self._announced = None
+        for text in remarks:
+            if text not in self._remarks:
+                self._remarks[text] = len(self._remarks) + 1
+                lines.append(f"[{len(self._remarks)}] {text}")
+        for line in lines:
+            _print(_INDENT + line)
+
+
+def _print_heading(result: Result, ending: str = "") -> None:
     status = result.status
     size = f"  ({count(result.elements, 'element')})" if status == "exact" else ""
-    _print((f"{status:8}", _STYLES.get(status, "yellow")), printable(result.name) + size)
-    details = [] if status == "exact" else describe(result, _VALUES_SHOWN)
-    for line in [*details, *map(printable, result.notes)]:
-        _print(f"          {line}")
+    _print((f"{status:8}", _STYLES.get(status, "yellow")), printable(result.name) + size + ending)
+
+
+def print_suite(name: str, results: Sequence[Result]) -> None:
+    """A log's stand-in for the progress bar. A terminal gets nothing."""
+    if not sys.stdout.isatty():
+        statuses = Counter(result.status for result in results)
+        _print(f"{name}: {', '.join(f'{number} {status}' for status, number in statuses.items())}")
 
 
 def print_summary(document: Document) -> None:

@@ -34,10 +34,14 @@ _HEADLINES: dict[Status, tuple[str, str]] = {
 """Where kernels were inspected, the worst first: the start of the headline, and the words after a count."""
 _WITH_OUTPUTS = ("exact", "differs", "caught", "survived", "right", "wrong", "undecided", "broken", "ran")
 _SOURCES = {
-    "gpu": "{cases} ran live on {card}.",
-    "recorded": "{cases} replayed from recordings made on {card}; no kernel ran here for that.",
-    "simulated": "{cases} ran on the CPU, on {card}; no GPU ran a kernel for that.",
-    "capture": "{cases} read from capture files, made on {card}.",
+    "gpu": "{cases} ran live on {card}",
+    "recorded": "{cases} replayed from recordings made on {card}",
+    "simulated": "{cases} ran on the CPU, on {card}",
+    "capture": "{cases} read from capture files, made on {card}",
+}
+_SOURCE_REMARKS = {
+    "recorded": "; no kernel ran here for that.",
+    "simulated": "; no GPU ran a kernel for that.",
 }
 _SPECIAL = {
     "unexpected_nan": "NaN where none is due",
@@ -100,8 +104,9 @@ def provenance(results: Sequence[Result | FaultResult]) -> list[str]:
     """Where the compared outputs came from: a sentence for each kind of source and card."""
     compared = [result for result in results if result.status in _WITH_OUTPUTS]
     sources = Counter((result.device, _card(result.origin)) for result in compared)
+    remarks = dict(_SOURCE_REMARKS)  # each is said once
     return [
-        _SOURCES[device].format(cases=count(number, "case"), card=printable(card))
+        _SOURCES[device].format(cases=count(number, "case"), card=printable(card)) + remarks.pop(device, ".")
         for (device, card), number in sources.items()
     ]
 
@@ -155,10 +160,13 @@ def _findings(result: Result) -> list[str]:
     return [f"{label}: {sentence}" for label, sentence in findings(result)]
 
 
-def _mismatches(result: Result, values: int | None) -> list[str]:
+def mismatch_count(result: Result) -> str:
     model = with_params(str(result.model), result.params)
-    lines = [f"{result.mismatches:,} of {count(result.elements, 'element')} differ from {model}"]
-    lines += _findings(result)
+    return printable(f"{result.mismatches:,} of {count(result.elements, 'element')} differ from {model}")
+
+
+def _mismatches(result: Result, values: int | None) -> list[str]:
+    lines = [mismatch_count(result), *_findings(result)]
     for tensor in result.tensors:
         if tensor.mismatches > 1:
             distances = ", ".join(f"{label}: {n:,}" for label, n in tensor.ulp_histogram.items() if n)

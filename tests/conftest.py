@@ -1,7 +1,9 @@
 import json
+import math
 import os
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import hypothesis
 import numpy as np
@@ -20,11 +22,18 @@ from zeroulp.simulator.oracles import get_oracle
 
 os.environ["CUDA_CACHE_DISABLE"] = "1"  # NVRTC gives no report of registers for what the driver has cached
 os.environ["ZEROULP_REPORT"] = "off"  # many tests expect `verify` to fail, and need no page of that
+os.environ["ZEROULP_DIAGNOSIS_SECONDS"] = "inf"  # no diagnosis may depend on the machine's speed
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=60
 )
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _no_notice_of_a_slow_diagnosis():
+    with mock.patch("zeroulp.api._SILENT_SECONDS", math.inf):
+        yield
 
 
 @pytest.fixture

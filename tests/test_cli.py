@@ -215,7 +215,7 @@ def test_a_failed_write_keeps_the_old_file(tmp_path, monkeypatch):
 def test_models_and_doctor(cli):
     listed = {model["name"]: model for model in cli("models", "--json").json["models"]}
     assert {"convert", "gemm", "torch.scaled_mm", MODEL} <= set(listed)
-    assert "fast_accum" in cli("models").out
+    assert "fast_accum" in cli("models", "--details").out
     checks = {check["name"]: check["ok"] for check in cli("doctor", "--json").json["checks"]}
     assert checks["recordings"]
     assert checks["live"] == (checks["gpu"] and checks["compiler"])

@@ -495,7 +495,7 @@ def test_commands_import_the_model_that_is_named(lab, cli, undrawn, command):
 
 def test_installed_models_are_found_beside_a_broken_one(lab, cli, monkeypatch):
     install(lab, monkeypatch)
-    assert "lab.squared(a, b) -> out" in cli("models").out
+    assert "lab.squared(a, b) -> out" in cli("models", "--details").out
     forget()
     assert zeroulp.predict("lab.squared", a=A, b=A).shape == (2, 2)
     with pytest.raises(InputError, match="does not load: cannot import nowhere:X"):

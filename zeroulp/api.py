@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from zeroulp.conformance.diagnosis.time_limit import Patience
 from zeroulp.conformance.dumps.assumptions import as_known_nk, is_known_nk, refuse_guesses
 from zeroulp.conformance.dumps.capture import (
     Capture,
@@ -23,13 +24,16 @@ from zeroulp.conformance.gpu_oracle import choose_oracle, predict_with
 from zeroulp.conformance.observe.host import to_numpy
 from zeroulp.conformance.results import Result, as_dict
 from zeroulp.conformance.verdict import check_capture
-from zeroulp.reports.text import describe
+from zeroulp.reports.notices import notify
+from zeroulp.reports.text import describe, mismatch_count
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.float_mode import in_default_mode
 from zeroulp.simulator.matrices import Selection
 from zeroulp.simulator.models.model import Model
 
 __all__ = ["InputError", "MismatchError", "assert_exact", "capture", "predict"]
+
+_SILENT_SECONDS = 2.0
 
 
 class MismatchError(AssertionError):
@@ -76,6 +80,15 @@ def assert_exact(got: Any, model: str | Model, *, oracle: str = "auto", **argume
         raise error
 
 
+def patience_of_a_call() -> Patience:
+    """The exception waits for the diagnosis, so a slow one is preceded by a line with the verdict."""
+
+    def announce(result: Result) -> None:
+        notify(f"{mismatch_count(result)}; looking for the cause")
+
+    return Patience(announce=announce, silent_seconds=_SILENT_SECONDS)
+
+
 def mismatch_error(result: Result, more_lines: list[str]) -> MismatchError:
     form = ["note: the oracle ran on the GPU"] if result.oracle == "gpu" else []
     return MismatchError("\n".join(describe(result) + more_lines + form), as_dict(result))
@@ -97,7 +110,9 @@ def check_call(
         form = ", in a tuple" if len(names) > 1 else ""
         raise InputError(f"no {' or '.join(missing)} was given; {advice}{form}")
     made = _interpret_arguments(model, arguments | outputs)
-    return check_capture("got", made, choose_oracle(oracle), measure="failures"), made
+    return check_capture(
+        "got", made, choose_oracle(oracle), measure="failures", patience=patience_of_a_call()
+    ), made
 
 
 @in_default_mode

@@ -81,6 +81,11 @@ Force = Annotated[bool, typer.Option("--force", help="Replace a file that this c
 _REPORT_HELP = "Where to write index.html, results.json and junit.xml."
 
 
+def _examples(*commands: str) -> str:
+    """The end of a command's help. Click does not wrap a paragraph that starts with a backspace."""
+    return "\n".join(["\b", "Example:", *(f"  zeroulp {command}" for command in commands)])
+
+
 def _show_version(wanted: bool) -> None:
     if wanted:
         print(f"zeroulp {__version__}")
@@ -100,7 +105,9 @@ def _root(
     """
 
 
-@app.command(cls=withdrawing(REPORT))
+@app.command(
+    cls=withdrawing(REPORT), epilog=_examples("run", "run -k 'gemm_fp8 and ragged' --device simulated")
+)
 def run(
     keyword: Keyword = None,
     device: Device = DeviceChoice.auto,
@@ -110,10 +117,12 @@ def run(
     as_json: Json = False,
 ) -> None:
     """Compare our kernels with the oracle, live or from recordings."""
+    if "numpy" not in sys.modules:  # its matrices are small, and BLAS's idle threads would spin on our cores
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     _dispatch("run", as_json, keyword, device.value, out, recordings, oracle)
 
 
-@app.command()
+@app.command(epilog=_examples("record -k gemm_fp8"))
 def record(
     keyword: Keyword = None,
     recordings: RecordingsDir = None,
@@ -124,7 +133,9 @@ def record(
     _dispatch("record", as_json, keyword, recordings, oracle)
 
 
-@app.command()
+@app.command(
+    epilog=_examples("predict inputs.npz --model torch.matmul --set b_layout=kn -o golden.safetensors")
+)
 def predict(
     file: Annotated[
         Path, typer.Argument(help="A file or folder of tensors; inputs suffice.", readable=False)
@@ -147,7 +158,12 @@ def predict(
     _dispatch("predict", as_json, file, out, reading, rows, cols, oracle, force)
 
 
-@app.command(cls=withdrawing(REPORT))
+@app.command(
+    cls=withdrawing(REPORT),
+    epilog=_examples(
+        "check capture.safetensors", "check dump.npz --model torch.matmul --map b=weight --out report"
+    ),
+)
 def check(
     paths: Annotated[
         list[Path], typer.Argument(help="Files of tensors, or folders of them.", readable=False)
@@ -167,7 +183,11 @@ def check(
     _dispatch("check", as_json, paths, out, reading, oracle)
 
 
-@app.command(cls=withdrawing(REPORT, default_folder), context_settings={"allow_interspersed_args": False})
+@app.command(
+    cls=withdrawing(REPORT, default_folder),
+    context_settings={"allow_interspersed_args": False},
+    epilog=_examples("simulate --seed 1 my_kernel.py --size 256"),
+)
 def simulate(
     script: Annotated[
         Path, typer.Argument(help="A Python script. Put our options before it.", readable=False)
@@ -195,7 +215,7 @@ def simulate(
     )
 
 
-@app.command()
+@app.command(epilog=_examples("trace capture.safetensors --at 3,17"))
 def trace(
     file: Annotated[Path, typer.Argument(help="A file or folder of tensors.", readable=False)],
     at: Annotated[str, typer.Option(metavar="I,J", help="The index of one output.")],
@@ -212,7 +232,7 @@ def trace(
     _dispatch("trace", as_json, file, at, reading)
 
 
-@app.command()
+@app.command(epilog=_examples("identify dump.safetensors --set arch=hopper"))
 def identify(
     file: Annotated[Path, typer.Argument(help="A kernel's inputs and output.", readable=False)],
     model: ModelName = None,
@@ -227,7 +247,7 @@ def identify(
     _dispatch("identify", as_json, file, _reading(model, settings, names, others, raw, ignore))
 
 
-@app.command()
+@app.command(epilog=_examples("layout smem.swizzle128 -o swizzle.svg"))
 def layout(
     name: Annotated[
         str | None,
@@ -252,7 +272,7 @@ def layout(
     _dispatch("layout", as_json, name, out, at, thread, settings or [], force)
 
 
-@app.command(cls=withdrawing(DRAWN))
+@app.command(cls=withdrawing(DRAWN), epilog=_examples("report zeroulp-report --out copy"))
 def report(
     results: Annotated[Path, typer.Argument(help="A results.json, or its folder.", readable=False)],
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="By default, beside the results.")] = None,
@@ -262,7 +282,7 @@ def report(
     _dispatch("report", as_json, results, out)
 
 
-@app.command(cls=withdrawing(FAULTS))
+@app.command(cls=withdrawing(FAULTS), epilog=_examples("faults -k b_unsigned"))
 def faults(
     keyword: Keyword = None,
     device: Device = DeviceChoice.auto,
@@ -275,24 +295,27 @@ def faults(
     _dispatch("faults", as_json, keyword, device.value, out, recordings, record)
 
 
-@app.command()
+@app.command(epilog=_examples("models", "models --model gemm"))
 def models(
     model: Annotated[
-        str | None, typer.Option("--model", metavar="NAME", help="List this model alone.")
+        str | None, typer.Option("--model", metavar="NAME", help="Show this model's tensors and parameters.")
     ] = None,
+    details: Annotated[
+        bool, typer.Option("--details", help="Show every model in full, and each GPU's tensor cores.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
-    """List the models and their parameters."""
-    _dispatch("models", as_json, model)
+    """List the models, a line for each."""
+    _dispatch("models", as_json, model, details)
 
 
-@app.command()
+@app.command(epilog=_examples("doctor"))
 def doctor(as_json: Json = False) -> None:
     """Say what this machine can run, and why not."""
     _dispatch("doctor", as_json)
 
 
-@app.command()
+@app.command(epilog=_examples("bench -k gemm_fp8 --plot roofline.png"))
 def bench(
     keyword: Keyword = None,
     plot: Annotated[Path | None, typer.Option(metavar="PNG", help="Draw the kernels on a roofline.")] = None,
@@ -303,7 +326,7 @@ def bench(
     _dispatch("bench", as_json, keyword, plot, force)
 
 
-@app.command(cls=withdrawing(TIMELINES))
+@app.command(cls=withdrawing(TIMELINES), epilog=_examples("semaphore --splits 3 --out timelines"))
 def semaphore(
     splits: int = 4,
     tiles: int = 2,
@@ -321,7 +344,7 @@ def semaphore(
     _dispatch("semaphore", as_json, splits, tiles, resident, fault, runs, seed, out, force)
 
 
-@app.command()
+@app.command(epilog=_examples("sfu-tables -o sfu.npz"))
 def sfu_tables(
     out: Annotated[Path, typer.Option("-o", "--out", metavar="OUT", help="The .npz file to write.")],
     force: Force = False,

@@ -16,6 +16,7 @@ from zeroulp.conformance.diagnosis.replay import Hint, Hypothesis, Subject, both
 from zeroulp.conformance.diagnosis.rounding import Bands, weigh_rounding
 from zeroulp.conformance.diagnosis.search import Search, outputs_under
 from zeroulp.conformance.diagnosis.stores import gain_faults, store_faults
+from zeroulp.conformance.diagnosis.time_limit import CUT_SHORT, OutOfTime, check_time
 from zeroulp.conformance.results import Cause, Comparison, Result
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, find_format
@@ -98,7 +99,7 @@ def subject_of(
     """The first output of `want` becomes `out`."""
     first, *others = want
     got, want = ({"out": x[first]} | {name: x[name] for name in others} for x in (got, want))
-    quiet = replace(oracle, on_progress=lambda _: None)
+    quiet = replace(oracle, on_progress=lambda _: check_time())
     if problem is None or family.subject is None:
         return Subject(got, want, quiet)
     return family.subject(problem, got, want, quiet)
@@ -159,7 +160,7 @@ def _beside(
         return []
     if not rest.wrong.any():
         return []
-    others = (h for h in hypotheses(rest, family) if h.may_follow(variant))
+    others = (h for h in _in_time(hypotheses(rest, family)) if h.may_follow(variant))
     pairs = [replace(both(variant, h), is_filling=h.is_filling) for h in others]
     return Search(rest, pairs, tile, randomised).single_fits(len(pairs))
 
@@ -173,21 +174,43 @@ def _causes(
 ) -> list[Cause]:
     randomised = partial(_randomised, subject, problem, family)
     tile = tiles.shape if tiles else None
-    search = Search(subject, list(hypotheses(subject, family)), tile, randomised)
-    if found := search.single_fits():
-        return found
+    near: list[Cause] = []
+    try:
+        search = Search(subject, list(_in_time(hypotheses(subject, family))), tile, randomised)
+        if found := search.single_fits():
+            return found
+        near = list(islice(search.near_misses(), 2))  # before the pairs, which may use up the time
+        if found := _double_fits(search, subject, family, tile, randomised):
+            return found
+        ending = _UNKNOWN
+    except OutOfTime:
+        ending = CUT_SHORT
+    hinted = [(kind, text) for kind, text in hints(subject) if not (near and kind in GUESSES)]
+    if within_rounding is False:
+        hinted = [(kind, text) for kind, text in hinted if kind != LEGAL]
+    return [ending, *near, *(Cause(kind, text, False, kind == LEGAL) for kind, text in hinted)]
+
+
+def _in_time(listed: Iterable[Hypothesis]) -> Iterator[Hypothesis]:
+    """Some hypotheses take a search of their own to list."""
+    check_time()
+    for hypothesis in listed:
+        check_time()
+        yield hypothesis
+
+
+def _double_fits(
+    search: Search,
+    subject: Subject,
+    family: KnownFaults,
+    tile: tuple[int, int] | None,
+    randomised: Callable[[], Subject],
+) -> list[Cause]:
+    """What can be said of two hypotheses that give every bit together."""
     variant = search.likeliest_variant()
     found = _beside(variant, subject, family, tile, randomised) if variant else []
     if found and found[0].proved:
         return found
     # A fit beside the variant has met more rivals than a pair does, so no pair's bug overrules its doubts.
     pairs = search.pair_fits()
-    if pairs and (not found or pairs[0].legal):
-        return pairs
-    if found:
-        return found
-    near = list(islice(search.near_misses(), 2))
-    hinted = [(kind, text) for kind, text in hints(subject) if not (near and kind in GUESSES)]
-    if within_rounding is False:
-        hinted = [(kind, text) for kind, text in hinted if kind != LEGAL]
-    return [_UNKNOWN, *near, *(Cause(kind, text, False, kind == LEGAL) for kind, text in hinted)]
+    return pairs if pairs and (not found or pairs[0].legal) else found

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from zeroulp.conformance.diagnosis.replay import Replay, Subject, Window
+from zeroulp.conformance.diagnosis.time_limit import check_time
 from zeroulp.conformance.results import Result, Unexplained
 from zeroulp.simulator.formats import Array, find_format, largest_value, widen
 
@@ -65,6 +66,7 @@ def _unexplained(subject: Subject, window: Window, bands: Bands) -> tuple[Array,
     left = (widen(got) != widen(want)) & ~(np.isnan(widen(got)) & np.isnan(widen(want)))
     (replay,) = subject.replays(window)
     for band in bands(subject, replay):
+        check_time()
         radius = np.minimum(band.radius[left], band.size[left] * _TELLING_SHARE)
         is_known = np.isfinite(band.centre[left] + band.radius[left])
         left[left.copy()] = ~(is_known & _is_inside(got[left], band.centre[left], radius))

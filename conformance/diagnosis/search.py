@@ -10,6 +10,7 @@ from zeroulp.conformance.diagnosis.evidence import Evidence, weigh
 from zeroulp.conformance.diagnosis.kinds import LEGAL, LOST_WORK
 from zeroulp.conformance.diagnosis.place import Region, regions
 from zeroulp.conformance.diagnosis.replay import Hypothesis, Replay, Subject, Window, both, spread
+from zeroulp.conformance.diagnosis.time_limit import check_time
 from zeroulp.conformance.results import Cause
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.formats import Array, bits, widen
@@ -56,7 +57,10 @@ class Sample:
         return got, np.abs(got - want)
 
     def outputs(self, hypothesis: Hypothesis) -> dict[str, Array]:
-        runs = [hypothesis.change(replay).run() for replay in self._replays]
+        runs = []
+        for replay in self._replays:
+            check_time()
+            runs.append(hypothesis.change(replay).run())
         # Where a fault gives only `out`, the other outputs are right.
         for name in (self.subject.want.keys() - {"out"}) & set().union(*runs):
             for run, r in zip(runs, self._replays, strict=True):

@@ -35,6 +35,10 @@ def choose_oracle(name: str = "auto") -> Oracle:
     return _WithGpu(**vars(get_oracle("cpu")), insists=name == "gpu")
 
 
+def insists_on_gpu(oracle: Oracle) -> bool:
+    return isinstance(oracle, _WithGpu) and oracle.insists
+
+
 def predict_with(oracle: Oracle, predict: Callable[[Oracle], _T]) -> tuple[_T, str]:
     """A prediction, and the name of the form that ran: gpu if that did any of it."""
     if not isinstance(oracle, _WithGpu):

@@ -8,6 +8,8 @@ from typing import Any
 from zeroulp.simulator.models.registry import get_model
 
 _FITS_SHOWN, _VALUES_SHOWN = 8, 8
+_SHOWN_OF_MANY = 3
+"""Of more ties than can be listed, examples say less than the parameters in which they differ."""
 
 
 @dataclass(frozen=True)
@@ -52,12 +54,13 @@ class Fits(list[Fit]):
         lines = [
             f"{self.recipes:,} recipes tie: each gives every bit." if tie else "1 recipe gives every bit."
         ]
-        lines += [f"  {first}" for first in firsts[:_FITS_SHOWN]]
-        if len(firsts) > _FITS_SHOWN:
-            lines.append(f"  and {len(firsts) - _FITS_SHOWN:,} more")
+        are_many = len(firsts) > _FITS_SHOWN
+        lines += [f"  {first}" for first in firsts[: _SHOWN_OF_MANY if are_many else None]]
+        if are_many:
+            lines.append(f"  and {len(firsts) - _SHOWN_OF_MANY:,} more")
         if tie:
             lines += ["They differ in:", *(f"  {line}" for line in _differences(firsts))]
-        if aliases := _aliases([fit for fit in self if fit.recipe == 0]):
+        if not are_many and (aliases := _aliases([fit for fit in self if fit.recipe == 0])):
             lines.append(f"{'The first' if tie else 'It'} is the same arithmetic as:")
             lines += [f"  {line}" for line in aliases]
         if self.untested:

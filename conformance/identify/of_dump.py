@@ -105,7 +105,9 @@ def _models(name: str | None, pins: Params) -> list[Model]:
             whose = (
                 f"model {name}" if name else "a model that has the others" if len(pins) > 1 else "any model"
             )
-            raise InputError(f"{pin!r:.60} is not a parameter of {whose}; zeroulp models lists them")
+            raise InputError(
+                f"{pin!r:.60} is not a parameter of {whose}; zeroulp models --details lists them"
+            )
     return models
 
 

@@ -77,7 +77,12 @@ def _resolve(symbol: Symbol) -> Symbol | None:
     if module.imports.get(symbol.name, symbol) != symbol:
         return _resolve(module.imports[symbol.name])
     submodule = f"{symbol.module}.{symbol.name}"
-    return Symbol(submodule) if _file_of(submodule).exists() else None
+    return Symbol(submodule) if _is_module(submodule) else None
+
+
+@cache
+def _is_module(name: str) -> bool:
+    return _file_of(name).exists()
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Running a kernel with a fault in it, on any device, and asking each check whether it notices."""
 
+import math
 import multiprocessing
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -8,6 +9,7 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import cache, cached_property, partial
 from pathlib import Path
 
+from zeroulp.conformance.diagnosis.time_limit import Patience
 from zeroulp.conformance.observe.cases import Case
 from zeroulp.conformance.observe.devices import LiveGpu
 from zeroulp.conformance.observe.observations import BrokenRule, Device, NoObservation, Observation
@@ -144,7 +146,16 @@ def _verdict(case: Case, seen: Observation, source: Source, oracle: Oracle, caus
     assert case.problem is not None
     heading = Result(case.name, case.model, "error", source, about=case.about)
     expected = Expectation(partial(case.predict, seen.inputs), case.problem(seen.inputs), case.tile)
-    return judge(heading, expected, lambda outline: seen.outputs, oracle, measure="never", known_cause=cause)
+    unlimited = Patience(math.inf)  # the matrix must not depend on the machine's speed
+    return judge(
+        heading,
+        expected,
+        lambda outline: seen.outputs,
+        oracle,
+        measure="never",
+        known_cause=cause,
+        patience=unlimited,
+    )
 
 
 def _failures(planted: Planted, seen: Sequence[Observation], source: Source, oracle: Oracle) -> list[Result]:

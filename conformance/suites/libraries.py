@@ -16,6 +16,7 @@ from zeroulp.conformance.observe.libraries.calls import (
     scaled_mm,
     triton_dot,
 )
+from zeroulp.conformance.suites.bulk_draws import BulkDraws
 from zeroulp.simulator.formats import FORMATS, Array
 from zeroulp.simulator.models.registry import get_model
 
@@ -31,7 +32,7 @@ _SCALES = {
 
 def ordinary(call: LibraryCall) -> dict[str, Array]:
     def values(name: str, shape: tuple[int, ...], dtype: str) -> Array:
-        draws = Draws((name, shape))
+        draws = BulkDraws((name, shape))
         if dtype == "int8":
             return draws.integers(shape, -128, 127).astype(np.int8)
         if name.startswith("scale"):

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from zeroulp.conformance.accuracy import error_profile
 from zeroulp.conformance.compare import FIRST_COUNT
+from zeroulp.conformance.diagnosis.time_limit import Patience
 from zeroulp.conformance.dumps.capture import Capture
 from zeroulp.conformance.observe.cases import Case, Tensors, from_model
 from zeroulp.conformance.observe.libraries.calls import LibraryCall
@@ -25,14 +26,20 @@ _SAMPLE_ONLY = {
 
 
 @in_default_mode
-def run_case(case: Case, device: Device[Case], oracle: Oracle, keep: Keep | None = None) -> Result:
+def run_case(
+    case: Case,
+    device: Device[Case],
+    oracle: Oracle,
+    keep: Keep | None = None,
+    patience: Patience | None = None,
+) -> Result:
     result = Result(case.name, case.model, "error", device.source, about=case.about, params=dict(case.params))
     try:
         seen = device.observe(case)
         if seen.params:
             case = replace(case, **from_model(case.model, **{**case.params, **seen.params}))
         problem = case.problem(seen.inputs) if case.problem else None
-        result = _judged(replace(result, params=dict(case.params)), case, problem, seen, oracle)
+        result = _judged(replace(result, params=dict(case.params)), case, problem, seen, oracle, patience)
     except NoObservation as missing:
         return replace(result, status=missing.status, message=missing.message, causes=missing.causes)
     if case.exhaustive and device.source == "gpu":
@@ -52,7 +59,12 @@ def run_case(case: Case, device: Device[Case], oracle: Oracle, keep: Keep | None
 
 
 def _judged(
-    heading: Result, case: Case, problem: Problem | None, seen: Observation, oracle: Oracle
+    heading: Result,
+    case: Case,
+    problem: Problem | None,
+    seen: Observation,
+    oracle: Oracle,
+    patience: Patience | None,
 ) -> Result:
     """An output that another kernel's capture has too is compared with that as well, under a second name."""
     captured = case.captured() if case.captured else {}
@@ -71,7 +83,8 @@ def _judged(
     if isinstance(case.kernel, LibraryCall):
         cause = Cause("unmodelled", unmodelled(seen.origin.get("kernels", "a kernel")), False, legal=True)
     heading = replace(heading, origin=seen.origin, causes=seen.defects, notes=seen.notes)
-    return judge(heading, Expectation(predict, problem, case.tile), read_outputs, oracle, known_cause=cause)
+    expected = Expectation(predict, problem, case.tile)
+    return judge(heading, expected, read_outputs, oracle, known_cause=cause, patience=patience)
 
 
 def _with_parts(result: Result, parts: Iterable[Result]) -> Result:

@@ -4,11 +4,14 @@ Numba's cache misses a change to a callee in another file. So functions that cal
 after a change here the cache must be deleted.
 """
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
+from numba.core.caching import FunctionCache
 
 from zeroulp.simulator.arithmetic.tensor_core import TF32_IGNORED_BITS
 from zeroulp.simulator.formats import F32, Array, bits
@@ -16,12 +19,35 @@ from zeroulp.simulator.formats import F32, Array, bits
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
+class _SharedCache(FunctionCache):  # type: ignore[misc]
+    """Numba's own has no lock, so two processes could save code for two signatures under one name."""
+
+    def load_overload(self, *arguments: Any) -> Any:
+        with _locked(self.cache_path, exclusively=False):
+            return super().load_overload(*arguments)
+
+    def save_overload(self, *arguments: Any) -> None:
+        with _locked(self.cache_path, exclusively=True):
+            super().save_overload(*arguments)
+
+
+@contextmanager
+def _locked(folder: str, *, exclusively: bool) -> Iterator[None]:
+    with ExitStack() as stack:
+        with suppress(ImportError, OSError):  # Windows and some file systems have no such lock
+            import fcntl
+
+            handle = os.open(folder, os.O_RDONLY)
+            stack.callback(os.close, handle)
+            fcntl.flock(handle, fcntl.LOCK_EX if exclusively else fcntl.LOCK_SH)
+        yield
+
+
 def compiled(function: _Function) -> _Function:
-    options = {"nogil": True, "error_model": "numpy"}
-    try:
-        return cast(_Function, numba.njit(cache=True, **options)(function))
-    except RuntimeError:  # nowhere to write a cache
-        return cast(_Function, numba.njit(**options)(function))
+    dispatcher = numba.njit(nogil=True, error_model="numpy")(function)
+    with suppress(RuntimeError):  # nowhere to write a cache
+        dispatcher._cache = _SharedCache(function)
+    return cast(_Function, dispatcher)
 
 
 def _fused_signature(context: Any, a: Any, b: Any, c: Any) -> Any:

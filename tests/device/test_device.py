@@ -134,7 +134,15 @@ def test_no_driver(cli, fp8):
 
 def test_no_cupy(monkeypatch, cli):
     monkeypatch.setitem(sys.modules, "cupy", None)
-    assert 'CuPy is not installed; in the zeroulp checkout run: pip install ".[cuda13]"' in cli("doctor").out
+    driver = SimpleNamespace(cuDriverGetVersion=lambda version: setattr(version._obj, "value", 13000))
+    monkeypatch.setattr(machine, "driver_library", lambda: driver)
+    monkeypatch.setattr(machine, "driver_version", machine.driver_version.__wrapped__)
+    monkeypatch.setattr("zeroulp.commands.doctor.driver_version", machine.driver_version)
+    run, doctor = cli("run", "-k", "swizzle32"), cli("doctor").out
+    assert run.code == 0
+    assert "Replayed because CuPy is not installed" in run.out
+    assert "so zeroulp run replays recordings" in doctor
+    assert all("uv run --extra cuda13 zeroulp run" in text for text in (run.out, doctor))
 
 
 @pytest.mark.parametrize("status", [0, 100])

@@ -443,7 +443,7 @@ def test_doctor_reports_the_record_or_why_no_probe_ran(monkeypatch, cli):
 
 
 def test_models_gives_the_evidence_of_every_row(cli):
-    document, text = cli("models", "--json").json, cli("models").out
+    document, text = cli("models", "--json").json, cli("models", "--details").out
     measured = {row["arch"] for row in document["architectures"] if row["evidence"] == "measured"}
     assert (len(document["architectures"]), measured) == (len(ROWS), {"hopper"})
     assert {row["evidence"] for row in document["architectures"]} == set(document["evidence"])

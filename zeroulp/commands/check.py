@@ -8,8 +8,9 @@ from pathlib import Path
 from zeroulp.commands import OUT_OF_MEMORY, Outcome, complain
 from zeroulp.commands.settings import Reading
 from zeroulp.commands.verdicts import conclude, flags
+from zeroulp.conformance.diagnosis.time_limit import Patience, diagnosis_seconds
 from zeroulp.conformance.dumps.assumptions import refuse_misreadings
-from zeroulp.conformance.dumps.capture import IncompleteError
+from zeroulp.conformance.dumps.capture import Capture, IncompleteError
 from zeroulp.conformance.dumps.ignored import ignore_flags
 from zeroulp.conformance.gpu_oracle import choose_oracle
 from zeroulp.conformance.results import Result
@@ -27,18 +28,27 @@ def check(paths: list[Path], out: Path | None, reading: Reading, oracle: str, *,
     folder = ReportFolder(out) if out else None
     options = flags(oracle=oracle) + reading.words
     measure: Measure = "always" if folder or quiet else "failures"  # only a report and the JSON show the rest
-    results = []
+    results, printer, seconds = [], terminal.ResultPrinter(), diagnosis_seconds()
+
+    def announce(capture: Capture, verdict: Result) -> None:
+        refuse_misreadings(capture, form)  # a file that was misread gets no verdict
+        if not quiet:
+            printer.announce(verdict)
+
     with terminal.progress() as show:
         for done, source in enumerate(sources):
             path = source[0]
             on_progress = partial(_show_part, show, str(path), done, len(sources))
             try:
                 capture = loader.load(source).capture(reading.model, overrides)
+                patience = Patience(seconds, partial(announce, capture))
                 result = check_capture(
-                    str(path), capture, replace(form, on_progress=on_progress), measure=measure
+                    str(path),
+                    capture,
+                    replace(form, on_progress=on_progress),
+                    measure=measure,
+                    patience=patience,
                 )
-                if result.status == "differs":
-                    refuse_misreadings(capture, form)
             except (InputError, MemoryError) as error:  # one bad file does not stop the others
                 message = OUT_OF_MEMORY if isinstance(error, MemoryError) else str(error)
                 if path not in paths and not isinstance(error, IncompleteError):
@@ -53,7 +63,7 @@ def check(paths: list[Path], out: Path | None, reading: Reading, oracle: str, *,
             if folder and result.status == "differs":
                 result = folder.keep(result, capture, None if reading.words or source[1:] else path)
             if not quiet and result.status != "error":
-                terminal.print_result(result)
+                printer.print(result)
             results.append(result)
     notes = loader.ignored.notes
     if copies:

@@ -20,7 +20,7 @@ _EVIDENCE = {
 }
 
 
-def models(only: str | None, *, quiet: bool) -> Outcome:
+def models(only: str | None, details: bool, *, quiet: bool) -> Outcome:
     listing: list[dict[str, Any]] = []
     for failure in load_installed().values():
         print(f"zeroulp: {failure}", file=sys.stderr)
@@ -47,14 +47,17 @@ def models(only: str | None, *, quiet: bool) -> Outcome:
                 "evidence": coverage.evidence,
             }
         )
-        if not quiet:
+        if (only or details) and not quiet:
             tensors = ", ".join(name if required else f"[{name}]" for name, required in model.inputs.items())
             print(f"{model.name}({tensors}) -> {', '.join(model.all_outputs)}\n  {model.summary}")
             print(f"  Evidence: {coverage.evidence}.")
             terminal.print_table([("", p["name"], _default_text(p), p["values"]) for p in params])
             print()
     rows = [_row(arch, core) for arch, cores in ARCHITECTURES.items() for core in cores]
-    if not (quiet or only):
+    if not (quiet or only or details):
+        terminal.print_table([(entry["name"], entry["summary"]) for entry in listing])
+        print("\nFor a model's tensors and parameters, add --model NAME. For everything, add --details.")
+    if details and not (quiet or only):
         heading = "arch", "instruction", "operands", "sum", "products", "F", "kept", "floor", "evidence"
         terminal.print_table([heading, *map(_cells, rows)])
         print("", *(f"{name}: {words}" for name, words in _EVIDENCE.items()), sep="\n")

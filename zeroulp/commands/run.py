@@ -6,16 +6,18 @@ from pathlib import Path
 
 from zeroulp.commands import Outcome
 from zeroulp.commands.verdicts import conclude, flags
-from zeroulp.conformance.gpu_oracle import choose_oracle
+from zeroulp.conformance.diagnosis.time_limit import Patience
+from zeroulp.conformance.gpu_oracle import choose_oracle, insists_on_gpu
 from zeroulp.conformance.observe.cases import Case, select
 from zeroulp.conformance.observe.devices import DeviceChoice
 from zeroulp.conformance.results import Result
 from zeroulp.conformance.suites import all_cases
 from zeroulp.conformance.suites.runner import Keep, run_case
+from zeroulp.conformance.suites.workers import replaying, worker_count
 from zeroulp.reports import terminal
 from zeroulp.reports.folder import ReportFolder
 from zeroulp.reports.text import shell_command
-from zeroulp.simulator.oracles import Oracle
+from zeroulp.simulator.oracles import Oracle, thread_count
 
 
 def run(
@@ -40,18 +42,37 @@ def run_cases(
     keep: Keep | None = None,
 ) -> list[Result]:
     """`options` go into the command that repeats a failure."""
-    results = []
-    with terminal.progress() as show:
-        for done, case in enumerate(cases):
-            show(case.name, done / len(cases))
-            result = run_case(case, devices.for_case(case), oracle, keep)
+    suites: dict[str, list[Case]] = {}
+    for case in cases:
+        suites.setdefault(_suite(case), []).append(case)
+    printer, chosen = terminal.ResultPrinter(), {case.name: devices.for_case(case) for case in cases}
+    patience = Patience() if quiet else Patience(announce=printer.announce)
+    # A GPU is used from this process alone, and the executor has threads of its own.
+    is_replay = all(device is devices.recordings for device in chosen.values()) and not insists_on_gpu(oracle)
+    workers = worker_count(len(cases), thread_count()) if is_replay else 0
+    oracle = replace(oracle, threads=max(oracle.threads - workers, 1))
+    results: dict[str, Result] = {}
+    with (
+        replaying(list(chosen), devices.recordings.folder, oracle.name, workers) as backlog,
+        terminal.progress() as show,
+    ):
+        for case in cases:
+            show(case.name, len(results) / len(cases))
+            result = backlog.passed(case.name) or run_case(case, chosen[case.name], oracle, keep, patience)
             if result.status != "exact":
-                words = "zeroulp", "run", "-k", _only(case.name.lower()), "--device", result.device, *options
-                result = replace(result, command=shell_command(*words))
+                words = "zeroulp", "run", "-k", _only(case.name.lower()), "--device", result.device
+                result = replace(result, command=shell_command(*words, *options))
                 if not quiet:
-                    terminal.print_result(result)
-            results.append(result)
-    return results
+                    printer.print(result)
+            results[case.name] = result
+            suite = _suite(case)
+            if case is suites[suite][-1] and not quiet:
+                terminal.print_suite(suite, [results[member.name] for member in suites[suite]])
+    return list(results.values())
+
+
+def _suite(case: Case) -> str:
+    return case.name.partition("/")[0]
 
 
 def _only(name: str) -> str:

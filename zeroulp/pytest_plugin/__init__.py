@@ -20,6 +20,7 @@ from zeroulp.pytest_plugin import gpus
 from zeroulp.pytest_plugin.findings import FIXTURES, Findings, attach, note, withdraw_report
 from zeroulp.pytest_plugin.stand_in import replace_cupy
 from zeroulp.pytest_plugin.verify_calls import VerifyCalls
+from zeroulp.reports.notices import UNCAPTURED
 
 _IS_SUPPORTED = hasattr(pytest, "StashKey")  # from pytest 7 on
 _VERIFY_CALLS = "zeroulp-verify-calls"
@@ -76,6 +77,8 @@ def pytest_configure(config: pytest.Config) -> None:
         replace_cupy(config)  # for a conftest.py that names the plugin
     if config.getoption("zeroulp_record"):
         _start_tracing(config)  # for a conftest.py that names the plugin, and so loads it late
+    if capture := config.pluginmanager.get_plugin("capturemanager"):
+        config.add_cleanup(partial(UNCAPTURED.reset, UNCAPTURED.set(capture.global_and_fixture_disabled)))
     if _IS_SUPPORTED:
         config.pluginmanager.register(VerifyCalls(config), _VERIFY_CALLS)
     if _IS_SUPPORTED and not hasattr(config, "workerinput"):
@@ -178,6 +181,7 @@ def _zeroulp_devices(pytestconfig: pytest.Config) -> Any:
 def zeroulp_result(request: pytest.FixtureRequest, _zeroulp_devices: Any) -> dict[str, Any]:
     """A case's result, with the fields of an entry of results.json."""
     with _default_mode():
+        from zeroulp.api import patience_of_a_call
         from zeroulp.conformance.gpu_oracle import choose_oracle
         from zeroulp.conformance.results import as_dict
         from zeroulp.conformance.suites.runner import run_case
@@ -189,7 +193,7 @@ def zeroulp_result(request: pytest.FixtureRequest, _zeroulp_devices: Any) -> dic
         captures.append(capture)
         return result
 
-    result = run_case(case, _zeroulp_devices.for_case(case), choose_oracle(), keep)
+    result = run_case(case, _zeroulp_devices.for_case(case), choose_oracle(), keep, patience_of_a_call())
     note(request.node, result, *captures)
     if result.status != "exact":
         print(*describe(result), sep="\n")
