@@ -3,7 +3,8 @@
     git worktree add ../before 1300174
     python benchmarks/first_run.py ../before .
 
-Both run with this Python, each with a Numba cache of its own. The quickest of the rounds counts.
+Both run with this Python, each with empty caches of its own for Numba and for bytecode, as after a fresh
+install. The quickest of the rounds counts.
 """
 
 import argparse
@@ -18,6 +19,7 @@ from pathlib import Path
 def timed_run(checkout: Path, scratch: Path) -> float:
     command = [sys.executable, "-m", "zeroulp", "run", "--device", "recorded", "--out", scratch / "report"]
     environment = {**os.environ, "PYTHONPATH": str(checkout), "NUMBA_CACHE_DIR": str(scratch / "numba")}
+    environment |= {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(scratch / "bytecode")}
     start = time.perf_counter()
     subprocess.run(command, cwd=checkout, env=environment, stdout=subprocess.DEVNULL, check=True)
     return time.perf_counter() - start

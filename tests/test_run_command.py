@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import typer
+from numba.core.caching import FunctionCache
 
 import zeroulp
 from zeroulp.cli import app
@@ -25,6 +26,7 @@ from zeroulp.conformance.suites import all_cases, workers
 from zeroulp.conformance.suites.bulk_draws import BulkDraws
 from zeroulp.conformance.suites.runner import run_case
 from zeroulp.reports.terminal import ResultPrinter
+from zeroulp.simulator.fast.common import aligned
 from zeroulp.simulator.formats import FORMATS
 from zeroulp.simulator.models.registry import all_models
 from zeroulp.simulator.oracles import get_oracle
@@ -90,6 +92,18 @@ def test_bulk_draws_are_the_same_stream(same_bits, fmt):
         ((0,), 0, 0, True),
     ):
         same_bits(bulk.floats(shape, low, high, fmt, signed), plain.floats(shape, low, high, fmt, signed))
+
+
+def test_compiled_code_is_saved_under_a_lock(monkeypatch):
+    """Or two workers could give one file of Numba's cache to two signatures."""
+    fcntl, cache = pytest.importorskip("fcntl"), aligned._cache
+    handle = os.open(cache.cache_path, os.O_RDONLY)
+    monkeypatch.setattr(
+        FunctionCache, "save_overload", lambda *_: fcntl.flock(handle, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    )
+    with pytest.raises(BlockingIOError):
+        cache.save_overload(None, None)
+    os.close(handle)
 
 
 def test_one_thread_means_no_worker():

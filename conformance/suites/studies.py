@@ -1,6 +1,8 @@
 """Measurements of the oracle that a report draws beside the cases. They inform, and decide no verdict."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -24,7 +26,16 @@ _SIDE = 24
 
 def studies_for(results: Iterable[Result], oracle: Oracle) -> Studies:
     """Those that bear on the models that were compared."""
-    models = {result.model for result in results if result.elements}
+    return studies_of((result.model for result in results if result.elements), oracle)
+
+
+def studies_of(models: Iterable[str | None], oracle: Oracle) -> Studies:
+    """They are remembered, so a run can make them while its workers are busy."""
+    return _studies(frozenset(models), replace(oracle, threads=1))
+
+
+@lru_cache(maxsize=1)
+def _studies(models: frozenset[str | None], oracle: Oracle) -> Studies:
     products = any("a" in model.inputs for name, model in MODELS.items() if name in models)
     return Studies(
         [CacheError(**row) for row in attention_error(oracle)] if _ATTENTION.name in models else [],

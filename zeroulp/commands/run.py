@@ -13,6 +13,7 @@ from zeroulp.conformance.observe.devices import DeviceChoice
 from zeroulp.conformance.results import Result
 from zeroulp.conformance.suites import all_cases
 from zeroulp.conformance.suites.runner import Keep, run_case
+from zeroulp.conformance.suites.studies import studies_of
 from zeroulp.conformance.suites.workers import replaying, worker_count
 from zeroulp.reports import terminal
 from zeroulp.reports.folder import ReportFolder
@@ -68,6 +69,8 @@ def run_cases(
             suite = _suite(case)
             if case is suites[suite][-1] and not quiet:
                 terminal.print_suite(suite, [results[member.name] for member in suites[suite]])
+            if workers and len(results) == len(suites[_suite(cases[0])]):
+                studies_of((each.model for each in cases), oracle)  # at the end, one core would do it alone
     return list(results.values())
 
 
