@@ -11,6 +11,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import zeroulp
+from zeroulp.conformance.bench import Benchmark
+from zeroulp.conformance.bench.timing import Measurement
 from zeroulp.conformance.dumps.readers.tensor_files import open_tensors, serialise
 from zeroulp.conformance.files import write_atomically
 from zeroulp.simulator import FORMATS
@@ -259,3 +261,15 @@ def test_models_lists_our_models_with_their_own_evidence(cli):
     listed = {model["name"]: model for model in cli("models", "--json").json["models"]}
     assert not [name for name in MODELS if "user's model" in listed[name]["evidence"]]
     assert [x["values"] for x in listed["torch.matmul"]["params"] if x["name"] == "arch"] == ["hopper"]
+
+
+def test_a_piped_bench_prints_each_result_before_the_next_begins(cli, monkeypatch):
+    def second():
+        raise KeyboardInterrupt
+
+    benchmarks = [
+        Benchmark("first", lambda: Measurement("s", 2.0, 4.0, "peer", 0)),
+        Benchmark("second", second),
+    ]
+    monkeypatch.setattr("zeroulp.commands.bench.all_benchmarks", lambda: benchmarks)
+    assert cli("bench").out.startswith("first s 2 4 2× 0 peer")

@@ -1,5 +1,6 @@
 """`zeroulp bench`: the benchmarks."""
 
+import sys
 from dataclasses import asdict
 from pathlib import Path
 
@@ -18,7 +19,9 @@ def bench(keyword: str | None, plot: Path | None, force: bool, *, quiet: bool) -
     with terminal.progress() as show:
         for done, benchmark in enumerate(benchmarks):
             show(benchmark.name, done / len(benchmarks))
-            measured.append(measure(benchmark))
+            measured.append(last := measure(benchmark))
+            if last.ours is not None and not quiet and not sys.stdout.isatty():  # a log has no progress bar
+                print(" ".join(filter(None, _row(last))), flush=True)
     ran = [m for m in measured if m.ours is not None]
     if not quiet and ran:
         header = "benchmark", "unit", "ours", "peer", "ratio", "mismatches", "peer and hardware"
