@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
@@ -93,10 +94,14 @@ class Recordings:
     """The recordings of our cases: a folder with SUITE/CASE.json, and outputs/DIGEST.safetensors."""
 
     folder: Path = SHIPPED_RECORDINGS
+    command: str = ""
+    """That which makes them, if it is not `zeroulp record`."""
     source: ClassVar[Source] = "recorded"
 
     def _recording(self, case: Case) -> Recording:
-        how_to_record = f"on a GPU, run: zeroulp record -k {case.name}"
+        where = [] if self.folder == SHIPPED_RECORDINGS else ["--recordings", str(self.folder)]
+        command = self.command or shlex.join(["zeroulp", "record", "-k", case.name, *where])
+        how_to_record = f"on a GPU, run: {command}"
         return Recording(self.folder / f"{case.name}.json", (1,), how_to_record, self.folder / "outputs")
 
     def observe(self, case: Case) -> Observation:

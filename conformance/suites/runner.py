@@ -77,6 +77,11 @@ def _judged(
     def read_outputs(outline: Outline) -> Tensors:
         if (got := sorted(seen.outputs)) != (want := sorted(outline.keys() - second_names.keys())):
             raise NoObservation("error", f"the device gave {got}, but the oracle gives {want}")
+        for name, x in seen.outputs.items():
+            if (x.shape, x.dtype) != outline[name]:
+                shape, dtype = outline[name]
+                mismatch = f"{name} as {x.dtype} {list(x.shape)}, but the oracle gives {dtype} {list(shape)}"
+                raise NoObservation("error", f"the device gave {mismatch}")
         return {**seen.outputs, **{second: seen.outputs[name] for second, name in second_names.items()}}
 
     cause = None

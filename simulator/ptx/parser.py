@@ -227,12 +227,15 @@ class _Parser:
     def _location(self) -> None:
         tokens = self._tokens
         inlined_at = self._callers_in(tokens.comments.get(tokens.line, ""))
+        # LLVM may count an asm string's lines as lines of the source, which Triton's are not.
+        is_counted = tokens.line in tokens.later_asm_lines
         place = tokens.integer(), tokens.integer(), tokens.integer()
         if tokens.accept(",") and tokens.accept("function_name"):
             tokens.skip_past("inlined_at")
             caller = tokens.integer(), tokens.integer(), tokens.integer()
             inlined_at = self._sources.get(caller, Source(*caller[:2]))
-        self._source = self._sources[place] = Source(*place[:2], inlined_at)
+        if not is_counted:
+            self._source = self._sources[place] = Source(*place[:2], inlined_at)
 
     def _callers_in(self, comment: str) -> Source | None:
         """Triton names them only in a comment, by their files' base names. Those get negative numbers."""

@@ -33,11 +33,18 @@ class Tokens:
         self._lines: list[int] = []
         self.comments: dict[int, str] = {}
         """By line, those that name inlined calls."""
-        line = 1
+        self.later_asm_lines: set[int] = set()
+        """Those of each inline asm statement but its first."""
+        line, asm_start = 1, None
         for token in _TOKEN.findall(text.lstrip("\ufeff").rstrip("\0 \t\r\f\v")):
             if token == "\n" or token[:2] in ("//", "/*"):
                 if "@[" in token:
                     self.comments[line] = token
+                if token.startswith("// begin inline asm"):
+                    asm_start = line + 1
+                elif asm_start and token.startswith("// end inline asm"):
+                    self.later_asm_lines.update(range(asm_start + 1, line))
+                    asm_start = None
                 line += token.count("\n")
             else:
                 self._tokens.append(token)

@@ -23,7 +23,7 @@ from zeroulp.reports import terminal
 from zeroulp.reports.fault_matrix import fault_matrix, fault_table
 from zeroulp.reports.folder import claim
 from zeroulp.reports.ownership import FAULTS
-from zeroulp.reports.text import printable, provenance
+from zeroulp.reports.text import printable, provenance, shell_command
 from zeroulp.simulator.errors import InputError
 from zeroulp.simulator.oracles import get_oracle
 
@@ -37,10 +37,11 @@ def faults(
         raise InputError(f"--record needs the GPU; leave out --device {device}")
     chosen, oracle = select(all_planted(), keyword, "fault"), get_oracle()
     devices = DeviceChoice("gpu" if record else device, recordings, record)
-    source, folder = (
-        devices.for_case(chosen[0].cases[0]).source,
-        Recordings(devices.recordings.folder / "faults"),
+    source = devices.for_case(chosen[0].cases[0]).source
+    again = shell_command(
+        "zeroulp", "faults", "--record", *(["--recordings", recordings] if recordings else [])
     )
+    folder = Recordings(devices.recordings.folder / "faults", again)
     claim(out, FAULTS)
     planted, entries = [*controls(chosen), *chosen], []
     if source == "gpu":

@@ -185,3 +185,22 @@ def test_a_damaged_recording_is_an_error(copied, pattern, damage):
     (path,) = copied.folder.glob(pattern)
     path.write_bytes(damage(path.read_bytes()))
     assert replay(recordings=copied).status == "error"
+
+
+def test_the_advice_to_record_names_the_folder(tmp_path):
+    folder = tmp_path / "my recordings"
+    assert replay(CASE, Recordings(folder)).message.endswith(f"-k {CASE.name} --recordings '{folder}'")
+
+
+def test_an_output_of_another_shape_is_an_error_of_its_case_alone(copied):
+    seen = copied.observe(CASE)
+    copied.save(CASE, replace(seen, outputs={"out": seen.outputs["out"][1:]}))
+    result = replay(CASE, copied)
+    assert result.status == "error"
+    assert result.message.startswith("the device gave out as float32 [")
+
+
+def test_a_faults_missing_recording_names_the_command_that_makes_it(cli):
+    Path("mine").mkdir()
+    done = cli("faults", "-k", "b_unsigned", "--device", "recorded", "--recordings", "mine")
+    assert "run: zeroulp faults --record --recordings mine\n" in done.err

@@ -91,3 +91,18 @@ def test_damaged_text_is_refused_or_runs_safely(ptx_text):
             refusals.append(str(error))
     assert 500 < len(refusals) < 1450
     assert max(map(len, refusals)) < 600
+
+
+def test_all_of_an_inline_asm_has_the_line_of_its_statement():
+    """Triton 3.8 numbers the lines of the asm string on from that line."""
+    module = parse(""".version 8.0\n.target sm_90a\n.address_size 64\n.entry k() { .reg .b32 %r;
+        .loc 1 12 9
+        // begin inline asm
+        .loc 1 12 9
+        mov.u32 %r, 0;
+        .loc 1 13 9
+        mov.u32 %r, 1;
+        // end inline asm
+        .loc 1 20 9
+        ret; }""")
+    assert [x.source.line for x in module.functions["k"].body if hasattr(x, "source")] == [12, 12, 20]
