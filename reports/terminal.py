@@ -76,11 +76,15 @@ def _print_heading(result: Result, ending: str = "") -> None:
     _print((f"{status:8}", _STYLES.get(status, "yellow")), printable(result.name) + size + ending)
 
 
-def print_suite(name: str, results: Sequence[Result]) -> None:
+def log_progress(line: str) -> None:
     """A log's stand-in for the progress bar. A terminal gets nothing."""
     if not sys.stdout.isatty():
-        statuses = Counter(result.status for result in results)
-        _print(f"{name}: {', '.join(f'{number} {status}' for status, number in statuses.items())}")
+        _print(line)
+
+
+def print_suite(name: str, results: Sequence[Result]) -> None:
+    statuses = Counter(result.status for result in results)
+    log_progress(f"{name}: {', '.join(f'{number} {status}' for status, number in statuses.items())}")
 
 
 def print_summary(document: Document) -> None:

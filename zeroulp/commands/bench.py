@@ -1,6 +1,5 @@
 """`zeroulp bench`: the benchmarks."""
 
-import sys
 from dataclasses import asdict
 from pathlib import Path
 
@@ -20,8 +19,8 @@ def bench(keyword: str | None, plot: Path | None, force: bool, *, quiet: bool) -
         for done, benchmark in enumerate(benchmarks):
             show(benchmark.name, done / len(benchmarks))
             measured.append(last := measure(benchmark))
-            if last.ours is not None and not quiet and not sys.stdout.isatty():  # a log has no progress bar
-                print(" ".join(filter(None, _row(last))), flush=True)
+            if last.ours is not None and not quiet:
+                terminal.log_progress(" ".join(filter(None, _row(last))))
     ran = [m for m in measured if m.ours is not None]
     if not quiet and ran:
         header = "benchmark", "unit", "ours", "peer", "ratio", "mismatches", "peer and hardware"
