@@ -3,14 +3,13 @@
 Running out abandons a search as a whole. So a fit whose rivals were not all tried is never reported.
 """
 
-import math
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from time import monotonic
 
+from zeroulp.conformance.environment import seconds_from
 from zeroulp.conformance.results import Cause, Result
 from zeroulp.simulator.errors import InputError
 
@@ -28,14 +27,7 @@ class OutOfTime(BaseException):
 
 
 def diagnosis_seconds() -> float:
-    text = os.environ.get(_VARIABLE, "").strip() or str(_DEFAULT_SECONDS)
-    try:
-        seconds = float(text)
-    except ValueError:
-        seconds = math.nan
-    if not seconds >= 0:
-        raise InputError(f"{_VARIABLE} is {text!r:.40}; set it to a number from 0 up, or to inf")
-    return seconds
+    return seconds_from(_VARIABLE, _DEFAULT_SECONDS, InputError)
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,9 @@
-"""Whether a page is written unasked, and where. This imports only the standard library."""
+"""Whether a page is written unasked, and where. This loads no third-party library."""
 
-import math
 import os
 from pathlib import Path
+
+from zeroulp.conformance.environment import seconds_from
 
 _DEFAULT_SECONDS = 3.0
 
@@ -17,14 +18,7 @@ def default_folder() -> Path | None:
 
 def rounding_seconds() -> float:
     """How long the runs may take that split one case's rounding error by line."""
-    text = os.environ.get("ZEROULP_REPORT_SECONDS") or str(_DEFAULT_SECONDS)
-    try:
-        seconds = float(text)
-    except ValueError:
-        seconds = math.nan
-    if not seconds >= 0:
-        raise ValueError(f"ZEROULP_REPORT_SECONDS is {text!r:.40}, but must be a number from 0 on")
-    return seconds
+    return seconds_from("ZEROULP_REPORT_SECONDS", _DEFAULT_SECONDS)
 
 
 def shown(page: Path) -> Path:
