@@ -16,6 +16,7 @@ from zeroulp.conformance.observe.host import all_to_cupy, from_numpy
 from zeroulp.conformance.suites import attention as attention_suite
 from zeroulp.conformance.suites.gemm_fp8 import V5
 from zeroulp.conformance.suites.quantize_mx import FORMS, NVFP4, stored_outputs
+from zeroulp.device.kernels.gemm_fp8 import COSTS
 from zeroulp.device.kernels.gemm_int8 import LARGE, SMALL
 from zeroulp.simulator.formats import FORMATS, Array, bits, round_to
 from zeroulp.simulator.matrices import ceil_div
@@ -199,8 +200,9 @@ def _fp8_builds(grouped: bool) -> list[partial[Trial]]:
         V5,
         replace(V5, multicast_a=2, raster="row"),
         replace(V5, multicast_a=2, multicast_b=2),
+        *COSTS,
     ]
-    formats = ["bf16", "f32", "bf16", "f32", "bf16"]
+    formats = ["bf16", "f32", "bf16", "f32", "bf16", *["bf16"] * len(COSTS)]
     return [
         partial(fp8, grouped=grouped, out_dtype=out, config=config)
         for config, out in zip(configs, formats, strict=True)

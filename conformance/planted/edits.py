@@ -42,7 +42,7 @@ FAULTS: Mapping[str, tuple[Fault, ...]] = {
             "scale_misuse",
             "B's scales are ignored",
             "scaled_gmma.cuh",
-            {"v_of_strip(v, lead, column / STRIP * STRIP))": "1.0f)"},
+            {"Columns::of(v, lead, column))": "1.0f)"},
         ),
         Fault(
             "u_power_of_two",
@@ -80,7 +80,7 @@ FAULTS: Mapping[str, tuple[Fault, ...]] = {
                     "load_scales(u, v);\n"
                     "UNROLL for (int i = 0; i < OP_N / 2; ++i) product[0][0][0][0][i] = "
                     "accum[0][0][0][0][0][0][i]\n"
-                    "/ mul_ftz(u[0][0][0][i / 2 % 2], v_of_strip(v, lead, i / 4 * 8 / STRIP * STRIP));\n"
+                    "/ mul_ftz(u[0][0][0][i / 2 % 2], Columns::of(v, lead, i / 4 * 8));\n"
                     "pin(product[0][0][0][0]);\n"
                     "wgmma_fence();\n"
                 ),
@@ -183,7 +183,7 @@ FAULTS: Mapping[str, tuple[Fault, ...]] = {
             "permutation",
             "the output's swizzle is left out",
             "gemm_fp8.cu",
-            {" ^ (r / 2 % 4)": ""},
+            {" ^ (BOX_COLUMNS == 64 ? r % 8 : r / 2 % 4)": ""},
         ),
         Fault(
             "registers_swapped",

@@ -109,7 +109,7 @@ def _variant_cases() -> Iterator[Case]:
         for out_dtype in ("bf16", "f32") if (kind, raster) == ("dense", "row") else ("bf16",):
             yield case(f"{kind}_multicast_{shared}_{raster}", about, inputs[kind], out_dtype, config)
 
-    chosen = replace(default_config(4096, 4096, 8, 132), max_blocks=4)
+    chosen = replace(default_config(4096, 4096, 4096, 8, 132), max_blocks=4)
     yield case("grouped_chosen", "The tiles chosen for 8 large groups", inputs["grouped"], config=chosen)
 
     one_team = replace(V5, teams=1, stages=3, max_blocks=2)
@@ -124,11 +124,35 @@ def _variant_cases() -> Iterator[Case]:
         "256x64_batch_m": replace(one_team, tile_m=256, tile_n=64, batch_m=2),
         "128x192_pipe_n": replace(one_team, tile_n=192, pipe_n=2, multicast_b=2),
         "128x128_batch_n": replace(one_team, tile_n=128, batch_n=2),
+        "256x128_rolling": replace(one_team, tile_m=256, tile_n=128, in_flight=1),
     }
     tiles |= {f"{config.tile_m}x{config.tile_n}_chosen": config for config in COSTS}
     wide = cache(partial(ordinary, 140, 456, 400))  # columns 224 to 447 span three blocks of V
     for name, config in tiles.items():
         yield case(f"tile_{name}", f"Tile {name.replace('_', ' ')}", wide, config=config)
+
+
+def _rolling_cases() -> Iterator[Case]:
+    """Each of the loops that the launcher chooses among, at the edges of K and of groups."""
+    chosen = {f"{config.tile_m}x{config.tile_n}": config for config in COSTS}
+    shape: tuple[Any, int, int]
+    for tile in ("128x256", "128x192", "128x128", "64x32"):
+        config = replace(chosen[tile], max_blocks=2)
+        for name, about, shape, out_dtype, storage in (
+            ("one_block", "One block of K, and fewer rows than a tile has", (9, 600, 16), "bf16", "padded"),
+            (
+                "odd_blocks",
+                "An odd count of blocks, past a lap of the ring",
+                (70, 267, 2065),
+                "f32",
+                "padded",
+            ),
+            ("groups", "Groups that leave a warpgroup idle", ((5, 0, 134, 3, 70), 264, 256), "bf16", "dense"),
+        ):
+            yield case(f"rolling_{tile}_{name}", about, partial(ordinary, *shape), out_dtype, config, storage)
+    for inputs in (subnormals, specials):
+        about = (inputs.__doc__ or "").rstrip(".")
+        yield case(f"rolling_{inputs.__name__}", about, inputs, "f32", chosen["64x32"])
 
 
 def _value_cases() -> Iterator[Case]:
@@ -146,4 +170,4 @@ def _captured_cases() -> Iterator[Case]:
 
 
 def cases() -> list[Case]:
-    return [*_shape_cases(), *_value_cases(), *_captured_cases(), *_variant_cases()]
+    return [*_shape_cases(), *_value_cases(), *_captured_cases(), *_variant_cases(), *_rolling_cases()]

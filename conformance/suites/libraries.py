@@ -1,4 +1,4 @@
-"""PyTorch's and Triton's kernels, against the presets that model them."""
+"""The kernels of PyTorch, Triton and DeepGEMM, against the presets that model them."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -9,6 +9,7 @@ from zeroulp.conformance.inputs import Draws, special_values
 from zeroulp.conformance.observe.cases import Case, Tensors, from_model
 from zeroulp.conformance.observe.libraries.calls import (
     LibraryCall,
+    deep_gemm,
     default_attention,
     flash_attention,
     int_mm,
@@ -35,6 +36,9 @@ def ordinary(call: LibraryCall) -> dict[str, Array]:
         draws = BulkDraws((name, shape))
         if dtype == "int8":
             return draws.integers(shape, -128, 127).astype(np.int8)
+        if name == "offsets":
+            rows = call.tensors["a"].shape[0]
+            return np.array([0, *np.sort(draws.integers((shape[0] - 2,), 0, rows)), rows], np.int32)
         if name.startswith("scale"):
             return draws.floats(shape, -5, -3, signed=False)
         return draws.floats(shape, *((-3, 0) if name in ("q", "k") else (-6, 2)), FORMATS[dtype])
@@ -61,6 +65,11 @@ def extreme(call: LibraryCall) -> Tensors:
         x["scale_a"] = -draws.floats(x["scale_a"].shape, -73, -71, signed=False)
         x["scale_b"] = draws.floats(x["scale_b"].shape, -73, -71, signed=x["scale_b"].size > 1)
     return x
+
+
+def tiny_scales(call: LibraryCall) -> Tensors:
+    x = ordinary(call)
+    return x | {name: x[name] * np.float32(2.0**-60) for name in ("scale_a", "scale_b")}
 
 
 def opposed(call: LibraryCall) -> Tensors:
@@ -127,6 +136,14 @@ def _triton_cases() -> Iterator[Case]:
         ("low_tile", "FP8 in tiles too low for wgmma", _E4M3, (16, 64, 128), 64),
     ):
         yield case(f"triton_{name}", about, triton_dot(19, 80, 528, formats, tile, "f32", interval))
+
+
+def _deep_gemm_cases() -> Iterator[Case]:
+    yield case("deep_gemm", "Block scales, with a last block of 80 columns", deep_gemm(70, 208, 1024))
+    yield case("deep_gemm_groups", "Three uneven groups", deep_gemm(200, 128, 512, groups=3))
+    yield case("deep_gemm_extreme", "Zeros, special values and underflow", deep_gemm(16, 256, 512), extreme)
+    about = "Scales whose product is subnormal, with results that are not"
+    yield case("deep_gemm_tiny_scales", about, deep_gemm(16, 256, 512), tiny_scales)
 
 
 def _flash_cases() -> Iterator[Case]:
@@ -199,5 +216,6 @@ def cases() -> Iterator[Case]:
     yield from _cublas_cases()
     yield case("int_mm", "Exact int32 sums", int_mm(33, 72, 4104))
     yield from _triton_cases()
+    yield from _deep_gemm_cases()
     yield from _flash_cases()
     yield from _cudnn_cases()

@@ -64,6 +64,13 @@ struct Barrier {
     while (!try_wait(parity))
       if (coarse_time() - start > 2) __trap();
   }
+
+  // Only where another thread's `wait` cannot end before this one does.
+  INLINE void wait_unbounded(u32 parity) const {
+    asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again; }"
+                 ::"r"(address), "r"(parity)
+                 : "memory");
+  }
 };
 
 // Makes freshly initialised barriers visible to the copy engine and to the cluster's other blocks.

@@ -16,6 +16,20 @@ __host__ __device__ constexpr int widest_atom(int columns) {
 
 __host__ __device__ constexpr int gcd(int a, int b) { return b ? gcd(b, a % b) : a; }
 
+// Tiles start at multiples of TILE_N, so a block of V can end only at a multiple of STRIP within one.
+template <int TILE_N>
+struct ScaleColumns {
+  static constexpr int STRIP = gcd(TILE_N, SCALE_BLOCK);
+  static constexpr int COUNT = ceil_div(SCALE_BLOCK - STRIP + TILE_N, SCALE_BLOCK);  // of blocks that a tile touches
+
+  // `v` begins with the block of the tile's first column, and `lead` is that column modulo SCALE_BLOCK.
+  INLINE static float of(const float* v, int lead, int column) {
+    const int block = column / SCALE_BLOCK, into_block = column % SCALE_BLOCK / STRIP * STRIP;
+    if (into_block == 0 || block + 1 == COUNT) return v[block];
+    return lead >= SCALE_BLOCK - into_block ? v[block + 1] : v[block];
+  }
+};
+
 template <int TILE_M, int TILE_N, int TILE_K, int BATCH_M, int BATCH_N, int PIPE_M, int PIPE_N>
 struct ScaledGmmaFP8_TN {
   static constexpr int OP_M = 64;
@@ -27,10 +41,8 @@ struct ScaledGmmaFP8_TN {
   static constexpr int ITER_M = TILE_M / (OP_M * BATCH_M * PIPE_M);
   static constexpr int ITER_N = TILE_N / (OP_N * BATCH_N * PIPE_N);
 
-  // Tiles start at multiples of TILE_N, so a block of V can end only at a multiple of STRIP within one.
-  static constexpr int STRIP = gcd(TILE_N, SCALE_BLOCK);
-  static constexpr int V_SPAN = ceil_div(SCALE_BLOCK - STRIP + TILE_N, SCALE_BLOCK);
-  static constexpr int V_COUNT = V_SPAN > 2 ? V_SPAN : 2;
+  using Columns = ScaleColumns<TILE_N>;
+  static constexpr int V_COUNT = Columns::COUNT > 2 ? Columns::COUNT : 2;
 
   using Operand = Descriptor<TILE_K>;
   using Atom = float[OP_N / 2];
@@ -98,15 +110,9 @@ struct ScaledGmmaFP8_TN {
       pin(from);
       UNROLL for (int i = 0; i < OP_N / 2; ++i) {
         const int column = atom_n(in, pn, bn) * OP_N + i / 4 * 8;
-        to[i] = fma_ftz(mul_ftz(u[pm][bm][i / 2 % 2], v_of_strip(v, lead, column / STRIP * STRIP)), from[i], to[i]);
+        to[i] = fma_ftz(mul_ftz(u[pm][bm][i / 2 % 2], Columns::of(v, lead, column)), from[i], to[i]);
       }
     }
     if constexpr (PENDING > 0) drain<BATCH + 1>(accum, product, u, v, lead, in, done);
-  }
-
-  INLINE static float v_of_strip(FragV& v, int lead, int column) {
-    const int block = column / SCALE_BLOCK, into_block = column % SCALE_BLOCK;
-    if (into_block == 0) return v[block];
-    return lead >= SCALE_BLOCK - into_block ? v[block + 1] : v[block];
   }
 };

@@ -84,6 +84,7 @@ INLINE void pin(Accumulator (&registers)[COUNT]) {
                  : "l"(a), "l"(b), "r"(int(accumulate)));                                 \
   }
 
+WGMMA_ATOM(32, "%16", "%17", "%18")
 WGMMA_ATOM(64, "%32", "%33", "%34")
 WGMMA_ATOM(96, "%48", "%49", "%50")
 WGMMA_ATOM(128, "%64", "%65", "%66")

@@ -1,7 +1,7 @@
 """The launcher of `cuda/gemm_fp8.cu`, the block-scaled FP8 GEMM."""
 
 from dataclasses import dataclass, fields, replace
-from functools import cache
+from functools import cache, partial
 from typing import Any, Literal
 
 from zeroulp.device.arrays import aligned, c_struct, is_aligned, output_view, require_one_device, view_of
@@ -38,13 +38,17 @@ class GemmFp8Config:
     batch_n: int = 1
     pipe_m: int = 1
     pipe_n: int = 1
+    in_flight: int = 0
+    """0 is LMDeploy's loop, which drains the tensor cores at each block of K. With 1 or 2, so many
+    products roll along all of K."""
     max_blocks: int | None = None
     """Leaves multiprocessors free for other work."""
 
     def __post_init__(self) -> None:
         allowed: dict[str, Any] = {
             "tile_m": (64, 128, 256),
-            "tile_n": _ATOMS[::-1],
+            "tile_n": (32, *_ATOMS[::-1]),
+            "in_flight": (0, 1, 2),
             "stages": range(2, 17),
             "raster": ("row", "column"),
             "swizzle": range(6),
@@ -55,7 +59,13 @@ class GemmFp8Config:
                 require_choice(field.name, value, allowed.get(field.name, (1, 2)))
         if self.tile_m // self._team_warpgroups % (64 * self.batch_m * self.pipe_m):
             raise LaunchError("batch_m · pipe_m may be 2 only where tile_m is 256, and never more")
-        if self.tile_n / (self.batch_n * self.pipe_n) not in _ATOMS:
+        if self.in_flight and self.teams * self.batch_m * self.batch_n * self.pipe_m * self.pipe_n > 1:
+            raise LaunchError("in_flight needs teams=1, and no batch or pipe")
+        if self.in_flight == 2 and max(self.tile_m, self.tile_n) > 128:
+            raise LaunchError(
+                "two products in flight have registers for tiles up to 128 × 128; set in_flight to 1"
+            )
+        if not self.in_flight and self.tile_n / (self.batch_n * self.pipe_n) not in _ATOMS:
             raise LaunchError(f"tile_n / (batch_n · pipe_n) must be the width of an atom: {_ATOMS}")
         accumulators = self.tile_m // self._team_warpgroups * self.tile_n // 128
         if self.threads == 640 and accumulators > 48:
@@ -82,6 +92,10 @@ class GemmFp8Config:
         room = (_MAX_SHARED_BYTES - self._ring_bytes) // (self.threads // 32 - 4) // 1024
         return max(min(self.tile_m // self._team_warpgroups // 64 * self.tile_n // 32, room), 1)
 
+    @property
+    def box_columns(self) -> int:
+        return 64 if self.in_flight and self.tile_n % 64 == 0 and self.boxes > 1 else 32
+
     def shared_bytes(self, out_dtype: str) -> int:
         return self._ring_bytes + (self.threads // 32 - 4) * (32 if out_dtype == "f32" else 1024 * self.boxes)
 
@@ -90,26 +104,46 @@ class GemmFp8Config:
         return min(self.swizzle, sum(tiles >= threshold for threshold in (2, 3, 6, 12, 24)))
 
 
+_rolling = partial(GemmFp8Config, teams=1, in_flight=2)
 COSTS = {
-    GemmFp8Config(tile_m=256, tile_n=128, stages=4, teams=1, swizzle=4): 0.80,
-    GemmFp8Config(tile_m=128, tile_n=192, stages=5, teams=1): 0.61,
-    GemmFp8Config(tile_m=128, tile_n=128, stages=6, teams=1): 0.45,
-    GemmFp8Config(tile_m=64, tile_n=128, stages=8, teams=1): 0.30,
-    GemmFp8Config(tile_m=64, tile_n=64, stages=12, teams=1): 0.22,
+    _rolling(tile_m=128, tile_n=256, stages=4, in_flight=1, multicast_b=2): 0.77,
+    _rolling(tile_m=128, tile_n=192, stages=5, in_flight=1, multicast_b=2): 0.595,
+    _rolling(tile_m=128, tile_n=128, stages=6, swizzle=0): 0.41,
+    _rolling(tile_m=64, tile_n=128, stages=8, raster="row"): 0.25,
+    _rolling(tile_m=64, tile_n=64, stages=12, raster="row"): 0.16,
+    _rolling(tile_m=64, tile_n=32, stages=16, raster="row"): 0.13,
 }
-"""The microseconds in which a block of an H100 gets 128 further along K."""
+"""The microseconds in which a block of an H200 gets 128 further along K."""
+_SHORT_K, _SHARING_STAGES = 2048, 6
 
 
-def default_config(m: int, n: int, groups: int, multiprocessors: int) -> GemmFp8Config:
-    """The one whose waves of tiles end first. On average a group leaves its last row of tiles half empty."""
+def default_config(m: int, n: int, k: int, groups: int, multiprocessors: int) -> GemmFp8Config:
+    """The one that takes the least time for its whole rounds of tiles."""
 
-    def time(config: GemmFp8Config) -> float:
-        down = max(-(-m // config.tile_m) + groups // 2, min(groups, m))
-        return -(-down * -(-n // config.tile_n) // multiprocessors) * COSTS[config]
+    def adapted(config: GemmFp8Config) -> GemmFp8Config:
+        if groups > 1:
+            # A group's weights come from memory, so all the tiles that need a piece of them run at once.
+            # Pairs of tiles along M would often leave one idle. Only 192 columns gain from pairs along N.
+            return replace(
+                config, raster="row", swizzle=3, multicast_a=1 + (config.tile_n == 192), multicast_b=1
+            )
+        if config.tile_m == config.tile_n == 64 and k <= _SHORT_K:
+            return replace(
+                config, stages=_SHARING_STAGES
+            )  # so that the next launch can start beside this one
+        return config
 
-    best = min(COSTS, key=time)
-    # A group's weights come from memory, so all the tiles that need a piece of them should run at once.
-    return replace(best, raster="row") if groups > 1 else best
+    def time(listed: GemmFp8Config) -> float:
+        config = adapted(listed)
+        # On average a group leaves its last row of tiles half empty.
+        down = max(-(-m // (config.tile_m * config.multicast_b)) + groups // 2, min(groups, m))
+        blocks = (
+            down * config.multicast_b * -(-n // (config.tile_n * config.multicast_a)) * config.multicast_a
+        )
+        return -(-blocks // multiprocessors) * COSTS[listed]
+
+    fitting = [config for config in COSTS if config.multicast_b <= multiprocessors]
+    return adapted(min(fitting, key=time))
 
 
 @cache
@@ -123,7 +157,7 @@ def kernel_for(config: GemmFp8Config, out_dtype: str) -> Kernel:
         field.name: getattr(config, field.name) for field in fields(config) if field.name not in at_run_time
     }
     macros |= {"row_raster": config.raster == "row", "float_out": out_dtype == "f32", "shared_bytes": needed}
-    macros["boxes"] = config.boxes
+    macros |= {"boxes": config.boxes * 32 // config.box_columns, "box_columns": config.box_columns}
     return Kernel(
         "gemm_fp8.cu", "gemm_fp8", tuple((f"CFG_{name.upper()}", int(v)) for name, v in macros.items())
     )
@@ -165,7 +199,7 @@ def gemm_fp8(
             f"M, N, K are {m}, {n}, {k} in {groups} groups; K and groups must be positive, and all below 2^31"
         )
     require_hopper(gpu := find_gpu(a_view.device))
-    config = config or default_config(m, n, groups, gpu.multiprocessors)
+    config = config or default_config(m, n, k, groups, gpu.multiprocessors)
 
     with on_stream(stream, a_view):
         bounds = offsets_view(offsets, groups, m, check_indices) if grouped else None
@@ -180,15 +214,17 @@ def gemm_fp8(
         # TMA writes whole groups of 16 bytes, so a row that ends inside one is finished with plain stores.
         by_tma = out_type == "bf16" and is_aligned(out_view)
         tma_columns = 0 if not by_tma else n if n % 8 else n + config.tile_n
+        # TMA is slow to fill in zeros. The rows that it then leaves out give outputs which are never stored.
+        a_rows = config.tile_m if config.multicast_a > 1 else min(config.tile_m, m)
         extent = bounds.address if bounds else 0, groups, m, n, config.log_band(m, n)
         strides = *(0, *v.strides)[-3:], out_view.strides[0]
-        problem = *extent, v.address, out_view.address, *strides, k_blocks, tma_columns
+        problem = *extent, v.address, out_view.address, *strides, k_blocks, a_rows, tma_columns
         arguments = (
-            tensor_map(a_view, config.tile_m // config.multicast_a, _BLOCK),
+            tensor_map(a_view, a_rows // config.multicast_a, _BLOCK),
             tensor_map(b_view, config.tile_n // config.multicast_b, _BLOCK),
             tensor_map(u, 1, 4 * (min(config.tile_m, 128) + 4)),
-            tensor_map(out_view, 16, 64) if by_tma else NO_MAP,
-            c_struct("Q4i2Q4q2i", *problem),
+            tensor_map(out_view, 16, 2 * config.box_columns) if by_tma else NO_MAP,
+            c_struct("Q4i2Q4q3i4x", *problem),
         )
 
         cluster = config.multicast_a * config.multicast_b

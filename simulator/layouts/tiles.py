@@ -1,7 +1,7 @@
 """Which warp, lane and register of a block holds each element of its tile."""
 
 from zeroulp.simulator.formats import Array
-from zeroulp.simulator.layouts.core import Layout
+from zeroulp.simulator.layouts.core import Layout, wgmma_accumulator
 from zeroulp.simulator.layouts.mma import Rearrangement
 from zeroulp.simulator.layouts.scaled_gmma import ScaledGmma
 
@@ -9,7 +9,10 @@ from zeroulp.simulator.layouts.scaled_gmma import ScaledGmma
 def wgmma_tile(tile_m: int, tile_n: int, *batch_and_pipe: int) -> Layout:
     """(warp, lane, register) to (row, column), with up to two warpgroups one above the other."""
     groups = min(tile_m // 64, 2)
-    one = ScaledGmma(tile_m // groups, tile_n, 128, *batch_and_pipe).accumulator
+    if tile_m // groups == 64:  # atoms side by side hold their columns as one wide atom would
+        one = wgmma_accumulator(tile_n)
+    else:
+        one = ScaledGmma(tile_m // groups, tile_n, 128, *batch_and_pipe).accumulator
 
     def place(warp: Array, lane: Array, register: Array) -> tuple[Array, Array]:
         row, column = one(warp % 4, lane, register)

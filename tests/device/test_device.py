@@ -30,7 +30,7 @@ from zeroulp.device.arrays import View, is_aligned
 from zeroulp.device.compiler import SOURCES, Kernel, compile_cubin
 from zeroulp.device.kernels import gemm_int8 as int8_launcher
 from zeroulp.device.kernels import split_k as split_k_launcher
-from zeroulp.device.kernels.gemm_fp8 import default_config, kernel_for
+from zeroulp.device.kernels.gemm_fp8 import COSTS, default_config, kernel_for
 from zeroulp.device.runtime import for_gpu
 
 KERNELS = [case.kernel for case in all_cases() if isinstance(case.kernel, Kernel)]
@@ -39,14 +39,24 @@ KERNELS = [case.kernel for case in all_cases() if isinstance(case.kernel, Kernel
 @pytest.mark.parametrize(
     ("m", "n", "groups", "want"),
     [
-        (4096, 4096, 1, (256, 128, "column")),
-        (128, 4096, 1, (64, 64, "column")),
+        (4096, 4096, 1, (128, 256, "column")),
+        (8192, 8192, 1, (128, 256, "column")),
+        (4096, 2112, 1, (128, 192, "column")),
+        (512, 4096, 1, (128, 128, "column")),
+        (128, 4096, 1, (64, 64, "row")),
+        (16, 4096, 1, (64, 32, "row")),
         (4096, 4096, 8, (128, 192, "row")),
     ],
 )
 def test_fp8_tiles_are_chosen_by_shape(m, n, groups, want):
-    config = default_config(m, n, groups, multiprocessors=132)
+    config = default_config(m, n, 4096, groups, multiprocessors=132)
     assert (config.tile_m, config.tile_n, config.raster) == want
+
+
+@pytest.mark.parametrize("groups", [1, 8])
+def test_one_multiprocessor_gets_no_cluster(groups):
+    config = default_config(4096, 4032, 128, groups, multiprocessors=1)
+    assert config.multicast_a == config.multicast_b == 1
 
 
 def test_every_kernel_compiles_to_a_cubin():
@@ -61,7 +71,8 @@ def test_every_kernel_compiles_to_a_cubin():
         assert cubin.startswith(b"\x7fELF")
         assert "warning" not in log, kernel
         assert "Performance Loss" not in log, kernel
-    assert " 0 bytes spill stores" in compiled[kernel_for(GemmFp8Config(), "bf16")][1]
+    for config in (GemmFp8Config(), *COSTS):
+        assert " 0 bytes spill stores" in compiled[kernel_for(config, "bf16")][1]
 
 
 def test_kernels_that_start_early_read_nothing_as_constant():
@@ -213,6 +224,9 @@ def test_the_wrong_gpu(monkeypatch, cli):
         ({"pipe_n": 2}, "width of an atom"),
         ({"batch_m": 2}, "tile_m is 256"),
         ({"raster": "diagonal"}, "raster"),
+        ({"tile_n": 32}, "width of an atom"),
+        ({"in_flight": 1}, "needs teams=1"),
+        ({"in_flight": 2, "teams": 1, "tile_n": 192}, "set in_flight to 1"),
     ],
 )
 def test_impossible_configurations(fields, message):
