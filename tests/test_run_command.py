@@ -17,17 +17,14 @@ from numba.core.caching import FunctionCache
 import zeroulp
 from zeroulp.cli import app
 from zeroulp.commands.run import run_cases
-from zeroulp.conformance.inputs import Draws
 from zeroulp.conformance.observe.cases import select
 from zeroulp.conformance.observe.devices import DeviceChoice
 from zeroulp.conformance.observe.recordings import SHIPPED_RECORDINGS, Recordings
 from zeroulp.conformance.results import Result
 from zeroulp.conformance.suites import all_cases, workers
-from zeroulp.conformance.suites.bulk_draws import BulkDraws
 from zeroulp.conformance.suites.runner import run_case
 from zeroulp.reports.terminal import ResultPrinter
 from zeroulp.simulator.fast.common import aligned
-from zeroulp.simulator.formats import FORMATS
 from zeroulp.simulator.models.registry import all_models
 from zeroulp.simulator.oracles import get_oracle
 
@@ -81,17 +78,6 @@ def test_the_case_of_a_worker_that_dies_is_run_again(cli, waiting_caller, monkey
     assert done.code == 0
     assert waiting_caller
     assert not any(waiting_caller.values())
-
-
-@pytest.mark.parametrize("fmt", FORMATS.values(), ids=list(FORMATS))
-def test_bulk_draws_are_the_same_stream(same_bits, fmt):
-    plain, bulk = Draws(1), BulkDraws(1)
-    for shape, low, high, signed in (
-        ((3, 9000), -6, 2, True),
-        ((700,), -200, 200, False),
-        ((0,), 0, 0, True),
-    ):
-        same_bits(bulk.floats(shape, low, high, fmt, signed), plain.floats(shape, low, high, fmt, signed))
 
 
 def test_compiled_code_is_saved_under_a_lock(monkeypatch):

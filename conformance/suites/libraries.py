@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from math import prod
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
-from zeroulp.conformance.inputs import Draws, special_values
+from zeroulp.conformance.inputs import Draws, Shape, special_values
 from zeroulp.conformance.observe.cases import Case, Tensors, from_model
 from zeroulp.conformance.observe.libraries.calls import (
     LibraryCall,
@@ -17,10 +19,10 @@ from zeroulp.conformance.observe.libraries.calls import (
     scaled_mm,
     triton_dot,
 )
-from zeroulp.conformance.suites.bulk_draws import BulkDraws
 from zeroulp.simulator.formats import FORMATS, Array
 from zeroulp.simulator.models.registry import get_model
 
+_MOST_DRAWN = 1 << 20
 _E4M3 = ("e4m3", "e4m3")
 _SCALES = {
     "tensor": "A scale for each tensor",
@@ -31,9 +33,16 @@ _SCALES = {
 }
 
 
+def _windows(draws: Draws, pool: Array, shape: Shape) -> Array:
+    """Rows that start at different places in the pool, which is far quicker than drawing every value."""
+    windows = sliding_window_view(pool, shape[-1])
+    starts = np.argsort(draws.integers(windows.shape[:1], 0, 1 << 30), kind="stable")
+    return np.asarray(windows[starts[: prod(shape[:-1])].reshape(shape[:-1])])
+
+
 def ordinary(call: LibraryCall) -> dict[str, Array]:
     def values(name: str, shape: tuple[int, ...], dtype: str) -> Array:
-        draws = BulkDraws((name, shape))
+        draws = Draws((name, shape))
         if dtype == "int8":
             return draws.integers(shape, -128, 127).astype(np.int8)
         if name == "offsets":
@@ -41,7 +50,11 @@ def ordinary(call: LibraryCall) -> dict[str, Array]:
             return np.array([0, *np.sort(draws.integers((shape[0] - 2,), 0, rows)), rows], np.int32)
         if name.startswith("scale"):
             return draws.floats(shape, -5, -3, signed=False)
-        return draws.floats(shape, *((-3, 0) if name in ("q", "k") else (-6, 2)), FORMATS[dtype])
+        exponents = (-3, 0) if name in ("q", "k") else (-6, 2)
+        if prod(shape) > _MOST_DRAWN:
+            pool = draws.floats((8 * (prod(shape[:-1]) + shape[-1]),), *exponents, FORMATS[dtype])
+            return _windows(draws, pool, shape)
+        return draws.floats(shape, *exponents, FORMATS[dtype])
 
     return {name: values(name, *spec) for name, spec in call.tensors.items()}
 
@@ -77,7 +90,10 @@ def opposed(call: LibraryCall) -> Tensors:
     x, k = ordinary(call), call.tensors["a"].shape[-1]
     order = np.argsort(Draws("opposed").integers((k,), 0, 1 << 30), kind="stable")
     first, second, odd = np.split(order, [k // 2, k // 2 * 2])
-    x["a"][..., second], x["b"][..., second], x["a"][..., odd] = -x["a"][..., first], x["b"][..., first], 0
+    x["a"][..., second], x["a"][..., odd] = -x["a"][..., first], 0
+    partner = np.arange(k)
+    partner[second] = first
+    x["b"] = x["b"].take(partner, axis=-1)
     if "bias" in x:
         x["bias"] = (x["bias"] / 4096).astype(x["bias"].dtype)
     return x
