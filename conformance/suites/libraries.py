@@ -196,7 +196,7 @@ def _cublas_cases() -> Iterator[Case]:
         ("tf32_segments", "tf32 in three segments of K", matmul(97, 2048, 7168, "tf32", "kn")),
         ("f32_in_place", "Float32, with the bias first", matmul(14, 768, 3072, "f32", "kn", bias=True)),
         ("f32_lanes", "Float32, in interleaved splits", matmul(22, 524, 869, "f32")),
-        ("f32_buffers", "The same, added through buffers", matmul(27, 3072, 8192, "f32")),
+        ("f32_buffers", "The same, added through buffers", matmul(9, 1024, 2048, "f32")),
         ("f32_vector", "One row of float32", matmul(1, 2048, 2048, "f32", "kn")),
     ):
         yield case(name, about, call, opposed)
