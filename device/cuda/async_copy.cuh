@@ -76,8 +76,9 @@ struct Barrier {
 // Makes freshly initialised barriers visible to the copy engine and to the cluster's other blocks.
 INLINE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
-// Ordinary stores to shared memory need this before TMA or wgmma reads them.
-INLINE void fence_for_async_readers() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// Goes between ordinary accesses to shared memory and later ones by TMA or wgmma: a store before their read,
+// and a load before their write.
+INLINE void fence_for_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 INLINE void cluster_sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 

@@ -131,6 +131,8 @@ INLINE void load_scales(const TensorMap& map_u, const Problem& problem) {
     for (int k = 0; k < problem.k_blocks; ++k, at.next()) {
       auto& stage = shared->stage[at.stage];
       at.empty().wait(at.parity ^ 1);
+      // A warp's arrival can overtake its loads of U, and so can TMA, while stores to global memory hold them up.
+      fence_for_async();
       UNROLL for (int i = 0; i < U_BOXES; ++i)
         tma_load(shared_address(stage.u + i * U_PITCH), map_u, (tile.row & ~3) + i * 128, k, 0, at.full());
       UNROLL for (int i = 0; i < Gmma::V_COUNT; ++i) {
@@ -191,7 +193,7 @@ INLINE void store_by_tma(Gmma::Atom& atom, const TensorMap& map_out, int warp, u
                    "r"(to_bf16x2(d[6], d[7]))
                    : "memory");
     }
-    fence_for_async_readers();
+    fence_for_async();
     __syncwarp();
     if (lane == 0) tma_store(map_out, column + first, row, box), tma_store_commit();
   }

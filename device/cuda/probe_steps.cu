@@ -17,7 +17,7 @@
 INLINE void multiply(u32 (&d)[4], const u32 (&a)[4], const u32 (&b)[2]) {
   __shared__ __align__(128) u32 matrices[2][32];
   if (threadIdx.x < 32) matrices[0][threadIdx.x] = b[0], matrices[1][threadIdx.x] = b[1];
-  fence_for_async_readers();
+  fence_for_async();
   __syncthreads();
   constexpr u64 PITCH = sizeof matrices[0] >> 4;
   const u64 descriptor = (shared_address(matrices) & 0x3FFFF) >> 4 | PITCH << 16 | PITCH << 32;

@@ -37,7 +37,7 @@ extern "C" __global__ void wgmma_step(const __grid_constant__ TensorMap map_a,
 // The registers come back as each thread holds them.
 extern "C" __global__ void wgmma_raw(const u8* image, int image_bytes, const u64* descriptors, float* dump) {
   for (int i = threadIdx.x; i < image_bytes; i += blockDim.x) shared[i] = image[i];
-  fence_for_async_readers();
+  fence_for_async();
   __syncthreads();
   const u64 base = shared_address(shared) >> 4;
   float registers[CFG_N / 2];
