@@ -8,11 +8,14 @@ import numpy as np
 import pytest
 
 import zeroulp
+from zeroulp.conformance.bench.fp8_gemms import fp8_on_gpu
+from zeroulp.conformance.bench.inputs import fp8_problem
+from zeroulp.conformance.bench.timing import predicted
 from zeroulp.conformance.observe.devices import LiveGpu
 from zeroulp.conformance.observe.host import to_numpy
 from zeroulp.conformance.suites import all_cases, instructions
 from zeroulp.conformance.suites import gemm_fp8 as suite
-from zeroulp.device import LaunchError, gemm_fp8
+from zeroulp.device import GemmFp8Config, LaunchError, gemm_fp8
 from zeroulp.device.machine import find_gpu
 
 MODEL = "lmdeploy.gemm_fp8"
@@ -53,6 +56,15 @@ def test_random_problems(seed, live):
     storage = draw.choice(["dense", "padded", "awkward"])
     result = live(suite.case("random", "", inputs, draw.choice(["bf16", "f32"]), config, storage))
     assert result.status == "exact", result
+
+
+@pytest.mark.parametrize("multicast_a", [1, 2])
+def test_scales_outlast_a_flood_of_stores(cupy, multicast_a):
+    """Without the fence before U's copy, a quarter to a half of these launches have 8 or 16 wrong rows."""
+    x, config = fp8_problem(7934, 1242, 640), GemmFp8Config(multicast_a=multicast_a, raster="row")
+    arrays, want = fp8_on_gpu(x), cupy.asarray(predicted("lmdeploy.gemm_fp8", x, out_dtype="f32").view("u4"))
+    for _ in range(500):
+        assert (gemm_fp8(**arrays, out_dtype="f32", config=config).view("u4") == want).all()
 
 
 @pytest.mark.parametrize(("a", "b"), instructions.STEP_OPERANDS, ids=lambda fmt: fmt.name)
