@@ -13,7 +13,14 @@ from dataclasses import dataclass
 
 from zeroulp.simulator.float_mode import in_default_mode
 from zeroulp.simulator.ptx.machine import Machine
-from zeroulp.simulator.ptx.scheduler import PATIENCE, Outcome, advance, run_clusters, start_cluster
+from zeroulp.simulator.ptx.scheduler import (
+    PATIENCE,
+    RUNS_A_THREAD,
+    Outcome,
+    advance,
+    run_clusters,
+    start_cluster,
+)
 from zeroulp.simulator.ptx.state import Cluster
 
 _FIRST_RESIDENTS, _FIRST_PATIENCE = 16, 64
@@ -33,11 +40,12 @@ def run(machine: Machine, threads: int, on_progress: Callable[[float], None]) ->
     """This thread only watches, so that it can take Ctrl-C."""
     launch, total = machine.launch, machine.geometry.clusters
     conductor = _Waves if machine.program.is_ordered else _FreeRun
+    under_way = max(threads, total // RUNS_A_THREAD)  # at most
     with ThreadPoolExecutor(threads + 1) as pool:
         try:
             done = pool.submit(conductor(machine, pool, threads).run)
             while not wait([done], _PROGRESS_SECONDS).done:
-                on_progress(max(min(launch.next_cluster, total) - threads, 0) / total)
+                on_progress(max(min(launch.next_cluster, total) - under_way, 0) / total)
             return done.result()
         finally:
             launch.is_stopped = 1
@@ -63,7 +71,7 @@ class _FreeRun:
     def _work(self, number: int) -> int:
         if len(self._clusters) > 1:
             _move_to_core(number)
-        return self._run_clusters(self._clusters[number])
+        return self._run_clusters(self._clusters[number], len(self._clusters))
 
     def run(self) -> Halt | None:
         outcomes = zip(self._pool.map(self._work, range(len(self._clusters))), self._clusters, strict=True)

@@ -21,6 +21,8 @@ from zeroulp.simulator.ptx.jit.values import (
     flags_of,
     lane_numbers,
     mask_of,
+    maximum,
+    minimum,
     reduced,
     select,
 )
@@ -28,6 +30,7 @@ from zeroulp.simulator.ptx.state import BARRIERS, TRANSFER_QUEUE, Barrier, Clust
 
 PATIENCE = 1 << 21
 """After so many polls in a row in which nothing changed, a wait is taken to be endless."""
+RUNS_A_THREAD = 16
 _SLICE_LOOPS = 1024
 _TURN_INSTRUCTIONS = 20_000
 """A cluster that has not used its turn for so long gives it up, and goes on beside the others."""
@@ -192,13 +195,21 @@ def advance(cluster: Cluster, has_turn: Value, patience: Value) -> None:
 
 
 @Routine
-def run_clusters(cluster: Cluster) -> None:
-    """Take the launch's next cluster and run it, until none is left. For those that never wait on another."""
+def run_clusters(cluster: Cluster, threads: Value) -> None:
+    """Take the launch's next clusters and run them, until none is left. For those that never wait on another.
+
+    Neighbours touch the same pages and cache lines of the checks, so a thread takes many at once, and fewer
+    toward the end. A fault ends only the clusters after its own, so that the first is always found.
+    """
     launch = cluster.launch
-    counter = launch.address_of("next_cluster")
+    counter, longest = launch.address_of("next_cluster"), launch.cluster_count // (RUNS_A_THREAD * threads)
     with Loop() as loop:
-        loop.end_if((index := fetch_and_add(counter, 1)) >= launch.cluster_count)
-        start_cluster(cluster, index)
-        with when(outcome := advance(cluster, 0, PATIENCE)):
-            launch.cluster_count = 0
-            give(outcome)
+        count = maximum(minimum((launch.cluster_count - launch.next_cluster) // (2 * threads), longest), 1)
+        loop.end_if((first := fetch_and_add(counter, count)) >= launch.cluster_count)
+        for index in span(first, first + count):
+            with when(index >= launch.cluster_count):
+                give(Outcome.FINISHED)
+            start_cluster(cluster, index)
+            with when(outcome := advance(cluster, 0, PATIENCE)):
+                launch.cluster_count = minimum(launch.cluster_count, index)
+                give(outcome)

@@ -160,7 +160,8 @@ def _step(core: TensorCore, factors: _Factors, ks: Sequence[int], c: Value, unus
         for i in span(0, select(unusual == 0, 0, len(ks))):
             a, b = factors(False, order[i].to(S64))
             units.now += intrinsic("trunc", a.to(F64) * b.to(F64) * scale)
-        result.now = _rounded(core, (units.now + intrinsic("trunc", c.to(F64) * scale)) * quantum)
+        exact = (units.now + intrinsic("trunc", c.to(F64) * scale)) * quantum
+        result.now = with_gpu_nan(_rounded(core, exact))
     return result.now
 
 
@@ -192,7 +193,7 @@ def _sum(multiplier: Multiplier, factors: _Factors, c: Value, unusual: Value) ->
     total = constant(0, F32).spread()
     for half in (0, 1):
         total = _step(core.unwidened, factors, [k for k in ks if k % 4 // 2 == half], total, unusual)
-    return total + c
+    return with_gpu_nan(total + c)
 
 
 def _exact_sum(multiplier: Multiplier, factors: _Factors, c: Value) -> Value:
@@ -236,7 +237,7 @@ def accumulate(multiplier: Multiplier) -> Routine:
                 code = narrowed(_sum(multiplier, factors, widened(c >> shift & 0xFFFF, F16), unusual), F16)
                 slot.lanes = slot.lanes & ~(0xFFFF << shift) | code << shift
             elif multiplier.core:
-                slot.lanes = with_gpu_nan(_sum(multiplier, factors, c.view(F32), unusual)).code
+                slot.lanes = _sum(multiplier, factors, c.view(F32), unusual).code
             else:
                 slot.lanes = _exact_sum(multiplier, factors, c.view(S32)).code
 

@@ -13,7 +13,7 @@ from zeroulp.simulator.ptx.checks.state import (
     of_launch,
 )
 from zeroulp.simulator.ptx.jit.control import Loop, Variable, each_lane, first_lane, give, span, when
-from zeroulp.simulator.ptx.jit.records import Pointer, copy_bytes, exchange, fill_bytes
+from zeroulp.simulator.ptx.jit.records import Pointer, copy_bytes, exchange, fill_bytes, unlock
 from zeroulp.simulator.ptx.jit.routines import Routine
 from zeroulp.simulator.ptx.jit.values import S64, U32, Number, Value, mask_of, maximum, minimum, select
 from zeroulp.simulator.ptx.state import Warp
@@ -121,7 +121,7 @@ def by_page(plane: Plane, hosts: Pointer, mask: Value, size: Value) -> Iterator[
             _refine(plane, host, shift)
         yield Cells(plane, page), lanes
         with when(plane.number >= 0):
-            exchange(page.address_of("lock"), 0)
+            unlock(page.address_of("lock"))
 
 
 @Routine

@@ -35,10 +35,15 @@ def store(address: Number, x: Value) -> None:
     BUILDER.get().store(x.llvm, _pointer(address, x.llvm.type), align=1)
 
 
-def fetch_and_add(address: Value, step: int) -> Value:
+def fetch_and_add(address: Value, step: Number) -> Value:
     """Atomic among the host's threads."""
     pointer = _pointer(address, S64.in_llvm())
-    return Value(BUILDER.get().atomic_rmw("add", pointer, constant(step).llvm, "seq_cst"), S64)
+    return Value(BUILDER.get().atomic_rmw("add", pointer, as_value(step).llvm, "seq_cst"), S64)
+
+
+def unlock(address: Value) -> None:
+    """Store 0 after all earlier stores. Unlike `exchange`, it does not wait for them."""
+    BUILDER.get().store_atomic(constant(0).llvm, _pointer(address, S64.in_llvm()), "release", S64.size)
 
 
 def exchange(address: Value, x: int) -> Value:

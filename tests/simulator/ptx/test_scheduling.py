@@ -3,6 +3,7 @@ import signal
 import threading
 import tracemalloc
 
+import numpy as np
 import pytest
 
 from zeroulp.simulator.errors import KernelError
@@ -104,6 +105,22 @@ def test_a_long_loop_is_no_deadlock_even_while_another_warp_waits_for_it(run_lin
     L: add.u32 %r0, %r0, 1; setp.lt.u32 %p0, %r0, 3000000; @%p0 bra L; st.volatile.shared.u32 [s], %r0; ret;
     WAIT: ld.volatile.shared.u32 %r0, [s]; setp.eq.u32 %p0, %r0, 0; @%p0 bra WAIT; st.u32 [%a0], %r0;"""
     assert run_lines(body, block=64)[0] == 3_000_000
+
+
+@pytest.mark.parametrize("threads", [1, 2, 5])
+def test_each_block_runs_once_however_many_threads_share_them(run_lines, monkeypatch, threads):
+    monkeypatch.setattr(kernels, "thread_count", lambda: threads)
+    body = "mad.wide.u32 %d0, %b, 4, %a0; ld.u32 %r0, [%d0]; add.u32 %r0, %r0, 1; st.u32 [%d0], %r0;"
+    assert run_lines(body, np.zeros(3001, np.int32), grid=3001, block=1).tolist() == [1] * 3001
+
+
+@pytest.mark.parametrize("threads", [1, 2, 5])
+def test_the_first_faulty_block_is_named_though_later_ones_fail_sooner(run_lines, monkeypatch, threads):
+    monkeypatch.setattr(kernels, "thread_count", lambda: threads)
+    body = """setp.ge.u32 %p0, %b, 20; @%p0 trap;
+    L: add.u32 %r0, %r0, 1; setp.lt.u32 %p0, %r0, 50000; @%p0 bra L;"""
+    with pytest.raises(KernelError, match=r"block \(20, 0, 0\)"):
+        run_lines(body, grid=4000)
 
 
 def test_ctrl_c_stops_a_long_run_that_shows_its_progress(run_lines, request):
