@@ -1,6 +1,5 @@
 """How far an output lies from float64, and why. These measurements inform, and never decide a status."""
 
-from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -21,14 +20,14 @@ def error_profile(name: str, got: Array, exact: Array) -> ErrorProfile | None:
     finite = np.isfinite(values) & np.isfinite(exact)
     exact, error = exact[finite], np.abs(values[finite] - exact[finite])
     log_ulps = np.frexp(error)[1] - 1 - (exponents(exact, fmt) - fmt.fraction_bits)
-    counts = Counter(np.clip(log_ulps[error > 0], *ERROR_BINS).tolist())
+    counts = np.bincount(np.clip(log_ulps[error > 0], *ERROR_BINS) - ERROR_BINS[0]).tolist()
     return ErrorProfile(
         name,
         sampled=values.size,
         not_finite=int((~finite).sum()),
         equal=int((error == 0).sum()),
         relative_rms=relative_rms(error, exact),
-        histogram={str(e): counts[e] for e in sorted(counts)},
+        histogram={str(e): count for e, count in enumerate(counts, ERROR_BINS[0]) if count},
     )
 
 
@@ -38,8 +37,8 @@ def relative_rms(error: Array, reference: Array) -> float | None:
     return ratio if np.isfinite(ratio) else None
 
 
-def error_budget(sample: Sample, got: Array, want: Array, oracle: Oracle) -> ErrorBudget | None:
-    """For the models that add up in float32. `got` and `want` are whole outputs."""
+def error_budget(sample: Sample, exact: Array, got: Array, want: Array, oracle: Oracle) -> ErrorBudget | None:
+    """For the models that add up in float32. `exact` is the sample in float64; the others are whole."""
     if not sample.operands or not (want.dtype == np.float32 or sample.problem.model.takes("out_dtype")):
         return None
     narrow = widen(want[sample.index])
@@ -49,7 +48,7 @@ def error_budget(sample: Sample, got: Array, want: Array, oracle: Oracle) -> Err
     ]
     guessed = [name for name in codes if name not in sample.originals]
     with np.errstate(all="ignore"):
-        exact, ideal = sample.float64(), sample.unquantised(guessed) if guessed or sample.originals else None
+        ideal = sample.unquantised(guessed) if guessed or sample.originals else None
     if want.dtype == np.float32:
         wide = narrow
     else:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cache
 from math import prod
 from typing import Any, ClassVar
 
@@ -14,7 +15,7 @@ from zeroulp.simulator.models.model import Problem
 
 SIDE = 256
 OPERAND_ELEMENTS = 1 << 21
-_RUNS = 8
+_RUNS, _MOVES = 8, 131_071
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,13 @@ def stand_in(codes: Array, seed: str) -> Array:
     """For the values that codes were made from: each code, moved at random by up to half its step."""
     values, fmt = widen(codes), find_format(codes.dtype)
     step = 1.0 if fmt is None else np.ldexp(1.0, exponents(values, fmt) - fmt.fraction_bits)
-    return np.asarray(values + step * (Draws(seed).integers(codes.shape, 0, 255) - 127.5) / 256)
+    return np.asarray(values + step * np.resize(_moves(seed), codes.shape))
+
+
+@cache
+def _moves(seed: str) -> Array:
+    """They repeat after a prime count, so never in step with a tensor's rows."""
+    return (Draws(seed).integers((_MOVES,), 0, 255) - 127.5) / 256
 
 
 def evenly_spaced(size: int, count: int) -> Array:

@@ -66,10 +66,11 @@ def judge(
     if not is_measured or problem is None or problem.model.float64 is None:
         return result
     sample = family.sample(problem, expected.originals, want["out"].shape)
+    exact = sample.float64()
     return replace(
         result,
-        float64_error=error_profile("out", got["out"][sample.index], sample.float64()),
-        error_budget=error_budget(sample, got["out"], want["out"], oracle),
+        float64_error=error_profile("out", got["out"][sample.index], exact),
+        error_budget=error_budget(sample, exact, got["out"], want["out"], oracle),
     )
 
 

@@ -144,8 +144,17 @@ def widen(x: ArrayLike) -> Array:
         raise InputError("integers above 2^53 would be rounded twice; convert them to floats yourself")
     if not np.can_cast(x.dtype, np.float64):
         raise InputError(f"values of type {x.dtype} cannot be widened exactly; pass real numbers")
+    if x.itemsize == 1 and x.ndim and find_format(x.dtype):  # a table is thrice as quick as ml_dtypes
+        return np.asarray(_values_of_bytes(x.dtype)[x.view(np.uint8)])
     with np.errstate(invalid="ignore"):  # signalling NaNs
         return x.astype(np.float64)
+
+
+@cache
+@in_default_mode
+def _values_of_bytes(dtype: np.dtype[Any]) -> Array:
+    with np.errstate(invalid="ignore"):
+        return np.arange(256, dtype=np.uint8).view(dtype).astype(np.float64)
 
 
 def exponents(values: Array, fmt: Format) -> Array:

@@ -14,7 +14,7 @@ from zeroulp.conformance.observe.cases import Case, Tensors
 from zeroulp.conformance.observe.harness import Harness
 from zeroulp.conformance.observe.host import from_numpy, to_numpy
 from zeroulp.conformance.observe.libraries.calls import LibraryCall
-from zeroulp.conformance.observe.reachable_code import Symbol, reachable_from
+from zeroulp.conformance.observe.reachable_code import Symbol, reachable_from, statements_of
 from zeroulp.simulator.float_mode import in_default_mode
 from zeroulp.simulator.formats import bits
 
@@ -61,7 +61,12 @@ def _argument_form(value: Any, classes: list[Any]) -> str:
 @cache
 def _code_digest(roots: tuple[Symbol, ...]) -> str:
     definitions = reachable_from(roots)
-    return _digest(f"{_node_form(x.statements)} {sorted(x.uses.items())}" for x in definitions)
+    return _digest(f"{_definition_form(x.symbol)} {sorted(x.uses.items())}" for x in definitions)
+
+
+@cache
+def _definition_form(symbol: Symbol) -> str:
+    return _node_form(statements_of(symbol))
 
 
 def tensors_digest(tensors: Tensors) -> str:

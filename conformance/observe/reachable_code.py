@@ -5,7 +5,7 @@ The result does not depend on which file holds a definition, nor on how it is im
 
 import ast
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -23,10 +23,9 @@ class Symbol(NamedTuple):
 
 
 class Definition(NamedTuple):
-    statements: list[ast.stmt]
-    """Those that set the name, without their imports, annotations and error messages."""
+    symbol: Symbol
     uses: dict[str, int | str]
-    """For each name in them, its place in the list of definitions, or its full name in another package."""
+    """For each name in it, its place in the list of definitions, or its full name in another package."""
 
 
 def reachable_from(roots: Iterable[Symbol]) -> list[Definition]:
@@ -34,27 +33,32 @@ def reachable_from(roots: Iterable[Symbol]) -> list[Definition]:
     order = list(dict.fromkeys(roots))
     definitions = []
     for symbol in order:  # it grows as we go
-        statements = _module(symbol.module).statements[symbol.name]
         uses: dict[str, int | str] = {}
-        for text, target in _names_used(symbol.module, statements):
+        for text, target in _names_used(symbol):
             if not _is_ours(target.module):
                 uses[text] = ".".join(filter(None, target))
                 continue
             if target not in order:
                 order.append(target)
             uses[text] = order.index(target)
-        definitions.append(Definition(statements, uses))
+        definitions.append(Definition(symbol, uses))
     return definitions
+
+
+def statements_of(symbol: Symbol) -> list[ast.stmt]:
+    """Those that set the name, without their imports, annotations and error messages."""
+    return _module(symbol.module).statements[symbol.name]
 
 
 def _is_ours(module: str) -> bool:
     return module.partition(".")[0] == _PACKAGE
 
 
-def _names_used(module: str, statements: list[ast.stmt]) -> Iterator[tuple[str, Symbol]]:
-    for node in (node for statement in statements for node in ast.walk(statement)):
-        if isinstance(node, ast.Name | ast.Attribute) and (target := _meaning(module, node)) and target.name:
-            yield ast.unparse(node), target
+@cache
+def _names_used(symbol: Symbol) -> list[tuple[str, Symbol]]:
+    nodes = (node for statement in statements_of(symbol) for node in ast.walk(statement))
+    names = (node for node in nodes if isinstance(node, ast.Name | ast.Attribute))
+    return [(ast.unparse(x), found) for x in names if (found := _meaning(symbol.module, x)) and found.name]
 
 
 def _meaning(module: str, node: ast.expr) -> Symbol | None:

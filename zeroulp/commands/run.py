@@ -1,5 +1,7 @@
 """`zeroulp run`: our kernels against the oracle."""
 
+import atexit
+import gc
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -31,6 +33,7 @@ def run(
     *,
     quiet: bool,
 ) -> Outcome:
+    atexit.register(gc.freeze)  # Python would spend half a second on collecting Numba's objects
     cases, form = select(all_cases(), keyword), choose_oracle(oracle)
     devices, folder = DeviceChoice(device, recordings), ReportFolder(out, plots)
     # A folder of its own, or repeating one failure would replace the report on all the others.

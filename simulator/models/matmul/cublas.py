@@ -67,8 +67,13 @@ def kernel_steps(steps: Gemm, kernel: Kernel, tile_k: int | None, lanes: int | N
 def nearest_tf32(x: Array) -> Array:
     """Ties go to even. The tensor core then drops the low bits."""
     codes = bits(x)
-    rounded = codes + (np.uint32((1 << TF32_IGNORED_BITS - 1) - 1) + (codes >> TF32_IGNORED_BITS & 1))
-    return np.where(np.isnan(x), np.float32(np.nan), rounded.view(np.float32))
+    rounded = codes >> TF32_IGNORED_BITS
+    rounded &= 1
+    rounded += (1 << TF32_IGNORED_BITS - 1) - 1
+    rounded += codes
+    values = rounded.view(np.float32)
+    values[np.isnan(x)] = np.nan
+    return values
 
 
 def recipes(m: int, n: int, k: int, element_bytes: int, has_bias: bool) -> Iterator[Recipe]:
