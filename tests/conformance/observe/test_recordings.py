@@ -123,6 +123,7 @@ def test_no_digest_reaches_the_executor(monkeypatch):
     opened, read = set(), reachable_code._module
     monkeypatch.setattr(reachable_code, "_module", lambda name: opened.add(name) or read(name))
     monkeypatch.setattr(digests, "_code_digest", cache(digests._code_digest.__wrapped__))
+    monkeypatch.setattr(reachable_code, "_names_used", cache(reachable_code._names_used.__wrapped__))
     for case in all_cases():
         digests.case_digests(case, {})
     assert "zeroulp.device.stand_in" in opened
