@@ -23,6 +23,7 @@ from zeroulp.simulator.oracles import get_oracle
 os.environ["CUDA_CACHE_DISABLE"] = "1"  # NVRTC gives no report of registers for what the driver has cached
 os.environ["ZEROULP_REPORT"] = "off"  # many tests expect `verify` to fail, and need no page of that
 os.environ["ZEROULP_DIAGNOSIS_SECONDS"] = "inf"  # no diagnosis may depend on the machine's speed
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # for workers: its idle threads spin on the others' cores
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=60

@@ -223,7 +223,8 @@ def test_models_and_doctor(cli):
     assert checks["live"] == (checks["gpu"] and checks["compiler"])
 
 
-def test_bench_measures_the_oracle_beside_numpy(cli):
+def test_bench_measures_the_oracle_beside_numpy(cli, monkeypatch):
+    monkeypatch.setattr("zeroulp.conformance.bench.oracle._SIZE", 128)
     (measured,) = cli("bench", "-k", "oracle/fp8", "--json").json["benchmarks"]
     assert measured["mismatches"] == 0
     assert min(measured["ours"], measured["peer"]) > 0

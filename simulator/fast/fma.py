@@ -115,16 +115,23 @@ def _fma16(a: Array, b: Array, c: Array, fmt: tuple[int, int, float], out: Array
             codes[j] = _NAN_BITS if np.isnan(total) else result.view(np.uint32)
 
 
+def _as_rows(x: Array, shape: tuple[int, ...]) -> Array:
+    """A matrix that broadcasts as x does, once all axes of the shape but its last are one."""
+    width = x.shape[-1] if x.ndim else 1
+    if x.size != width and x.shape[:-1] != shape[:-1]:
+        rows = np.empty((*shape[:-1], width), x.dtype)
+        rows[...] = x
+        x = rows
+    return x.reshape(-1, width)
+
+
 def _elementwise(loop: Callable[..., None], a: ArrayLike, b: ArrayLike, c: ArrayLike, option: Any) -> Array:
     operands = [np.asarray(x, np.float32) for x in (a, b, c)]
     shape = np.broadcast(*operands).shape
     out = np.empty(shape, np.float32)
     if out.size:
         if len(shape) > 2:
-            operands = [
-                np.broadcast_to(x, shape if x.ndim else (1, 1)).reshape(-1, shape[-1] if x.ndim else 1)
-                for x in operands
-            ]
+            operands = [_as_rows(x, shape) for x in operands]
         x, y, z = (np.array(x, copy=None if x.flags.carray else True, order="C", ndmin=2) for x in operands)
         loop(x, y, z, option, out.reshape(-1, shape[-1] if shape else 1))
     return out

@@ -78,7 +78,7 @@ for case in all_cases():
     except NoObservation as error:
         print(case.name.partition("/")[0] if error.status == "stale" else error)
 """
-    names = [CASE.name, "attention/f16_u8", "libraries/triton_f16", "split_k/one_element"]
+    names = [CASE.name, "attention/f16_f16", "libraries/triton_f16", "split_k/one_element"]
 
     def stale_suites():
         command = [sys.executable, "-c", script, *names]
