@@ -35,6 +35,7 @@ struct Problem {
   int k_blocks;
   int a_rows;       // that TMA loads of a tile
   int tma_columns;  // TMA may store the tiles that end at or before this column
+  int holds_next;   // whether the next launch must wait for this one's end
 };
 
 // A warp stores its 16 rows of an atom as boxes of 32 or 64 bf16 columns, each swizzled over its width.
@@ -329,7 +330,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   }
   if (CLUSTER > 1) cluster_sync();
   else __syncthreads();
-  await_earlier_launch();
+  if (problem.holds_next) asm volatile("griddepcontrol.wait;" ::: "memory");
+  else await_earlier_launch();
 
   if (warp >= 4 * MATH_WARPGROUPS) {
     if constexpr (MATH_WARPGROUPS > 1) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(PRODUCER_REGISTERS));

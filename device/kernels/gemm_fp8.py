@@ -17,6 +17,7 @@ from zeroulp.device.tensor_map import NO_MAP, tensor_map
 _BLOCK = 128  # the values of K that share a scale, and so the depth of a tile
 _ATOMS = (256, 224, 192, 160, 128, 96, 64)
 _MAX_SHARED_BYTES = 227 * 1024
+_HALF_L2_BYTES = 25 << 20
 _MAX_EXTENT = 2**31 - 2**16  # tile coordinates are 32-bit, and idle partners lie past the edge
 
 
@@ -146,6 +147,17 @@ def default_config(m: int, n: int, k: int, groups: int, multiprocessors: int) ->
     return adapted(min(fitting, key=time))
 
 
+def _relies_on_placement(config: GemmFp8Config, m: int, n: int, k: int, multiprocessors: int) -> bool:
+    """Whether neighbouring blocks of one wave share weights that L2 cannot hold twice.
+
+    L2 has two halves, and data that both read takes room in both. Neighbours land in the same half, unless
+    the blocks start one by one as those of the launch before end. That costs more than an early start saves.
+    """
+    down, across = -(-m // config.tile_m), -(-n // config.tile_n)
+    is_alone = config.multicast_a == config.multicast_b == 1  # a cluster is always placed together
+    return is_alone and down > 1 and down * across <= multiprocessors and n * k > _HALF_L2_BYTES
+
+
 @cache
 def kernel_for(config: GemmFp8Config, out_dtype: str) -> Kernel:
     if (needed := config.shared_bytes(out_dtype)) > _MAX_SHARED_BYTES:
@@ -219,12 +231,13 @@ def gemm_fp8(
         extent = bounds.address if bounds else 0, groups, m, n, config.log_band(m, n)
         strides = *(0, *v.strides)[-3:], out_view.strides[0]
         problem = *extent, v.address, out_view.address, *strides, k_blocks, a_rows, tma_columns
+        holds_next = groups == 1 and _relies_on_placement(config, m, n, k, gpu.multiprocessors)
         arguments = (
             tensor_map(a_view, a_rows // config.multicast_a, _BLOCK),
             tensor_map(b_view, config.tile_n // config.multicast_b, _BLOCK),
             tensor_map(u, 1, 4 * (min(config.tile_m, 128) + 4)),
             tensor_map(out_view, 16, 2 * config.box_columns) if by_tma else NO_MAP,
-            c_struct("Q4i2Q4q3i4x", *problem),
+            c_struct("Q4i2Q4q4i", *problem, holds_next),
         )
 
         cluster = config.multicast_a * config.multicast_b

@@ -67,6 +67,20 @@ def test_scales_outlast_a_flood_of_stores(cupy, multicast_a):
         assert (gemm_fp8(**arrays, out_dtype="f32", config=config).view("u4") == want).all()
 
 
+def test_a_held_launch_sees_the_output_before_it(cupy):
+    """The second product's `a` is the bytes of the first one's output."""
+    x = fp8_problem(128, 4096, 7168)
+    arrays, out = fp8_on_gpu(x), cupy.zeros((128, 4096), "u2")
+    chained = arrays | {"a": out.view("u1")[:, :7168]}
+    gemm_fp8(**arrays, out=out)
+    cupy.cuda.runtime.deviceSynchronize()
+    want = gemm_fp8(**chained, out=cupy.zeros_like(out))
+    for _ in range(50):
+        out.fill(0)
+        gemm_fp8(**arrays, out=out)
+        assert (gemm_fp8(**chained, out=cupy.empty_like(out)) == want).all()
+
+
 @pytest.mark.parametrize(("a", "b"), instructions.STEP_OPERANDS, ids=lambda fmt: fmt.name)
 def test_more_steps(a, b, live):
     case = next(case for case in all_cases() if case.name.endswith(f"wgmma_{a.name}_{b.name}"))
