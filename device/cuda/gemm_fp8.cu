@@ -87,14 +87,15 @@ struct Tiles {
 
   INLINE Tiles(const Problem& problem, int first, int stride) : problem(problem) {
     const int clusters = gridDim.x / CLUSTER;
-    step = stride * clusters, index = blockIdx.x / CLUSTER + first * clusters - step;
+    step = stride * clusters, index = blockIdx.x / CLUSTER + first * clusters;
   }
-  INLINE bool advance() { return scheduler.find(problem.extent, index += step, cluster_x(), cluster_y(), now); }
+  INLINE bool find() { return scheduler.find(problem.extent, index, cluster_x(), cluster_y(), now); }
+  INLINE void advance() { index += step; }
 };
 
 template <class Work>
 INLINE void for_each_tile(const Problem& problem, int first, int stride, Work work) {
-  for (Tiles tiles(problem, first, stride); tiles.advance();) work(tiles.now);
+  for (Tiles tiles(problem, first, stride); tiles.find(); tiles.advance()) work(tiles.now);
 }
 
 // One thread for A, for B, or for both. That of B announces all the bytes, U's too. Blocks that share an operand
@@ -232,7 +233,7 @@ INLINE void multiply_tiles(const TensorMap& map_out, const Problem& problem, int
   Cursor at, oldest;
   u32 next_box = 0;
   Tiles tiles(problem, 0, 1);
-  for (bool more = tiles.advance(); more;) {
+  for (bool more = tiles.find(); more;) {
     const Tile tile = tiles.now;
     const int first_u = u_index(tile, warp_row);
     bool ready = false;
@@ -252,7 +253,7 @@ INLINE void multiply_tiles(const TensorMap& map_out, const Problem& problem, int
         },
         [&] { release(oldest), oldest.next(); },
         [&] {
-          more = tiles.advance();
+          tiles.advance(), more = tiles.find();
           return TEAM_WARPGROUPS == 1 || tile.row + first_row < tile.row_end;
         },
         [&](Gmma::Atom& atom, int row, int column) {
