@@ -5,7 +5,7 @@ import json
 import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from itertools import product
+from itertools import pairwise, product
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -27,7 +27,7 @@ from zeroulp.device import (
     machine,
 )
 from zeroulp.device.arrays import View, is_aligned
-from zeroulp.device.compiler import SOURCES, Kernel, compile_cubin
+from zeroulp.device.compiler import SOURCES, Kernel, compile_cubin, run_nvrtc
 from zeroulp.device.kernels import gemm_int8 as int8_launcher
 from zeroulp.device.kernels import split_k as split_k_launcher
 from zeroulp.device.kernels.gemm_fp8 import COSTS, default_config, kernel_for
@@ -73,6 +73,19 @@ def test_every_kernel_compiles_to_a_cubin():
         assert "Performance Loss" not in log, kernel
     for config in (GemmFp8Config(), *COSTS):
         assert " 0 bytes spill stores" in compiled[kernel_for(config, "bf16")][1]
+
+
+def test_a_fence_lies_between_the_release_of_scales_and_the_copy_over_them():
+    """Whether its lack shows on a GPU depends on how ptxas orders the loads. V's copies follow U's."""
+    pytest.importorskip("cuda.bindings")
+    kernel = kernel_for(GemmFp8Config(), "f32")
+    ptx = run_nvrtc(kernel.file, kernel.sources, kernel.flags).ptx
+    steps = re.findall(r"mbarrier\.try_wait|fence\.proxy\.async|cp\.async\.bulk\.tensor|cp\.async\.ca", ptx)
+    copies_of_u = [
+        i for i, pair in enumerate(pairwise(steps)) if pair == ("cp.async.bulk.tensor", "cp.async.ca")
+    ]
+    assert copies_of_u
+    assert {steps[i - 1] for i in copies_of_u} == {"fence.proxy.async"}
 
 
 def test_kernels_that_start_early_read_nothing_as_constant():

@@ -60,7 +60,7 @@ def test_random_problems(seed, live):
 
 @pytest.mark.parametrize("multicast_a", [1, 2])
 def test_scales_outlast_a_flood_of_stores(cupy, multicast_a):
-    """Without the fence before U's copy, a quarter to a half of these launches have 8 or 16 wrong rows."""
+    """A build that spilt, and had no fence before U's copy, gave wrong rows in up to half of these."""
     x, config = fp8_problem(7934, 1242, 640), GemmFp8Config(multicast_a=multicast_a, raster="row")
     arrays, want = fp8_on_gpu(x), cupy.asarray(predicted("lmdeploy.gemm_fp8", x, out_dtype="f32").view("u4"))
     for _ in range(500):
