@@ -3,12 +3,14 @@
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Literal
 
 from zeroulp.conformance.accuracy import error_budget, error_profile
 from zeroulp.conformance.compare import compare
 from zeroulp.conformance.diagnosis.engine import diagnose, with_rounding
 from zeroulp.conformance.diagnosis.time_limit import CUT_SHORT, Clock, OutOfTime, Patience
+from zeroulp.conformance.dumps.assumptions import refuse_misreadings
 from zeroulp.conformance.dumps.capture import Capture, IncompleteError, typed_outputs
 from zeroulp.conformance.families.registry import family_of
 from zeroulp.conformance.gpu_oracle import predict_with
@@ -34,6 +36,8 @@ class Expectation:
     """Who holds which element of a tile of the output."""
     originals: Tensors = field(default_factory=dict)
     """The problem's operands before their quantisation."""
+    on_mismatch: Callable[[], None] = lambda: None
+    """It may refuse the inputs, before a mismatch is announced or diagnosed."""
 
 
 def judge(
@@ -60,6 +64,7 @@ def judge(
     problem = expected.problem
     family = family_of(problem.model if problem else None)
     if result.mismatches:
+        expected.on_mismatch()
         result = _explained(result, got, want, expected, oracle, known_cause, Clock(patience, result))
 
     is_measured = measure == "always" or (measure == "failures" and result.status != "exact")
@@ -124,7 +129,8 @@ def check_capture(
         predicted.update(problem.predict(form))
         return predicted
 
-    expected = Expectation(predict, problem, originals=capture.originals)
+    refuse = partial(refuse_misreadings, capture, oracle)
+    expected = Expectation(predict, problem, originals=capture.originals, on_mismatch=refuse)
     result = judge(
         heading,
         expected,

@@ -90,9 +90,12 @@ def verdict(results: Sequence[Result]) -> str:
     if statuses["exact"] == len(results):
         return f"Exact: 0 differing bits in {count(elements, 'element')} of {cases}"
     rest = [f"{statuses[status]} {words}" for status, words in _UNFINISHED.items() if statuses[status]]
-    if stopped := sum(result.status == "differs" and bool(result.message) for result in results):
+    failed = [result for result in results if result.status == "differs"]
+    if flawed := sum(not (result.message or result.mismatches) for result in failed):
+        rest.insert(0, f"{flawed} with the right output but a defect")
+    if stopped := sum(bool(result.message) for result in failed):
         rest.insert(0, f"{stopped} stopped for a broken rule")
-        statuses["differs"] -= stopped
+    statuses["differs"] -= flawed + stopped
     if not statuses["differs"]:
         return f"Not a pass: of {cases}, {statuses['exact']} exact, {', '.join(rest)}"
     mismatches = sum(result.mismatches for result in results)
@@ -162,6 +165,8 @@ def _findings(result: Result) -> list[str]:
 
 def mismatch_count(result: Result) -> str:
     model = with_params(str(result.model), result.params)
+    if result.causes and not result.mismatches:
+        return printable(f"the output equals {model}, but the kernel has a defect")
     return printable(f"{result.mismatches:,} of {count(result.elements, 'element')} differ from {model}")
 
 

@@ -99,3 +99,9 @@ def simulation():
         return DeviceChoice("simulated")
     except ToolUnavailable as error:
         pytest.skip(str(error))
+
+
+@pytest.fixture
+def undrawn(monkeypatch):
+    """For tests that do not look at the page."""
+    monkeypatch.setattr("zeroulp.reports.page.render_page", lambda *_: "<title>zeroulp: ")

@@ -8,9 +8,8 @@ from pathlib import Path
 from zeroulp.commands import OUT_OF_MEMORY, Outcome, complain
 from zeroulp.commands.settings import Reading
 from zeroulp.commands.verdicts import conclude, flags
-from zeroulp.conformance.diagnosis.time_limit import Patience, diagnosis_seconds
-from zeroulp.conformance.dumps.assumptions import refuse_misreadings
-from zeroulp.conformance.dumps.capture import Capture, IncompleteError
+from zeroulp.conformance.diagnosis.time_limit import Patience
+from zeroulp.conformance.dumps.capture import IncompleteError
 from zeroulp.conformance.dumps.ignored import ignore_flags
 from zeroulp.conformance.gpu_oracle import choose_oracle
 from zeroulp.conformance.results import Result
@@ -32,12 +31,8 @@ def check(
     folder = ReportFolder(out, plots) if out else None
     options = flags(oracle=oracle) + reading.words
     measure: Measure = "always" if folder or quiet else "failures"  # only a report and the JSON show the rest
-    results, printer, seconds = [], terminal.ResultPrinter(), diagnosis_seconds()
-
-    def announce(capture: Capture, verdict: Result) -> None:
-        refuse_misreadings(capture, form)  # a file that was misread gets no verdict
-        if not quiet:
-            printer.announce(verdict)
+    results, printer = [], terminal.ResultPrinter()
+    patience = Patience() if quiet else Patience(announce=printer.announce)
 
     with terminal.progress() as show:
         for done, source in enumerate(sources):
@@ -45,7 +40,6 @@ def check(
             on_progress = partial(_show_part, show, str(path), done, len(sources))
             try:
                 capture = loader.load(source).capture(reading.model, overrides)
-                patience = Patience(seconds, partial(announce, capture))
                 result = check_capture(
                     str(path),
                     capture,

@@ -17,6 +17,7 @@ from zeroulp.conformance.results import Cause
 from zeroulp.conformance.suites import all_cases
 from zeroulp.conformance.suites.runner import run_case
 from zeroulp.device import GemmFp8Config
+from zeroulp.reports import text
 from zeroulp.simulator.formats import bits
 from zeroulp.simulator.oracles import get_oracle
 
@@ -170,6 +171,9 @@ def test_a_recorded_fault_or_wrong_bit_stays_a_failure(copied):
     seen = copied.observe(CASE)
     copied.save(CASE, replace(seen, defects=[Cause("guard", "wrote outside out", True)]))
     assert (replay(recordings=copied).status, replay(recordings=copied).mismatches) == ("differs", 0)
+    flawed = replay(recordings=copied)
+    assert text.describe(flawed)[0].endswith("but the kernel has a defect")
+    assert text.verdict([flawed]) == "Not a pass: of 1 case, 0 exact, 1 with the right output but a defect"
     bits(seen.outputs["out"])[1, 2] ^= 1
     copied.save(CASE, seen)
     assert replay(recordings=copied).first[0].index == [1, 2]
