@@ -26,7 +26,7 @@ def speeds(m, n, k):
     """Each candidate's speed over DeepGEMM's, marked with ! where any bit differs from DeepGEMM's."""
     arrays = fp8_on_gpu(fp8_problem(m, n, k))
     if not (peer := next(deep_gemm_peer([arrays]), None)):
-        sys.exit("this needs PyTorch with CUDA, and DeepGEMM: pip install sgl-deep-gemm")
+        sys.exit("this needs PyTorch with CUDA, and DeepGEMM; see docs/performance.md")
     launches = [
         partial(gemm_fp8, **arrays, out=cupy.zeros((m, n), "uint16"), config=config) for config in CANDIDATES
     ]

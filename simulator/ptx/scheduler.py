@@ -8,7 +8,7 @@ from enum import IntEnum, auto
 
 from zeroulp.simulator.ptx.faults import checked
 from zeroulp.simulator.ptx.jit.control import Loop, Variable, give, span, when
-from zeroulp.simulator.ptx.jit.records import fetch_and_add, fill_bytes, load, store
+from zeroulp.simulator.ptx.jit.records import fetch_and_add, fill_bytes, load, lower_to, store
 from zeroulp.simulator.ptx.jit.routines import Routine, call_at
 from zeroulp.simulator.ptx.jit.values import (
     LANES,
@@ -162,7 +162,7 @@ def advance(cluster: Cluster, has_turn: Value, patience: Value) -> None:
     cluster.has_turn, cluster.last_ordered = has_turn, cluster.instructions
     events, polls = Variable(cluster.progress + cluster.work), Variable(cluster.polls)
     with Loop():
-        with when(launch.is_stopped):
+        with when((launch.is_stopped != 0) | (cluster.index >= launch.cluster_count)):
             give(Outcome.PAUSED)
         cluster.wants_turn, cluster.random = 0, mixed(cluster.random + 1)
         first, way = (
@@ -199,7 +199,7 @@ def run_clusters(cluster: Cluster, threads: Value) -> None:
     """Take the launch's next clusters and run them, until none is left. For those that never wait on another.
 
     Neighbours touch the same pages and cache lines of the checks, so a thread takes many at once, and fewer
-    toward the end. A fault ends only the clusters after its own, so that the first is always found.
+    toward the end. A fault pauses only the clusters after its own, so that the first is always found.
     """
     launch = cluster.launch
     counter, longest = launch.address_of("next_cluster"), launch.cluster_count // (RUNS_A_THREAD * threads)
@@ -207,9 +207,7 @@ def run_clusters(cluster: Cluster, threads: Value) -> None:
         count = maximum(minimum((launch.cluster_count - launch.next_cluster) // (2 * threads), longest), 1)
         loop.end_if((first := fetch_and_add(counter, count)) >= launch.cluster_count)
         for index in span(first, first + count):
-            with when(index >= launch.cluster_count):
-                give(Outcome.FINISHED)
             start_cluster(cluster, index)
             with when(outcome := advance(cluster, 0, PATIENCE)):
-                launch.cluster_count = minimum(launch.cluster_count, index)
+                lower_to(launch.address_of("cluster_count"), index)
                 give(outcome)

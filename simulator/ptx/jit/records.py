@@ -41,6 +41,11 @@ def fetch_and_add(address: Value, step: Number) -> Value:
     return Value(BUILDER.get().atomic_rmw("add", pointer, as_value(step).llvm, "seq_cst"), S64)
 
 
+def lower_to(address: Value, most: Value) -> None:
+    """Atomically keep the lesser of what is there and this."""
+    BUILDER.get().atomic_rmw("min", _pointer(address, S64.in_llvm()), most.llvm, "seq_cst")
+
+
 def unlock(address: Value) -> None:
     """Store 0 after all earlier stores. Unlike `exchange`, it does not wait for them."""
     BUILDER.get().store_atomic(constant(0).llvm, _pointer(address, S64.in_llvm()), "release", S64.size)

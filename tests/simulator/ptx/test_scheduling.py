@@ -123,6 +123,18 @@ def test_the_first_faulty_block_is_named_though_later_ones_fail_sooner(run_lines
         run_lines(body, grid=4000)
 
 
+@pytest.mark.parametrize("threads", [1, 2, 5])
+def test_a_fault_ends_the_later_blocks_that_are_under_way(run_lines, monkeypatch, threads):
+    """From block 21 on they would loop for ever. The progress callback bounds the wait."""
+    monkeypatch.setattr(kernels, "thread_count", lambda: threads)
+    body = """setp.gt.u32 %p1, %b, 20;
+    L: add.u64 %d1, %d1, 1; setp.lt.or.u64 %p0, %d1, 50000, %p1; @%p0 bra L;
+    setp.eq.u32 %p0, %b, 20; @%p0 trap;"""
+    ticks = iter(range(600))
+    with pytest.raises(KernelError, match=r"block \(20, 0, 0\)"):
+        run_lines(body, grid=4000, on_progress=lambda fraction: next(ticks))
+
+
 def test_ctrl_c_stops_a_long_run_that_shows_its_progress(run_lines, request):
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
