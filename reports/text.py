@@ -106,7 +106,7 @@ def verdict(results: Sequence[Result]) -> str:
 def provenance(results: Sequence[Result | FaultResult]) -> list[str]:
     """Where the compared outputs came from: a sentence for each kind of source and card."""
     compared = [result for result in results if result.status in _WITH_OUTPUTS]
-    sources = Counter((result.device, _card(result.origin)) for result in compared)
+    sources = Counter((result.device, _card(result.device, result.origin)) for result in compared)
     remarks = dict(_SOURCE_REMARKS)  # each is said once
     return [
         _SOURCES[device].format(cases=count(number, "case"), card=printable(card)) + remarks.pop(device, ".")
@@ -114,9 +114,12 @@ def provenance(results: Sequence[Result | FaultResult]) -> list[str]:
     ]
 
 
-def _card(origin: Mapping[str, str]) -> str:
+def _card(device: str, origin: Mapping[str, str]) -> str:
+    """A simulated kernel that was stopped has no origin."""
     tools = [origin[key] for key in ("driver", "compiler", "library", "date") if key in origin]
-    return with_details(origin.get("gpu", "an unnamed GPU"), tools)
+    return with_details(
+        origin.get("gpu", "a simulated GPU" if device == "simulated" else "an unnamed GPU"), tools
+    )
 
 
 def findings(result: Result) -> list[tuple[str, str]]:

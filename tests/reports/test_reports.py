@@ -21,7 +21,7 @@ from zeroulp.conformance.results import Cause, Document, Result
 from zeroulp.conformance.results_file import read_results, to_json
 from zeroulp.conformance.suites import all_cases
 from zeroulp.reports import folder, plots
-from zeroulp.reports.text import describe, shell_command
+from zeroulp.reports.text import describe, provenance, shell_command
 from zeroulp.simulator.formats import bits
 
 MODEL = "lmdeploy.gemm_fp8"
@@ -276,3 +276,9 @@ def test_report_refuses_damaged_results(cli, old, new, message):
     done = cli("report", "results.json")
     assert (done.code, len(done.err.splitlines()), files(".")) == (2, 1, {"results.json", "c.safetensors"})
     assert message in done.err
+
+
+def test_a_simulated_kernel_that_was_stopped_is_not_said_to_have_run_on_a_gpu():
+    stopped = Result("case", "gemm", "differs", "simulated", message="it broke a rule")
+    (sentence,) = provenance([stopped])
+    assert sentence.startswith("1 case ran on the CPU, on a simulated GPU;")
