@@ -206,7 +206,7 @@ def run_clusters(cluster: Cluster, threads: Value) -> None:
     with Loop() as loop:
         count = maximum(minimum((launch.cluster_count - launch.next_cluster) // (2 * threads), longest), 1)
         loop.end_if((first := fetch_and_add(counter, count)) >= launch.cluster_count)
-        for index in span(first, first + count):
+        for index in span(first, minimum(first + count, launch.cluster_count)):
             start_cluster(cluster, index)
             with when(outcome := advance(cluster, 0, PATIENCE)):
                 lower_to(launch.address_of("cluster_count"), index)

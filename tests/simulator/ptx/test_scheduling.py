@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 
 from zeroulp.simulator.errors import KernelError
-from zeroulp.simulator.ptx import kernels, machine
+from zeroulp.simulator.ptx import kernels, machine, running, scheduler
+from zeroulp.simulator.ptx.jit.records import fetch_and_add
+from zeroulp.simulator.ptx.jit.routines import Routine
 
 OWN = "mad.wide.u32 %d0, %t, 4, %a0;"
 TICKETS = "atom.global.add.u32 %r0, [%a0], 1; mad.wide.u32 %d0, %r0, 4, %a0; st.u32 [%d0+4], %b;"
@@ -133,6 +135,20 @@ def test_a_fault_ends_the_later_blocks_that_are_under_way(run_lines, monkeypatch
     ticks = iter(range(600))
     with pytest.raises(KernelError, match=r"block \(20, 0, 0\)"):
         run_lines(body, grid=4000, on_progress=lambda fraction: next(ticks))
+
+
+def test_a_thread_that_takes_its_blocks_late_stays_inside_the_grid(run_lines, monkeypatch):
+    """Others take all but the last ten after it has chosen how many to take."""
+
+    def overtaken(counter, count):
+        fetch_and_add(counter, 3990)
+        return fetch_and_add(counter, count)
+
+    monkeypatch.setattr(kernels, "thread_count", lambda: 1)
+    monkeypatch.setattr(scheduler, "fetch_and_add", overtaken)
+    monkeypatch.setattr(running, "run_clusters", Routine(scheduler.run_clusters._body))
+    ran = run_lines("mad.wide.u32 %d0, %b, 4, %a0; st.u32 [%d0], 1;", np.zeros(4000, np.int32), grid=4000)
+    assert ran.nonzero()[0].tolist() == [*range(3990, 4000)]
 
 
 def test_ctrl_c_stops_a_long_run_that_shows_its_progress(run_lines, request):
