@@ -115,6 +115,10 @@ def get_oracle(name: "str | Oracle" = "auto") -> Oracle:
     raise InputError(f"unknown oracle {name!r}; use auto, gpu, cpu or numpy")
 
 
+ONE_THREAD = dict.fromkeys(("ZEROULP_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+"""The environment that keeps a new process to one core."""
+
+
 def thread_count() -> int:
     setting = os.environ.get("ZEROULP_THREADS")
     if not setting:

@@ -11,14 +11,13 @@ from typing import Any
 
 from zeroulp.conformance.bench.timing import Benchmarks, Measurement, cpu_name
 from zeroulp.device.errors import DeviceUnavailable
-from zeroulp.simulator.oracles import thread_count
+from zeroulp.simulator.oracles import ONE_THREAD, thread_count
 
 _RUNS, _CHAIN_RUNS = 4, 8  # with the one that compiles
-_ONE_THREAD = dict.fromkeys(("ZEROULP_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 
 
 def _timed(name: str, runs: int, **environment: str) -> Any:
-    return _printed_by("triton_kernels", name, str(runs), **_ONE_THREAD | environment)
+    return _printed_by("triton_kernels", name, str(runs), **ONE_THREAD | environment)
 
 
 def _printed_by(module: str, *arguments: str, **environment: str) -> Any:
@@ -51,7 +50,7 @@ def _beside_interpreter(name: str) -> Measurement:
 
 
 def _beside_chain(name: str) -> Measurement:
-    found = _printed_by("triton_kernels", name, str(_CHAIN_RUNS), "chain", **_ONE_THREAD)
+    found = _printed_by("triton_kernels", name, str(_CHAIN_RUNS), "chain", **ONE_THREAD)
     ours, peer = found["ours"] / 1e9, found["chain"] / 1e9
     return Measurement("GMAC/s", ours, peer, "chain", found["mismatches"], f"one core of {cpu_name()}")
 
@@ -77,7 +76,7 @@ def _start() -> Measurement:
 
 def _verify(name: str) -> Measurement:
     """The first process leaves the kernel in Triton's cache."""
-    two_cores = dict.fromkeys(_ONE_THREAD, "2")
+    two_cores = dict.fromkeys(ONE_THREAD, "2")
     memory, times = (_printed_by("verified_kernels", name, x, **two_cores) for x in ("memory", "times"))
     note = (
         f"a process's first, with the error by line, takes {times['first']:.1f} s; "

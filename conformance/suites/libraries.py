@@ -33,10 +33,14 @@ _SCALES = {
 }
 
 
+def _shuffled(draws: Draws, count: int) -> Array:
+    return np.argsort(draws.integers((count,), 0, 1 << 30), kind="stable")
+
+
 def _windows(draws: Draws, pool: Array, shape: Shape) -> Array:
     """Rows that start at different places in the pool, which is far quicker than drawing every value."""
     windows = sliding_window_view(pool, shape[-1])
-    starts = np.argsort(draws.integers(windows.shape[:1], 0, 1 << 30), kind="stable")
+    starts = _shuffled(draws, len(windows))
     return np.asarray(windows[starts[: prod(shape[:-1])].reshape(shape[:-1])])
 
 
@@ -88,7 +92,7 @@ def tiny_scales(call: LibraryCall) -> Tensors:
 def opposed(call: LibraryCall) -> Tensors:
     """Products that cancel in pairs, so that the outputs hold little but their sums' roundings."""
     x, k = ordinary(call), call.tensors["a"].shape[-1]
-    order = np.argsort(Draws("opposed").integers((k,), 0, 1 << 30), kind="stable")
+    order = _shuffled(Draws("opposed"), k)
     first, second, odd = np.split(order, [k // 2, k // 2 * 2])
     x["a"][..., second], x["a"][..., odd] = -x["a"][..., first], 0
     partner = np.arange(k)

@@ -21,11 +21,10 @@ from zeroulp.conformance.observe.recordings import Recordings
 from zeroulp.conformance.results import Result
 from zeroulp.conformance.suites import all_cases
 from zeroulp.conformance.suites.runner import run_case
-from zeroulp.simulator.oracles import get_oracle
+from zeroulp.simulator.oracles import ONE_THREAD, get_oracle
 
 _MOST_WORKERS = 7  # each takes some 300 MB, and more would mostly wait for their own start
 _CASES_PER_WORKER = 50  # fewer are done before a worker has started
-_ONE_THREAD = dict.fromkeys(("ZEROULP_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 _START = f"""
 from zeroulp.simulator.float_mode import default_mode
 with default_mode():
@@ -66,7 +65,7 @@ class Backlog:
 def replaying(names: Sequence[str], recordings: Path, oracle: str, workers: int) -> Iterator[Backlog]:
     """Workers replay these cases until the block ends, and not a moment longer."""
     backlog = Backlog(names)
-    environment = {**os.environ, **_ONE_THREAD, "PYTHONPATH": os.pathsep.join(sys.path)}
+    environment = {**os.environ, **ONE_THREAD, "PYTHONPATH": os.pathsep.join(sys.path)}
     with ExitStack() as stack:
         for _ in range(workers):
             try:

@@ -35,15 +35,19 @@ def store(address: Number, x: Value) -> None:
     BUILDER.get().store(x.llvm, _pointer(address, x.llvm.type), align=1)
 
 
-def fetch_and_add(address: Value, step: Number) -> Value:
-    """Atomic among the host's threads."""
+def _update(operation: str, address: Value, x: Number) -> Value:
+    """Atomic among the host's threads. Gives what was there."""
     pointer = _pointer(address, S64.in_llvm())
-    return Value(BUILDER.get().atomic_rmw("add", pointer, as_value(step).llvm, "seq_cst"), S64)
+    return Value(BUILDER.get().atomic_rmw(operation, pointer, as_value(x).llvm, "seq_cst"), S64)
+
+
+def fetch_and_add(address: Value, step: Number) -> Value:
+    return _update("add", address, step)
 
 
 def lower_to(address: Value, most: Value) -> None:
     """Atomically keep the lesser of what is there and this."""
-    BUILDER.get().atomic_rmw("min", _pointer(address, S64.in_llvm()), most.llvm, "seq_cst")
+    _update("min", address, most)
 
 
 def unlock(address: Value) -> None:
@@ -52,9 +56,7 @@ def unlock(address: Value) -> None:
 
 
 def exchange(address: Value, x: int) -> Value:
-    """Gives what was there. It is atomic too."""
-    pointer = _pointer(address, S64.in_llvm())
-    return Value(BUILDER.get().atomic_rmw("xchg", pointer, constant(x).llvm, "seq_cst"), S64)
+    return _update("xchg", address, x)
 
 
 def fill_bytes(address: Value, byte: int, size: Number) -> None:
